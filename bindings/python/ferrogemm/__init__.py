@@ -1,0 +1,39 @@
+"""Block-scaled FP8 matrix products for LLM engines. Importing this touches no GPU."""
+
+from ._context import Context, ContextInfo, device_count, kernel_names
+from ._errors import (
+    DriverError,
+    Error,
+    InternalError,
+    InvalidArgumentError,
+    NoDeviceError,
+    UnsupportedError,
+)
+from ._gemm import explain_gemm, gemm, supports_gemm
+from ._library import version as _version
+from ._options import Explanation, Options
+from ._tensors import CPU, DType, Operand, Tensor
+
+__version__ = _version()
+
+__all__ = [
+    "CPU",
+    "Context",
+    "ContextInfo",
+    "DType",
+    "DriverError",
+    "Error",
+    "Explanation",
+    "InternalError",
+    "InvalidArgumentError",
+    "NoDeviceError",
+    "Operand",
+    "Options",
+    "Tensor",
+    "UnsupportedError",
+    "device_count",
+    "explain_gemm",
+    "gemm",
+    "kernel_names",
+    "supports_gemm",
+]

@@ -1,0 +1,65 @@
+"""Reads address, type and layout from the arrays of other libraries, without importing any of them."""
+
+import sys
+from typing import Any
+
+from . import _dlpack
+from ._errors import InvalidArgumentError
+from ._tensors import CPU, DType, Tensor
+
+# Plain integers can only be scales: E4M3 data that is kept as bytes has to say so, with Tensor.of.
+_DTYPES_BY_NAME = {
+    "float32": DType.F32,
+    "bfloat16": DType.BF16,
+    "float16": DType.F16,
+    "float8_e4m3fn": DType.E4M3,
+    "float8_e8m0fnu": DType.UE8M0,
+    "uint8": DType.UE8M0,
+    "int32": DType.UE8M0X4,
+    "uint32": DType.UE8M0X4,
+}
+
+
+def is_torch(array: Any) -> bool:
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def describe(name: str, array: Any, dtype: DType | None = None, stream: int = 0) -> Tensor:
+    """`stream` is where the array will be used, for the libraries that want to know."""
+    if isinstance(array, Tensor) and dtype is None:
+        return array
+    if is_torch(array):
+        element = _element_type(name, array, array.element_size(), dtype)
+        return Tensor(array.data_ptr(), element, tuple(array.shape), array.stride(), array.get_device(), owner=array)
+    if interface := getattr(array, "__array_interface__", None):
+        size, (address, read_only) = array.dtype.itemsize, interface["data"]
+        if not array.dtype.isnative or any(stride % size for stride in array.strides):
+            raise InvalidArgumentError(f"{name} has a foreign byte order, or strides that are not whole elements")
+        element, strides = _element_type(name, array, size, dtype), [stride // size for stride in array.strides]
+        return Tensor(address, element, array.shape, strides, CPU, not read_only, array)
+    if hasattr(array, "__dlpack__"):
+        return _dlpack.describe(name, array, _element_type(name, array, array.dtype.itemsize, dtype), stream)
+    kind = type(array).__name__
+    raise InvalidArgumentError(f"{name} is a {kind}, but must be a torch, NumPy or DLPack array, or a ferrogemm.Tensor")
+
+
+def current_stream(array: Any, device: int) -> int:
+    """The stream on which the array's own library would queue work now."""
+    if isinstance(array, Tensor):
+        array = array.owner
+    if device == CPU or array is None:
+        return 0
+    if is_torch(array):
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(device))
+    return int(getattr(array, "__cuda_array_interface__", {}).get("stream") or 0)
+
+
+def _element_type(name: str, array: Any, size: int, wanted: DType | None) -> DType:
+    if wanted is not None:
+        if wanted.bits != 8 * size:
+            raise InvalidArgumentError(f"{name} has {8 * size}-bit elements, so it cannot be read as {wanted.name}")
+        return wanted
+    type_name = str(array.dtype).removeprefix("torch.")
+    if type_name not in _DTYPES_BY_NAME:
+        raise InvalidArgumentError(f"{name} has type {type_name}, but the types known are {', '.join(_DTYPES_BY_NAME)}")
+    return _DTYPES_BY_NAME[type_name]

@@ -1,0 +1,93 @@
+"""Contexts, and what the library knows without one."""
+
+import ctypes
+import itertools
+import struct
+import threading
+import weakref
+from dataclasses import dataclass
+
+from ._errors import InvalidArgumentError
+from ._library import check, library, text
+from ._tensors import CPU
+
+_CONTEXT_ARGS = struct.Struct("QIIIIP")
+_CONTEXT_INFO = struct.Struct("QII16s128s")
+_BACKEND_CUDA, _BACKEND_CPU, _BACKEND_MODEL = range(3)
+
+
+@dataclass(frozen=True)
+class ContextInfo:
+    """The device behind a context. `path` is "hopper", "cpu", or "none" for a card that is not supported."""
+
+    name: str
+    path: str
+    compute_capability: tuple[int, int]
+    sm_count: int
+
+
+class Context:
+    """Where operations run. Make one with `cuda`, `cpu` or `model`; any thread may use it.
+
+    Calls without a context share one for each device. Keep your own alive as long as any graph that captured it.
+    """
+
+    def __init__(self, backend: int, *, device: int = 0, threads: int = 0, model: str = "") -> None:
+        if not (0 <= device < 2**32 and 0 <= threads < 2**32):
+            raise InvalidArgumentError(f"device is {device} and threads is {threads}, but each must be in [0, 2^32)")
+        name, handle = ctypes.create_string_buffer(model.encode()), ctypes.c_void_p()
+        args = _CONTEXT_ARGS.pack(_CONTEXT_ARGS.size, backend, device, threads, 0, ctypes.addressof(name))
+        check(library.fg_context_create(args, ctypes.byref(handle)))
+        self._handle = handle.value
+        # At exit another thread may still be inside a call.
+        weakref.finalize(self, library.fg_context_destroy, handle).atexit = False
+
+    @classmethod
+    def cuda(cls, device: int = 0) -> "Context":
+        """Runs on a GPU, in the CUDA context that PyTorch and the CUDA runtime use."""
+        return cls(_BACKEND_CUDA, device=device)
+
+    @classmethod
+    def cpu(cls, threads: int = 0) -> "Context":
+        """Runs on host memory, with up to `threads` threads; 0 for one on each core."""
+        return cls(_BACKEND_CPU, threads=threads)
+
+    @classmethod
+    def model(cls, gpu: str) -> "Context":
+        """Answers queries as an "h100" or "h200" would, and runs nothing."""
+        return cls(_BACKEND_MODEL, model=gpu)
+
+    def info(self) -> ContextInfo:
+        buffer = ctypes.create_string_buffer(struct.pack("Q", _CONTEXT_INFO.size), _CONTEXT_INFO.size)
+        check(library.fg_context_describe(self._handle, buffer))
+        _, capability, sm_count, path, name = _CONTEXT_INFO.unpack(buffer.raw)
+        return ContextInfo(text(name), text(path), divmod(capability, 10), sm_count)
+
+    def preload(self) -> None:
+        """Loads every kernel now, so that no later call can wait for the GPU."""
+        check(library.fg_preload(self._handle))
+
+    def __reduce__(self) -> str:
+        raise TypeError("a ferrogemm.Context cannot be copied or pickled")
+
+
+class _SharedContexts(dict[int, Context]):
+    def __missing__(self, device: int) -> Context:
+        with _creation:
+            return self.get(device) or self.setdefault(device, Context.cpu() if device == CPU else Context.cuda(device))
+
+
+_creation = threading.Lock()
+shared_contexts = _SharedContexts()
+
+
+def device_count() -> int:
+    """Counts the GPUs, or raises NoDeviceError. This starts the driver, so do not call it before a fork."""
+    count = ctypes.c_uint32()
+    check(library.fg_device_count(ctypes.byref(count)))
+    return count.value
+
+
+def kernel_names() -> list[str]:
+    """The catalogue of GPU kernels, each of which `Options.kernel` can force."""
+    return [text(name) for name in itertools.takewhile(bool, map(library.fg_kernel_name, itertools.count()))]

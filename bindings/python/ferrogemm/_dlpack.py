@@ -1,0 +1,42 @@
+"""Reads an array's layout through DLPack, as CuPy and JAX offer it."""
+
+import ctypes
+from typing import Any
+
+from ._errors import InvalidArgumentError
+from ._tensors import CPU, DType, Tensor
+
+_HOST_DEVICES = {1, 3}  # ordinary and pinned
+_CUDA_DEVICES = {2, 13}  # ordinary and managed
+_LEGACY_DEFAULT_STREAM = 1
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("dtype", ctypes.c_uint32),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def describe(name: str, array: Any, dtype: DType, stream: int) -> Tensor:
+    kind, ordinal = map(int, array.__dlpack_device__())
+    if kind in _HOST_DEVICES:
+        device, capsule = CPU, array.__dlpack__()
+    elif kind in _CUDA_DEVICES:
+        device, capsule = ordinal, array.__dlpack__(stream=stream or _LEGACY_DEFAULT_STREAM)
+    else:
+        raise InvalidArgumentError(f"{name} is on a DLPack device of type {kind}, but must be on the CPU or CUDA")
+    # The capsule stays unconsumed, so its own destructor gives the memory back.
+    found = _open_capsule(capsule, b"dltensor").contents
+    strides = found.strides[: found.ndim] if found.strides else None
+    return Tensor(found.data + found.byte_offset, dtype, found.shape[: found.ndim], strides, device, owner=array)

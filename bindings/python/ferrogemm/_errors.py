@@ -1,0 +1,33 @@
+"""One exception for each status of the C library."""
+
+
+class Error(Exception):
+    """A failed call. It launched and wrote nothing."""
+
+
+class InvalidArgumentError(Error, ValueError):
+    """The arguments break a rule, on any device."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """The arguments make sense, but this library or this device cannot run them."""
+
+
+class NoDeviceError(Error, RuntimeError):
+    """There is no usable NVIDIA driver, or no GPU."""
+
+
+class DriverError(Error, RuntimeError):
+    """The driver refused a call."""
+
+
+class InternalError(Error, RuntimeError):
+    """A bug in this library."""
+
+
+BY_STATUS: dict[int, type[Error]] = {
+    1: InvalidArgumentError,
+    2: UnsupportedError,
+    3: NoDeviceError,
+    4: DriverError,
+}

@@ -1,0 +1,71 @@
+"""What every operation takes besides its tensors, and what every query gives back."""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ._errors import InvalidArgumentError
+from ._library import check, text
+
+OPTIONS = struct.Struct("IIPPQ32x")
+_PLAN_INFO = struct.Struct("QQdI4x16s128s1024s")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Settings that travel with a call. Make them once and reuse them. ferrogemm.h describes each in full."""
+
+    dependent_launch: bool = False
+    batch_invariant: bool = False
+    constant_weights: bool = False
+    trust_pointers: bool = False
+    sm_budget: int = 0
+    kernel: str | None = None
+    _packed: bytes = field(init=False, repr=False, compare=False)
+    _kernel_text: Any = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        switches = (self.dependent_launch, self.batch_invariant, self.constant_weights, self.trust_pointers)
+        flags = sum(bool(switch) << bit for bit, switch in enumerate(switches))
+        kernel = None if self.kernel is None else ctypes.create_string_buffer(self.kernel.encode())
+        try:
+            packed = OPTIONS.pack(flags, self.sm_budget, 0 if kernel is None else ctypes.addressof(kernel), 0, 0)
+        except struct.error:
+            raise InvalidArgumentError(f"sm_budget is {self.sm_budget!r}, but must be a count, or 0 for all") from None
+        object.__setattr__(self, "_packed", packed)
+        object.__setattr__(self, "_kernel_text", kernel)
+
+    # The packed form holds an address, so a copy must pack again.
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
+
+DEFAULT_OPTIONS = Options()
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """How a call would run. `slow` marks a kernel slower than the device's best, and `text` says why."""
+
+    path: str
+    kernel: str
+    slow: bool
+    workspace_bytes: int
+    estimated_microseconds: float
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.kernel} ({self.path} path)\n{self.text}"
+
+
+def query(function: Callable[..., int], context: int | None, args: bytes) -> Explanation:
+    buffer = ctypes.create_string_buffer(struct.pack("Q", _PLAN_INFO.size), _PLAN_INFO.size)
+    check(function(context, args, buffer))
+    _, workspace_bytes, microseconds, slow, path, kernel, words = _PLAN_INFO.unpack(buffer.raw)
+    return Explanation(text(path), text(kernel), bool(slow), workspace_bytes, microseconds, text(words))

@@ -1,0 +1,80 @@
+"""Packs arrays into the bytes of fg_tensor and fg_operand. This is the cost of a call, so torch has a short cut."""
+
+import struct
+from typing import Any
+
+from ._arrays import current_stream, describe, is_torch
+from ._errors import InvalidArgumentError
+from ._tensors import CPU, Operand
+
+_MAX_RANK = 4
+_BY_RANK = [struct.Struct("QII" + 2 * f"{rank}q{8 * (_MAX_RANK - rank)}x").pack for rank in range(_MAX_RANK + 1)]
+_OPERAND_TAIL = struct.Struct("II24x")
+_DEFAULT_TAIL = bytes(_OPERAND_TAIL.size)
+ABSENT = _BY_RANK[0](0, 0, 0)
+TENSOR_BYTES = len(ABSENT)
+OPERAND_BYTES = 2 * TENSOR_BYTES + _OPERAND_TAIL.size
+
+# Filled as torch's tensor classes and element types are met.
+_torch_classes: set[type] = set()
+_torch_dtypes: dict[Any, int] = {}
+
+
+def locate(name: str, output: Any, stream: Any) -> tuple[int, int]:
+    """The device and stream of a call, from its output."""
+    if type(output) in _torch_classes:
+        device = output.get_device()
+    else:
+        tensor = describe(name, output)
+        if not tensor.writable:
+            raise InvalidArgumentError(f"{name} is read-only, but it is the output")
+        device = tensor.device
+    if stream is None:
+        return device, current_stream(output, device)
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(handle, int):
+        raise InvalidArgumentError(f"stream is a {type(stream).__name__}, but must be a torch or CuPy stream, or a handle")
+    return device, handle
+
+
+def pack_tensor(name: str, array: Any, device: int, stream: int) -> bytes:
+    if type(array) in _torch_classes and array.get_device() == device:
+        shape, dtype = array.shape, _torch_dtypes.get(array.dtype)
+        if dtype and 0 < (rank := len(shape)) <= _MAX_RANK:
+            return _BY_RANK[rank](array.data_ptr(), dtype, rank, *shape, *array.stride())
+    return ABSENT if array is None else _pack_any(name, array, device, stream)
+
+
+def pack_operand(names: tuple[str, str, str], operand: Any, device: int, stream: int) -> bytes:
+    """`names` are those of the operand, its data and its scales."""
+    if isinstance(operand, Operand):
+        try:
+            tail = _OPERAND_TAIL.pack(operand.block_rows, operand.block_k)
+        except struct.error:
+            raise InvalidArgumentError(f"{names[0]} has the block {operand[2:]}, but its sides must be counts") from None
+    elif isinstance(operand, (tuple, list)) and len(operand) == 2:
+        tail = _DEFAULT_TAIL
+    else:
+        raise InvalidArgumentError(f"{names[0]} must be a (data, scales) pair or a ferrogemm.Operand")
+    return pack_tensor(names[1], operand[0], device, stream) + pack_tensor(names[2], operand[1], device, stream) + tail
+
+
+def _pack_any(name: str, array: Any, device: int, stream: int) -> bytes:
+    tensor = describe(name, array, stream=stream)
+    if is_torch(array):
+        _torch_classes.add(type(array))
+        _torch_dtypes[array.dtype] = int(tensor.dtype)
+    if tensor.device != device:
+        raise InvalidArgumentError(f"{name} is on {_place(tensor.device)}, but the output is on {_place(device)}")
+    rank = len(tensor.shape)
+    # To the C library, rank 0 means absent.
+    if not 0 < rank <= _MAX_RANK:
+        raise InvalidArgumentError(f"{name} has {rank} axes, but must have 1 to {_MAX_RANK}")
+    try:
+        return _BY_RANK[rank](tensor.address, tensor.dtype, rank, *tensor.shape, *tensor.element_strides())
+    except struct.error:
+        raise InvalidArgumentError(f"{name} is {tensor}, which needs 64-bit integers and a stride for each axis") from None
+
+
+def _place(device: int) -> str:
+    return "the CPU" if device == CPU else f"GPU {device}"

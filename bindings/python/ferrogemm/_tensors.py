@@ -1,0 +1,59 @@
+"""Descriptions of memory, for callers whose arrays cannot say it all themselves."""
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+#: The `device` of host memory.
+CPU = -1
+
+
+class DType(enum.IntEnum):
+    """Element types, with the values of ferrogemm.h."""
+
+    F32 = 1
+    BF16 = 2
+    F16 = 3
+    E4M3 = 4
+    UE8M0 = 5
+    UE8M0X4 = 6
+
+    @property
+    def bits(self) -> int:
+        return {DType.F32: 32, DType.UE8M0X4: 32, DType.BF16: 16, DType.F16: 16}.get(self, 8)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Memory by address. Strides count elements, and default to row-major. For a query, the address may be 0."""
+
+    address: int
+    dtype: DType
+    shape: Sequence[int]
+    strides: Sequence[int] | None = None
+    device: int = CPU
+    writable: bool = True
+    owner: Any = field(default=None, repr=False, compare=False)
+
+    @staticmethod
+    def of(array: Any, dtype: DType | None = None) -> "Tensor":
+        """Describes an array. `dtype` reads its bits as a type of the same size: NumPy uint8 as E4M3, say."""
+        from ._arrays import describe  # noqa: PLC0415 (it needs this module)
+
+        return describe("the array", array, dtype)
+
+    def element_strides(self) -> Sequence[int]:
+        if self.strides is not None:
+            return self.strides
+        return [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+
+
+class Operand(NamedTuple):
+    """An input of a product. A plain `(data, scales)` pair means the default block: 1x128 for A, 128x128 for B."""
+
+    data: Any
+    scales: Any
+    block_rows: int = 0
+    block_k: int = 0

@@ -1,0 +1,47 @@
+"""DeepGEMM's process-wide settings. They become the options of each call, and setting them starts no driver."""
+
+import dataclasses
+import sys
+from typing import Any
+
+from .._context import shared_contexts
+from .._errors import NoDeviceError
+from .._options import Options
+
+options = Options()
+
+
+def _change(**changes: Any) -> None:
+    global options  # noqa: PLW0603
+    options = dataclasses.replace(options, **changes)
+
+
+def set_pdl(enabled: bool) -> None:
+    """Turns dependent launch on or off. It starts off."""
+    _change(dependent_launch=bool(enabled))
+
+
+def get_pdl() -> bool:
+    return options.dependent_launch
+
+
+def set_num_sms(num_sms: int) -> None:
+    """Limits the SMs that a call occupies. Any count works, odd ones too; 0 lifts the limit."""
+    _change(sm_budget=num_sms)
+
+
+def get_num_sms() -> int:
+    """The limit, or without one the SMs of torch's current GPU. A machine with no GPU counts as 1."""
+    if options.sm_budget:
+        return options.sm_budget
+    torch = sys.modules.get("torch")
+    device = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
+    try:
+        return shared_contexts[device].info().sm_count
+    except NoDeviceError:
+        return 1
+
+
+def set_constant_weights(constant: bool) -> None:
+    """Not in DeepGEMM. Promises that no running kernel writes B, so that with `set_pdl` it is read early."""
+    _change(constant_weights=bool(constant))

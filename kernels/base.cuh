@@ -1,0 +1,26 @@
+// What NVRTC lacks without toolkit headers. A host compiler can read this too, for the schedule tests.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#ifdef __CUDACC__
+#define DEVICE __device__ __forceinline__
+#else
+#define DEVICE inline
+#endif
+
+// The K extent of one scale block, and so of one pipeline stage.
+constexpr int BLOCK_K = 128;
+
+template <bool V>
+struct Flag {
+    static constexpr bool value = V;
+};
+
+constexpr int common_divisor(int a, int b) { return b == 0 ? a : common_divisor(b, a % b); }
+constexpr int round_up(int value, int step) { return (value + step - 1) / step * step; }
+DEVICE int smaller(int a, int b) { return a < b ? a : b; }

@@ -1,0 +1,66 @@
+// Finishes four neighbouring outputs of a row: adds bias and C, converts and stores, in any type and strides.
+#pragma once
+#include "params.cuh"
+#include "ptx/convert.cuh"
+#include "ptx/thread.cuh"
+
+struct QuadPlace {
+    int batch, row, column;
+    int count;  // columns that exist from here on; none if below 1
+};
+
+DEVICE float widen_half(ElementType type, u16 bits) { return type == BF16 ? widen_bf16(bits) : widen_fp16(bits); }
+DEVICE u32 pack_halves(ElementType type, float low, float high) {
+    return type == BF16 ? pack_bf16(low, high) : pack_fp16(low, high);
+}
+
+DEVICE char* quad_address(const View& view, QuadPlace at) {
+    return view.row(at.batch, at.row) + at.column * view.column_stride;
+}
+
+DEVICE float4 load_quad(const View& view, QuadPlace at, bool vector) {
+    const char* from = quad_address(view, at);
+    if (vector && view.dtype == FP32) return *(const float4*)from;
+    if (vector) {
+        const ushort4 bits = *(const ushort4*)from;
+        return {widen_half(view.dtype, bits.x), widen_half(view.dtype, bits.y), widen_half(view.dtype, bits.z),
+                widen_half(view.dtype, bits.w)};
+    }
+    float values[4] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i, from += view.column_stride)
+        if (i < at.count) values[i] = view.dtype == FP32 ? *(const float*)from : widen_half(view.dtype, *(const u16*)from);
+    return {values[0], values[1], values[2], values[3]};
+}
+
+DEVICE void store_float_quad(const View& view, QuadPlace at, bool vector, float4 quad) {
+    char* to = quad_address(view, at);
+    if (vector) return void(*(float4*)to = quad);
+    const float values[4] = {quad.x, quad.y, quad.z, quad.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i, to += view.column_stride)
+        if (i < at.count) *(float*)to = values[i];
+}
+
+DEVICE void store_half_quad(const View& view, QuadPlace at, bool vector, float4 quad) {
+    char* to = quad_address(view, at);
+    const uint2 pairs = {pack_halves(view.dtype, quad.x, quad.y), pack_halves(view.dtype, quad.z, quad.w)};
+    if (vector) return void(*(uint2*)to = pairs);
+#pragma unroll
+    for (int i = 0; i < 4; ++i, to += view.column_stride)
+        if (i < at.count) *(u16*)to = (i < 2 ? pairs.x : pairs.y) >> i % 2 * 16;
+}
+
+DEVICE void add_quad(float4& sum, float4 term) { sum.x += term.x, sum.y += term.y, sum.z += term.z, sum.w += term.w; }
+
+// Every kernel adds in this order, bias and then C, so that they agree bit for bit.
+DEVICE void finish_quad(const Epilogue& out, QuadPlace at, float4 sum) {
+    if (at.count <= 0) return;
+    if (out.plain) return store_half_quad(out.d, at, true, sum);
+    if (out.bias.base) add_quad(sum, load_quad(out.bias, at, out.vector));
+    if (out.c.base) add_quad(sum, load_quad(out.c, at, out.vector));
+    if (out.d.dtype == FP32)
+        store_float_quad(out.d, at, out.vector, sum);
+    else
+        store_half_quad(out.d, at, out.vector, sum);
+}

@@ -1,0 +1,36 @@
+// Reads scales in the format and strides that the caller keeps them in.
+#pragma once
+#include "params.cuh"
+#include "ptx/convert.cuh"
+#include "ptx/memory.cuh"
+
+// The row of scales that serves a row of data.
+DEVICE const char* scale_row(const View& scales, int batch, int data_row) {
+    return scales.row(batch, data_row >> scales.row_shift);
+}
+
+DEVICE i64 scale_offset(const View& scales, int k_block) {
+    return scales.dtype == UE8M0X4 ? (k_block >> 2) * scales.column_stride + (k_block & 3)
+                                   : k_block * scales.column_stride;
+}
+
+// From this block's scale to the next one's.
+DEVICE i64 scale_step(const View& scales, int k_block) {
+    return scales.dtype != UE8M0X4 ? scales.column_stride : (k_block & 3) == 3 ? scales.column_stride - 3 : 1;
+}
+
+// For the types shorter than FP32. Loading is apart from widening so that several loads can be in flight.
+DEVICE u32 load_short_scale_if(bool wanted, ElementType type, const char* at) {
+    return load_half_or_byte(wanted && type == BF16, wanted && type != BF16, at);
+}
+
+// UE8M0 code 0 is 2^-127, which FP32 holds as a subnormal, and code 255 is NaN.
+DEVICE float widen_short_scale(ElementType type, u32 bits) {
+    return type == BF16 ? widen_bf16(bits) : __uint_as_float(bits << 23 | (bits == 0 || bits == 255 ? 1 << 22 : 0));
+}
+
+DEVICE float load_scale(const View& scales, int batch, int data_row, int k_block) {
+    const char* at = scale_row(scales, batch, data_row) + scale_offset(scales, k_block);
+    if (scales.dtype == FP32) return *(const float*)at;
+    return widen_short_scale(scales.dtype, load_short_scale_if(true, scales.dtype, at));
+}

@@ -1,0 +1,95 @@
+// The warp that puts each stage's scales beside it, as FP32, from any format and strides.
+#pragma once
+#include "format/scales.cuh"
+#include "hopper/pipeline.cuh"
+
+// Walks along K through the scales of rows lane, lane + 32, ... that are below `live`.
+template <int ROWS>
+struct ScaleStream {
+    static constexpr int PER_LANE = (ROWS + 31) / 32;
+    const View& scales;
+    const char* at;
+    int live;
+
+    DEVICE bool has(int i) const { return 32 * i + lane_index() < live; }
+    // Hidden from the compiler, which would otherwise keep an offset for each row in registers that this warp lacks.
+    DEVICE void step_down(const char*& from) const {
+        asm volatile("mad.lo.s64 %0, %1, 32, %0;" : "+l"(from) : "l"(scales.row_stride));
+    }
+    static DEVICE u32 target(u32 to, int i) { return to + (32 * i + lane_index()) * sizeof(float); }
+
+    DEVICE void copy(u32 to) {
+        const char* from = at;
+#pragma unroll
+        for (int i = 0; i < PER_LANE; ++i, step_down(from)) copy_word_async_if(has(i), target(to, i), from);
+        at += scales.column_stride;
+    }
+
+    DEVICE void copy_or_widen(u32 to, int k_block) {
+        if (scales.dtype == FP32) return copy(to);
+        u32 bits[PER_LANE];
+        const char* from = at;
+#pragma unroll
+        for (int i = 0; i < PER_LANE; ++i, step_down(from)) bits[i] = load_short_scale_if(has(i), scales.dtype, from);
+#pragma unroll
+        for (int i = 0; i < PER_LANE; ++i)
+            if (has(i)) store_shared(target(to, i), widen_short_scale(scales.dtype, bits[i]));
+        at += scale_step(scales, k_block);
+    }
+};
+
+// Dead rows keep whatever the stage held: a scale reaches only its own row, which is never stored.
+template <class Shape, bool ALL_FP32>
+DEVICE void load_tile_scales(const Params& params, const Tile& tile, const char* weight_row, StageRing<Shape>& ring) {
+    const View &a = params.a_scales, &b = params.b_scales;
+    ScaleStream<Shape::ROWS> tokens{a, a.row(tile.batch, tile.m0 + lane_index()) + scale_offset(a, tile.k_begin), tile.rows};
+    ScaleStream<Shape::SCALE_RUNS> weights{b, weight_row + scale_offset(b, tile.k_begin), Shape::SCALE_RUNS};
+    const int k_end = smaller(tile.k_begin + tile.k_blocks, params.tiling.k_blocks);
+#pragma unroll 1
+    for (int k = tile.k_begin; k < k_end; ++k, ring.advance()) {
+        ring.wait_until_empty();
+        if constexpr (ALL_FP32) {
+            tokens.copy(ring.token_scales());
+            weights.copy(ring.weight_scales());
+            barrier_arrive_after_copies(ring.full());
+        } else {
+            tokens.copy_or_widen(ring.token_scales(), k);
+            weights.copy_or_widen(ring.weight_scales(), k);
+            barrier_track_copies(ring.full());
+            barrier_arrive(ring.full());
+        }
+    }
+}
+
+// For a block past K, which only makes up the kernel's minimum. TMA fills its operands with zeros.
+template <class Shape>
+DEVICE void stage_zero_scales(StageRing<Shape>& ring) {
+    ring.wait_until_empty();
+#pragma unroll 1
+    for (int i = lane_index() * 4; i < Shape::SCALE_BYTES; i += 128) store_shared(ring.token_scales() + i, 0.0f);
+    barrier_arrive(ring.full());
+    ring.advance();
+}
+
+template <class Shape>
+DEVICE void load_scales(const Params& params) {
+    const int lane = lane_index();
+    const auto weight_row = [&](const Tile& tile) {
+        const int column = tile.n0 + lane % Shape::SCALE_RUNS * Shape::SCALE_RUN;
+        return scale_row(params.b_scales, tile.group, smaller(column, params.tiling.n - 1));
+    };
+    TileQueue queue;
+    Tile tile = queue.take();
+    if (lane < smaller(tile.k_blocks, params.tiling.k_blocks))
+        prefetch_to_l2(weight_row(tile) + scale_offset(params.b_scales, tile.k_begin + lane));
+    wait_for_prior_kernel();
+    if (params.staging.late_trigger != 1) let_next_kernel_start();
+
+    for (StageRing<Shape> ring{params.staging}; tile.k_blocks; tile = queue.take()) {
+        if (params.a_scales.dtype == FP32 && params.b_scales.dtype == FP32)
+            load_tile_scales<Shape, true>(params, tile, weight_row(tile), ring);
+        else
+            load_tile_scales<Shape, false>(params, tile, weight_row(tile), ring);
+        if (Shape::MIN_K_BLOCKS > 1 && params.tiling.k_blocks == 1) stage_zero_scales(ring);
+    }
+}

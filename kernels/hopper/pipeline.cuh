@@ -1,0 +1,106 @@
+// The shared memory of a Hopper kernel, and the two rings in it: tiles from the scheduling warp, and stages of
+// operands from the loading warps. src/catalog/memory.rs sizes it.
+//
+//   barriers and tile queue | scales of each stage | operands of each stage | scratch for the epilogue
+#pragma once
+#include "params.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/thread.cuh"
+#include "ptx/tma.cuh"
+#include "schedule/tile.cuh"
+
+struct Maps {
+    TensorMap a, b, d;
+};
+
+template <int ROWS_, int COLUMNS_, int MATH_WARPS_>
+struct TileShape {
+    static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, MATH_WARPS = MATH_WARPS_;
+    // Wherever a tile starts, each run of this many columns lies in one block of weight scales.
+    static constexpr int SCALE_RUN = common_divisor(COLUMNS, 128), SCALE_RUNS = COLUMNS / SCALE_RUN;
+    static constexpr int A_BYTES = ROWS * BLOCK_K, STAGE_BYTES = (ROWS + COLUMNS) * BLOCK_K;
+    static constexpr int SCALE_BYTES = (ROWS + round_up(SCALE_RUNS, 4)) * sizeof(float);
+};
+
+namespace control {
+constexpr int MAX_STAGES = 16, QUEUE_SLOTS = 4, SLOT_BYTES = 32;
+constexpr int STAGE_FULL = 0, STAGE_EMPTY = 8 * MAX_STAGES;
+constexpr int QUEUE_FULL = 16 * MAX_STAGES, QUEUE_EMPTY = QUEUE_FULL + 8 * QUEUE_SLOTS;
+constexpr int MAILBOX_FULL = QUEUE_EMPTY + 8 * QUEUE_SLOTS;
+constexpr int BYTES = 512, QUEUE = BYTES - QUEUE_SLOTS * SLOT_BYTES;
+}  // namespace control
+
+DEVICE u32 shared_base() {
+    extern __shared__ __align__(1024) u8 dynamic_shared[];
+    return shared_address(dynamic_shared);
+}
+
+// One warp's place in the queue of tiles. A tile of no K blocks ends it.
+struct TileQueue {
+    u32 position = 0;
+
+    DEVICE void push(const Tile& tile) {
+        barrier_wait(at(control::QUEUE_EMPTY, 8), parity() ^ 1);
+        if (lane_index() == 0) {
+            const u32 slot = at(control::QUEUE, control::SLOT_BYTES);
+            store_shared_words(slot, {tile.batch, tile.m0, tile.n0, tile.rows});
+            store_shared_words(slot + 16, {tile.group, tile.k_begin, tile.k_blocks, 0});
+            barrier_arrive(at(control::QUEUE_FULL, 8));
+        }
+        __syncwarp();
+        ++position;
+    }
+
+    DEVICE Tile take() {
+        barrier_wait(at(control::QUEUE_FULL, 8), parity());
+        const u32 slot = at(control::QUEUE, control::SLOT_BYTES);
+        const int4 place = load_shared_words(slot), depth = load_shared_words(slot + 16);
+        const int k_blocks = uniform(depth.z);
+        __syncwarp();
+        if (lane_index() == 0) barrier_arrive(at(control::QUEUE_EMPTY, 8));
+        ++position;
+        return {place.x, depth.x, place.y, place.z, place.w, depth.y, k_blocks};
+    }
+
+   private:
+    DEVICE u32 at(int offset, int step) const { return shared_base() + offset + position % control::QUEUE_SLOTS * step; }
+    DEVICE u32 parity() const { return position / control::QUEUE_SLOTS % 2; }
+};
+
+// One warp's place in the ring of stages.
+template <class Shape>
+struct StageRing {
+    const Staging& staging;
+    int stage = 0;
+    u32 parity = 0;
+
+    DEVICE u32 full() const { return shared_base() + control::STAGE_FULL + 8 * stage; }
+    DEVICE u32 operands() const { return shared_base() + staging.ring_offset + stage * Shape::STAGE_BYTES; }
+    DEVICE u32 token_scales() const { return shared_base() + control::BYTES + stage * Shape::SCALE_BYTES; }
+    DEVICE u32 weight_scales() const { return token_scales() + Shape::ROWS * sizeof(float); }
+
+    DEVICE void wait_until_full() const { barrier_wait(full(), parity); }
+    DEVICE void wait_until_empty() const { barrier_wait(shared_base() + control::STAGE_EMPTY + 8 * stage, parity ^ 1); }
+    DEVICE void advance() {
+        if (++stage == staging.stages) stage = 0, parity ^= 1;
+    }
+};
+
+// Blocks that load for each other: 2 with multicast, else 1.
+DEVICE int sharing_blocks(const Tiling& tiling) { return tiling.cluster_rows * tiling.cluster_columns; }
+
+// Hands a stage back to every block that writes into it. Lane i tells the i-th of them.
+struct StageRelease {
+    u32 first_barrier;
+    bool signals;
+
+    DEVICE explicit StageRelease(const Tiling& tiling) {
+        const int peers = sharing_blocks(tiling);
+        signals = lane_index() < peers;
+        first_barrier = in_peer(shared_base() + control::STAGE_EMPTY, peers > 1 ? lane_index() % 2 : cluster_rank());
+    }
+    DEVICE void operator()(int stage) const {
+        if (signals) barrier_arrive_in_cluster(first_barrier + 8 * stage);
+    }
+};

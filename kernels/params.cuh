@@ -1,0 +1,46 @@
+// The launch parameters. src/catalog/params.rs mirrors them, and the build compares every offset.
+#pragma once
+#include "base.cuh"
+
+enum ElementType : int { FP32, BF16, FP16, UE8M0, UE8M0X4, E4M3 };
+
+// A stack of matrices. Strides are in bytes, and 0 broadcasts.
+struct View {
+    char* base;
+    i64 batch_stride, row_stride, column_stride;
+    ElementType dtype;
+    int row_shift;  // scales: log2 of the data rows that share a row here
+
+    DEVICE char* row(int batch, int index) const { return base + batch * batch_stride + index * row_stride; }
+};
+
+// How the output is cut up. A cluster takes cluster_rows x cluster_columns tiles, or one tile in `splits` runs of K.
+struct Tiling {
+    int batches, m, n, k, k_blocks;
+    int cluster_rows, cluster_columns, splits;
+    int grid_rows, grid_columns;  // of one batch, counted in clusters
+    int band;                     // grid rows walked together
+};
+
+struct Epilogue {
+    int plain;        // 16-bit output with aligned rows, and nothing to add
+    int tma_store;    // plain, and the kernel stores whole slabs
+    View d, c, bias;  // an absent view has a null base
+    int vector;       // four neighbouring columns are one aligned access in all three
+};
+
+// The Hopper pipeline's run-time shape. Offsets are into dynamic shared memory.
+struct Staging {
+    u64 weight_policy;
+    int stages, ring_offset, scratch_offset;
+    int early_blocks;     // K blocks of constant weights loaded before the prior kernel ends
+    int prefetch_blocks;  // K blocks of weights after those that are pulled into L2 meanwhile
+    int late_trigger;     // the next kernel may start once the last load is issued, not at once
+};
+
+struct Params {
+    Tiling tiling;
+    Staging staging;
+    View a, b, a_scales, b_scales;
+    Epilogue epilogue;
+};

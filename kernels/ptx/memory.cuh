@@ -1,0 +1,81 @@
+// Loads and stores. Shared memory, a peer block's included, goes by 32-bit address.
+#pragma once
+#include "base.cuh"
+
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+DEVICE u32 in_peer(u32 address, u32 rank) {
+    u32 mapped;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+    return mapped;
+}
+
+DEVICE float load_shared(u32 from) {
+    float v;
+    asm volatile("ld.shared.f32 %0, [%1];" : "=f"(v) : "r"(from) : "memory");
+    return v;
+}
+DEVICE float2 load_shared2(u32 from) {
+    float2 v;
+    asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : "r"(from) : "memory");
+    return v;
+}
+DEVICE float4 load_shared4(u32 from) {
+    float4 v;
+    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+                 : "r"(from)
+                 : "memory");
+    return v;
+}
+DEVICE int4 load_shared_words(u32 from) {
+    int4 v;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(from)
+                 : "memory");
+    return v;
+}
+
+DEVICE void store_shared(u32 to, float v) { asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(v) : "memory"); }
+DEVICE void store_shared2(u32 to, float x, float y) {
+    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(x), "f"(y) : "memory");
+}
+DEVICE void store_shared4(u32 to, const float* v) {
+    asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
+                 : "memory");
+}
+DEVICE void store_shared_words(u32 to, int4 v) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+                 : "memory");
+}
+// Four 8x8 matrices of 16-bit values. Lane i gives the address of row i % 8 of matrix i / 8.
+DEVICE void store_matrices(u32 to, u32 first, u32 second, u32 third, u32 fourth) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(first), "r"(second),
+                 "r"(third), "r"(fourth)
+                 : "memory");
+}
+// Writes four floats to a peer and counts their bytes on its barrier.
+DEVICE void send_to_peer(u32 to, const float* v, u32 barrier) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+        "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(barrier)
+        : "memory");
+}
+
+// These two take their conditions as predicates: branches would set the pace of the warp that loads scales.
+DEVICE void copy_word_async_if(bool wanted, u32 to, const void* from) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4;}" ::"r"(int(wanted)),
+                 "r"(to), "l"(from)
+                 : "memory");
+}
+DEVICE u32 load_half_or_byte(bool half, bool byte, const void* from) {
+    u32 bits = 0;
+    asm volatile(
+        "{.reg .pred p, q; setp.ne.b32 p, %1, 0; setp.ne.b32 q, %2, 0;"
+        " @p ld.global.u16 %0, [%3]; @q ld.global.u8 %0, [%3];}"
+        : "+r"(bits)
+        : "r"(int(half)), "r"(int(byte)), "l"(from)
+        : "memory");
+    return bits;
+}
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

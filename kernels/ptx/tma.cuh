@@ -1,0 +1,43 @@
+// The tensor memory accelerator. Every map has three axes: column, row, batch.
+#pragma once
+#include "base.cuh"
+
+struct alignas(64) TensorMap {
+    u64 opaque[16];
+};
+
+struct Corner {
+    int column, row, batch;
+};
+
+constexpr u64 EVICT_NORMAL = 0x1000000000000000;
+
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+DEVICE void tma_prefetch(const TensorMap& map, Corner at) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.column),
+                 "r"(at.row), "r"(at.batch));
+}
+DEVICE void tma_load(u32 to, const TensorMap& map, Corner at, u32 barrier, u64 policy) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+        "l"(&map), "r"(at.column), "r"(at.row), "r"(at.batch), "r"(barrier), "l"(policy)
+        : "memory");
+}
+// Data and signal land at the same offsets in both blocks of a cluster of two.
+DEVICE void tma_load_for_pair(u32 to, const TensorMap& map, Corner at, u32 barrier, u64 policy) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+        "l"(&map), "r"(at.column), "r"(at.row), "r"(at.batch), "r"(barrier), "h"(u16(3)), "l"(policy)
+        : "memory");
+}
+DEVICE void tma_store(const TensorMap& map, Corner at, u32 from) {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+                 "r"(at.column), "r"(at.row), "r"(at.batch), "r"(from)
+                 : "memory");
+}
+DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+// Frees the shared memory that this thread's stores read. The data may not have reached global memory yet.
+DEVICE void tma_store_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

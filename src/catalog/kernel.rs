@@ -1,0 +1,119 @@
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    /// Tokens on wgmma's 64-row side.
+    Wide,
+    /// Weights on wgmma's 64-row side.
+    Narrow,
+    /// No TMA, and so no demands on layout.
+    General,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Kernel {
+    pub family: Family,
+    /// The tile's extent along M.
+    pub rows: u32,
+    /// The tile's extent along N.
+    pub columns: u32,
+    /// Blocks that an SM's registers hold at once; the compiler is held to it.
+    pub resident: u32,
+}
+
+const fn wide(rows: u32, columns: u32, resident: u32) -> Kernel {
+    Kernel { family: Family::Wide, rows, columns, resident }
+}
+
+const fn narrow(rows: u32, columns: u32, resident: u32) -> Kernel {
+    Kernel { family: Family::Narrow, rows, columns, resident }
+}
+
+pub const KERNELS: &[Kernel] = &[
+    Kernel { family: Family::General, rows: 64, columns: 64, resident: 4 },
+    narrow(8, 64, 4),
+    narrow(16, 64, 4),
+    narrow(32, 64, 3),
+    narrow(48, 64, 2),
+    narrow(64, 64, 2),
+    narrow(8, 128, 2),
+    narrow(16, 128, 2),
+    narrow(32, 128, 2),
+    narrow(64, 128, 1),
+    wide(64, 32, 3),
+    wide(64, 48, 2),
+    wide(64, 64, 2),
+    wide(64, 80, 2),
+    wide(64, 96, 1),
+    wide(64, 128, 1),
+    wide(64, 192, 1),
+    wide(64, 256, 1),
+    wide(128, 32, 2),
+    wide(128, 48, 1),
+    wide(128, 64, 1),
+    wide(128, 80, 1),
+    wide(128, 96, 1),
+    wide(128, 112, 1),
+    wide(128, 128, 1),
+    wide(128, 144, 1),
+    wide(128, 160, 1),
+    wide(128, 176, 1),
+    wide(128, 192, 1),
+    wide(128, 224, 1),
+    wide(128, 256, 1),
+    wide(192, 64, 1),
+    wide(192, 96, 1),
+    wide(192, 112, 1),
+    wide(192, 128, 1),
+];
+
+impl Kernel {
+    pub fn warpgroups(&self) -> u32 {
+        match self.family {
+            Family::Wide => self.rows / 64,
+            Family::Narrow => self.columns / 64,
+            Family::General => 1,
+        }
+    }
+
+    /// The wgmma runs that a warpgroup makes of one K block: past 192 columns, sums and products together
+    /// outgrow the registers.
+    pub fn pieces(&self) -> u32 {
+        if self.columns > 192 { 2 } else { 1 }
+    }
+
+    /// The free side of one wgmma.
+    pub fn mma_width(&self) -> u32 {
+        if self.family == Family::Narrow { self.rows } else { self.columns / self.pieces() }
+    }
+
+    /// Registers for each math and each helper thread, where an equal share is too little for the math.
+    pub fn register_split(&self) -> Option<(u32, u32)> {
+        match (self.family, self.warpgroups()) {
+            (Family::Wide, 2) if self.columns > 96 => Some((232, 40)),
+            (Family::Wide, 3) if self.columns > 64 => Some((160, 32)),
+            _ => None,
+        }
+    }
+
+    pub fn threads(&self) -> u32 {
+        let helpers = match self.family {
+            Family::General => 0,
+            // Only whole warpgroups can trade registers.
+            _ if self.register_split().is_some() => 128,
+            _ => 96,
+        };
+        128 * self.warpgroups() + helpers
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let family = match self.family {
+            Family::Wide => "wide",
+            Family::Narrow => "narrow",
+            Family::General => "general",
+        };
+        write!(f, "{family}_{}x{}", self.rows, self.columns)
+    }
+}

@@ -1,0 +1,91 @@
+//! What the library tells about itself, a context and a plan.
+
+use super::Context;
+use crate::catalog::kernel::Family;
+use crate::cuda::Driver;
+use crate::plan::{self, Plan, Request};
+use crate::types::Result;
+
+pub(super) const CPU_PATH: &str = "cpu";
+const TUNED_PATH: &str = "hopper";
+const GENERAL_PATH: &str = "general";
+const NO_PATH: &str = "none";
+
+/// The number of GPUs. This starts the driver, so do not call it before a fork.
+pub fn device_count() -> Result<u32> {
+    Driver::start()?.device_count()
+}
+
+/// The newest CUDA version that the driver runs, as major and minor. This starts the driver.
+pub fn driver_version() -> Result<(u32, u32)> {
+    Driver::start()?.version()
+}
+
+/// The device behind a context.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ContextInfo {
+    /// The card's name, or `CPU`.
+    pub name: String,
+    /// The best kernels it has: `hopper`, `cpu`, or `none` for a card that is not supported.
+    pub path: &'static str,
+    /// Major and minor; zeros for the CPU.
+    pub compute_capability: (u32, u32),
+    /// 0 for the CPU.
+    pub sm_count: u32,
+}
+
+impl Context {
+    /// Describes the device.
+    pub fn info(&self) -> ContextInfo {
+        match self.gpu() {
+            Some(gpu) => ContextInfo {
+                name: gpu.name.clone(),
+                path: if gpu.is_hopper() { TUNED_PATH } else { NO_PATH },
+                compute_capability: gpu.capability,
+                sm_count: gpu.sms,
+            },
+            None => ContextInfo { name: "CPU".to_owned(), path: CPU_PATH, compute_capability: (0, 0), sm_count: 0 },
+        }
+    }
+}
+
+/// How a call would run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Explanation {
+    /// `hopper`, `general`, `cpu`, or `none` when the output is empty.
+    pub path: &'static str,
+    /// The kernel and its settings, in the form that forces them.
+    pub kernel: String,
+    /// The call takes a slower kernel than the device's best. `text` says why.
+    pub slow: bool,
+    /// The workspace that the caller must supply.
+    pub workspace_bytes: u64,
+    /// The cost model's estimate; 0 where it has none.
+    pub estimated_microseconds: f64,
+    /// The plan in words.
+    pub text: String,
+}
+
+impl Explanation {
+    fn new(path: &'static str, kernel: String, text: String) -> Self {
+        Self { path, kernel, slow: false, workspace_bytes: 0, estimated_microseconds: 0.0, text }
+    }
+
+    pub(super) fn of_cpu() -> Self {
+        Self::new(CPU_PATH, CPU_PATH.to_owned(), "Plain threaded code on host memory.".to_owned())
+    }
+
+    pub(super) fn of_nothing() -> Self {
+        Self::new(NO_PATH, NO_PATH.to_owned(), "The output is empty, so nothing is launched.".to_owned())
+    }
+
+    pub(super) fn of_plan(plan: &Plan, request: &Request) -> Self {
+        let tuned = Self::new(TUNED_PATH, plan.to_string(), plan::describe(plan, request));
+        match plan.kernel().family {
+            Family::General => Self { path: GENERAL_PATH, slow: true, ..tuned },
+            _ => Self { estimated_microseconds: plan.microseconds, ..tuned },
+        }
+    }
+}

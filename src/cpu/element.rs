@@ -1,0 +1,69 @@
+//! Reads and writes single elements. Each function needs its place to lie in live host memory.
+
+use std::ptr;
+
+use half::{bf16, f16};
+
+use crate::problem::{ScaledView, View};
+use crate::types::DType;
+
+static E4M3: [f32; 256] = {
+    let mut values = [0.0; 256];
+    let mut code = 0;
+    while code < 128 {
+        let (exponent, mantissa) = (code >> 3, code & 7);
+        let in_smallest_steps = if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) };
+        values[code] = if code == 127 { f32::NAN } else { in_smallest_steps as f32 / 512.0 };
+        values[code + 128] = -values[code];
+        code += 1;
+    }
+    values
+};
+
+/// Code 0 is 2^-127, which FP32 holds as a subnormal.
+fn widen_ue8m0(code: u8) -> f32 {
+    match code {
+        0 => f32::from_bits(1 << 22),
+        255 => f32::NAN,
+        _ => f32::from_bits(u32::from(code) << 23),
+    }
+}
+
+unsafe fn read<T>(address: usize) -> T {
+    // SAFETY: the caller's duty; validation checked the alignment.
+    unsafe { ptr::with_exposed_provenance::<T>(address).read() }
+}
+
+pub(super) unsafe fn load(view: &View, batch: usize, row: usize, column: usize) -> f32 {
+    // SAFETY: the caller's duty.
+    unsafe {
+        let address = |column| view.address_of(batch, row, column);
+        match view.dtype {
+            DType::F32 => read(address(column)),
+            DType::BF16 => read::<bf16>(address(column)).to_f32(),
+            DType::F16 => read::<f16>(address(column)).to_f32(),
+            DType::E4M3 => E4M3[usize::from(read::<u8>(address(column)))],
+            DType::UE8M0 => widen_ue8m0(read(address(column))),
+            // Here `column` counts scales, not words.
+            DType::UE8M0X4 => widen_ue8m0(read::<u32>(address(column / 4)).to_le_bytes()[column % 4]),
+        }
+    }
+}
+
+pub(super) unsafe fn load_scale(operand: &ScaledView, batch: usize, data_row: usize, k_block: usize) -> f32 {
+    // SAFETY: the caller's duty.
+    unsafe { load(&operand.scales, batch, data_row / operand.block_rows as usize, k_block) }
+}
+
+/// `view` is an output, so it has one of the three floating-point types.
+pub(super) unsafe fn store(view: &View, batch: usize, row: usize, column: usize, value: f32) {
+    let to = ptr::with_exposed_provenance_mut::<u8>(view.address_of(batch, row, column));
+    // SAFETY: the caller's duty; validation checked the alignment.
+    unsafe {
+        match view.dtype {
+            DType::BF16 => to.cast::<bf16>().write(bf16::from_f32(value)),
+            DType::F16 => to.cast::<f16>().write(f16::from_f32(value)),
+            _ => to.cast::<f32>().write(value),
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! Describes a stack of matrices to TMA.
+
+use cudarc::driver::sys::CUtensorMapDataType::*;
+use cudarc::driver::sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
+use cudarc::driver::sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
+use cudarc::driver::sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+use cudarc::driver::sys::CUtensorMapSwizzle::*;
+
+use super::driver::{Driver, call};
+use crate::problem::View;
+use crate::types::Result;
+
+#[repr(C, align(64))]
+#[derive(Clone, Copy, Default)]
+pub(super) struct TensorMap([u64; 16]);
+
+impl TensorMap {
+    /// A box whose rows are 128 bytes is swizzled. An axis that broadcasts has extent 1, so its coordinate must be 0.
+    pub fn new(driver: &Driver, view: &View, box_rows: u32, box_columns: u32) -> Result<Self> {
+        let ([batches, rows, columns], [batch_stride, row_stride, _]) = (view.extents.map(|x| x as u64), view.strides.map(|x| x as u64));
+        let element = view.dtype.bytes() as u64;
+        // The stride of an axis of one element is never used, but must still be valid.
+        let row_stride = if row_stride == 0 { (columns * element).next_multiple_of(16) } else { row_stride };
+        let (batches, batch_stride) = if batch_stride == 0 { (1, row_stride) } else { (batches, batch_stride) };
+        let swizzled = u64::from(box_columns) * element == 128;
+        let mut map = Self::default();
+        // SAFETY: the arrays have the lengths that rank 3 calls for, and the driver does not read the tensor.
+        unsafe {
+            call!(
+                driver,
+                cuTensorMapEncodeTiled(
+                    &mut map,
+                    if element == 1 { CU_TENSOR_MAP_DATA_TYPE_UINT8 } else { CU_TENSOR_MAP_DATA_TYPE_UINT16 },
+                    3,
+                    view.address as *mut _,
+                    [columns, rows, batches].as_ptr(),
+                    [row_stride, batch_stride].as_ptr(),
+                    [box_columns, box_rows, 1].as_ptr(),
+                    [1; 3].as_ptr(),
+                    CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    if swizzled { CU_TENSOR_MAP_SWIZZLE_128B } else { CU_TENSOR_MAP_SWIZZLE_NONE },
+                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+                )
+            )?;
+        }
+        Ok(map)
+    }
+}

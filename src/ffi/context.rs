@@ -1,0 +1,120 @@
+use std::ffi::c_char;
+
+use super::boundary::{self, Versioned, fg_status, guard, text_field};
+use crate::context::Context;
+use crate::types::{Result, invalid};
+
+/// Runs on one GPU, in its primary context: the one that the CUDA runtime and PyTorch use.
+pub const FG_BACKEND_CUDA: u32 = 0;
+/// Runs on host memory, and returns when the work is done. It is never chosen for you.
+pub const FG_BACKEND_CPU: u32 = 1;
+/// Answers queries as a card of a named model would, and runs nothing. It needs no driver.
+pub const FG_BACKEND_MODEL: u32 = 2;
+
+/// Where operations run. Any number of threads may use one at the same time.
+pub struct fg_context(Context);
+
+/// The arguments of fg_context_create.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fg_context_args {
+    /// sizeof(fg_context_args).
+    pub struct_size: u64,
+    /// An FG_BACKEND_ constant.
+    pub backend: u32,
+    /// FG_BACKEND_CUDA: the GPU's ordinal.
+    pub device: u32,
+    /// FG_BACKEND_CPU: the most threads that a call uses; 0 for one on each core.
+    pub threads: u32,
+    /// Must be 0.
+    pub reserved: u32,
+    /// FG_BACKEND_MODEL: "h100" or "h200".
+    pub model: *const c_char,
+}
+
+impl Versioned for fg_context_args {
+    const FIRST_SIZE: usize = 32;
+}
+
+/// What fg_context_describe fills in.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fg_context_info {
+    /// Set it to sizeof(fg_context_info) before the call.
+    pub struct_size: u64,
+    /// 10 x major + minor; 0 for the CPU.
+    pub compute_capability: u32,
+    /// 0 for the CPU.
+    pub sm_count: u32,
+    /// The best kernels it has: "hopper", "cpu", or "none" for a card that is not supported.
+    pub path: [c_char; 16],
+    /// The card's name, or "CPU".
+    pub name: [c_char; 128],
+}
+
+impl Versioned for fg_context_info {
+    const FIRST_SIZE: usize = 160;
+}
+
+pub(super) unsafe fn borrow<'a>(context: *const fg_context) -> Result<&'a Context> {
+    // SAFETY: the caller's duty.
+    unsafe { context.as_ref() }.map(|context| &context.0).ok_or_else(|| invalid!("context is a null pointer"))
+}
+
+/// Makes a context, which the caller frees with fg_context_destroy. `*context` is set only on success.
+/// A card without kernels still gets one: its queries and operations answer FG_UNSUPPORTED.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fg_context_create(args: *const fg_context_args, context: *mut *mut fg_context) -> fg_status {
+    // SAFETY: the caller's duty.
+    guard("fg_context_create", || unsafe {
+        let args = boundary::read("args", args)?;
+        boundary::check_reserved("args", &[args.reserved])?;
+        if context.is_null() {
+            return Err(invalid!("context is a null pointer"));
+        }
+        let created = match args.backend {
+            FG_BACKEND_CUDA => Context::cuda(args.device)?,
+            FG_BACKEND_CPU => Context::cpu(args.threads as usize),
+            FG_BACKEND_MODEL => Context::model(boundary::optional_text("args.model", args.model)?.unwrap_or_default())?,
+            other => return Err(invalid!("args.backend is {other}, which is no FG_BACKEND_ constant")),
+        };
+        context.write(Box::into_raw(Box::new(fg_context(created))));
+        Ok(())
+    })
+}
+
+/// Frees a context and unloads its kernels. Its work must have finished, and graphs that captured its calls must
+/// not run again. NULL is allowed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fg_context_destroy(context: *mut fg_context) {
+    guard("fg_context_destroy", || {
+        // SAFETY: fg_context_create made the box.
+        drop((!context.is_null()).then(|| unsafe { Box::from_raw(context) }));
+        Ok(())
+    });
+}
+
+/// Describes the device behind a context.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fg_context_describe(context: *const fg_context, info: *mut fg_context_info) -> fg_status {
+    // SAFETY: the caller's duty.
+    guard("fg_context_describe", || unsafe {
+        let found = borrow(context)?.info();
+        let described = fg_context_info {
+            struct_size: 0,
+            compute_capability: 10 * found.compute_capability.0 + found.compute_capability.1,
+            sm_count: found.sm_count,
+            path: text_field(found.path),
+            name: text_field(&found.name),
+        };
+        boundary::write("info", info, &described)
+    })
+}
+
+/// Loads every kernel now. After this, no call allocates device memory or waits for the GPU. Without it, a kernel
+/// loads on first use, which can wait for running kernels.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fg_preload(context: *const fg_context) -> fg_status {
+    // SAFETY: the caller's duty.
+    guard("fg_preload", || unsafe { borrow(context) }?.preload())
+}

@@ -1,0 +1,8 @@
+//! The C ABI. The documentation comments here become include/ferrogemm.h.
+#![allow(non_camel_case_types, clippy::missing_safety_doc, reason = "C names; the header states the rules once")]
+
+mod boundary;
+mod context;
+mod gemm;
+mod library;
+mod tensor;

@@ -1,0 +1,187 @@
+//! The structs that every operation nests. They can never grow, so they carry reserved words.
+
+use std::ffi::{c_char, c_void};
+
+use super::boundary::{self, Versioned, check_reserved, text_field};
+use crate::context::Explanation;
+use crate::types::{DType, MAX_RANK, Operand, Options, Result, Tensor, invalid, unsupported};
+
+/// IEEE single precision.
+pub const FG_F32: u32 = 1;
+/// bfloat16.
+pub const FG_BF16: u32 = 2;
+/// IEEE half precision.
+pub const FG_F16: u32 = 3;
+/// 8-bit float with 4 exponent bits, no infinity and a maximum of 448 (float8_e4m3fn).
+pub const FG_E4M3: u32 = 4;
+/// A scale byte e that stands for 2^(e - 127); 255 is NaN.
+pub const FG_UE8M0: u32 = 5;
+/// A 32-bit word of four FG_UE8M0 scales that follow each other along K, the first in the lowest byte.
+/// The word is the element: extents and strides count words.
+pub const FG_UE8M0X4: u32 = 6;
+
+/// Elements lie where the strides say.
+pub const FG_PACKING_PLAIN: u32 = 0;
+
+/// Launch with programmatic stream serialisation: the kernel sets up while the one before it still runs, and waits
+/// for that one's results before it uses any input.
+pub const FG_DEPENDENT_LAUNCH: u32 = 1;
+/// A row's bits do not depend on M, on the other rows or on the SM budget, as long as the operands keep their
+/// alignment. K is then never split, which costs speed where M and N are both small.
+pub const FG_BATCH_INVARIANT: u32 = 2;
+/// No kernel that may still be running writes b.data, so a dependent launch starts reading it early.
+pub const FG_CONSTANT_WEIGHTS: u32 = 4;
+/// Do not ask the driver whose memory each pointer is. This allows peer and pinned memory; a wrong pointer faults.
+pub const FG_TRUST_POINTERS: u32 = 8;
+
+/// Describes memory that the caller owns. Extents and strides count logical elements, whatever their size.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fg_tensor {
+    /// The element at index 0 of every axis, aligned to its own size. It may be NULL if an extent is 0.
+    pub data: *const c_void,
+    /// FG_F32, FG_BF16 and so on.
+    pub dtype: u32,
+    /// The axes in use, up to 4. 0 means that the tensor is absent.
+    pub rank: u32,
+    /// Each at most 2^30.
+    pub shape: [i64; 4],
+    /// Any sign. 0 repeats an input along that axis; it does not mean "packed".
+    pub strides: [i64; 4],
+}
+
+/// An input of a product. A value is its element of `data` times its block's element of `scales`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fg_operand {
+    /// [rows, K], after an optional batch axis.
+    pub data: fg_tensor,
+    /// [ceil(rows / block_rows), ceil(K / block_k)], after the same batch axis, in any strides.
+    /// FG_F32, FG_BF16, FG_UE8M0 or FG_UE8M0X4.
+    pub scales: fg_tensor,
+    /// 1 or 128. 0 is the default: 1 for A, and 128 for B.
+    pub block_rows: u32,
+    /// 128. 0 is the default, 128.
+    pub block_k: u32,
+    /// An FG_PACKING_ constant.
+    pub packing: u32,
+    /// Must be 0.
+    pub reserved: [u32; 5],
+}
+
+/// Settings that travel with a call.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fg_options {
+    /// FG_DEPENDENT_LAUNCH, FG_BATCH_INVARIANT, FG_CONSTANT_WEIGHTS and FG_TRUST_POINTERS, joined with |.
+    pub flags: u32,
+    /// The most SMs to occupy; 0 for all.
+    pub sm_budget: u32,
+    /// NULL, or a kernel to force: a name from fg_kernel_name, or fg_plan_info.kernel. For tests and tuning; the
+    /// catalogue changes between versions.
+    pub kernel: *const c_char,
+    /// Scratch memory on the context's device, of the size that the operation's query gives. It needs no set-up.
+    pub workspace: *mut c_void,
+    /// The size of `workspace`.
+    pub workspace_bytes: u64,
+    /// Must be 0.
+    pub reserved: [u32; 8],
+}
+
+/// What a query fills in.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fg_plan_info {
+    /// Set it to sizeof(fg_plan_info) before the call.
+    pub struct_size: u64,
+    /// What fg_options.workspace must hold.
+    pub workspace_bytes: u64,
+    /// The cost model's estimate; 0 where it has none.
+    pub estimated_microseconds: f64,
+    /// 1 if the call takes a slower kernel than the device's best. `text` says why.
+    pub slow: u32,
+    /// Always 0.
+    pub reserved: u32,
+    /// "hopper", "general", "cpu", or "none" when the output is empty.
+    pub path: [c_char; 16],
+    /// The kernel and its settings, in the form that forces them.
+    pub kernel: [c_char; 128],
+    /// The plan in words.
+    pub text: [c_char; 1024],
+}
+
+impl Versioned for fg_plan_info {
+    const FIRST_SIZE: usize = 1200;
+}
+
+impl fg_tensor {
+    /// `name` and `field` together name the argument.
+    pub(super) fn optional(&self, name: &str, field: &str) -> Result<Option<Tensor>> {
+        let rank = match self.rank as usize {
+            0 => return Ok(None),
+            rank @ ..=MAX_RANK => rank,
+            rank => return Err(invalid!("{name}{field} has rank {rank}, but the most is {MAX_RANK}")),
+        };
+        let dtype = match self.dtype {
+            FG_F32 => DType::F32,
+            FG_BF16 => DType::BF16,
+            FG_F16 => DType::F16,
+            FG_E4M3 => DType::E4M3,
+            FG_UE8M0 => DType::UE8M0,
+            FG_UE8M0X4 => DType::UE8M0X4,
+            other => return Err(invalid!("{name}{field} has dtype {other}, which is no element type")),
+        };
+        Ok(Some(Tensor { address: self.data.expose_provenance(), dtype, rank, shape: self.shape, strides: self.strides }))
+    }
+
+    pub(super) fn required(&self, name: &str, field: &str) -> Result<Tensor> {
+        self.optional(name, field)?.ok_or_else(|| invalid!("{name}{field} is absent (rank 0), but is required"))
+    }
+}
+
+impl fg_operand {
+    pub(super) fn convert(&self, name: &str) -> Result<Operand> {
+        check_reserved(name, &self.reserved)?;
+        if self.packing != FG_PACKING_PLAIN {
+            return Err(unsupported!("{name}.packing is {}, but only FG_PACKING_PLAIN is supported", self.packing));
+        }
+        let (data, scales) = (self.data.required(name, ".data")?, self.scales.optional(name, ".scales")?);
+        Ok(Operand { data, scales, block_rows: self.block_rows, block_k: self.block_k })
+    }
+}
+
+impl fg_options {
+    pub(super) unsafe fn convert<'a>(&self) -> Result<Options<'a>> {
+        check_reserved("options", &self.reserved)?;
+        let unknown = self.flags & !(FG_DEPENDENT_LAUNCH | FG_BATCH_INVARIANT | FG_CONSTANT_WEIGHTS | FG_TRUST_POINTERS);
+        if unknown != 0 {
+            return Err(unsupported!("options.flags has the bits {unknown:#x}, which this version does not know"));
+        }
+        let has = |flag: u32| self.flags & flag != 0;
+        Ok(Options {
+            dependent_launch: has(FG_DEPENDENT_LAUNCH),
+            batch_invariant: has(FG_BATCH_INVARIANT),
+            constant_weights: has(FG_CONSTANT_WEIGHTS),
+            trust_pointers: has(FG_TRUST_POINTERS),
+            sm_budget: self.sm_budget,
+            // SAFETY: the caller's duty.
+            kernel: unsafe { boundary::optional_text("options.kernel", self.kernel)? },
+        })
+    }
+}
+
+/// A null `info` asks only whether the call is supported.
+pub(super) unsafe fn report(explanation: &Explanation, info: *mut fg_plan_info) -> Result<()> {
+    let filled = fg_plan_info {
+        struct_size: 0,
+        workspace_bytes: explanation.workspace_bytes,
+        estimated_microseconds: explanation.estimated_microseconds,
+        slow: explanation.slow.into(),
+        reserved: 0,
+        path: text_field(explanation.path),
+        kernel: text_field(&explanation.kernel),
+        text: text_field(&explanation.text),
+    };
+    // SAFETY: the caller's duty.
+    if info.is_null() { Ok(()) } else { unsafe { boundary::write("info", info, &filled) } }
+}

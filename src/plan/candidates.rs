@@ -1,0 +1,120 @@
+//! Every way to launch a product that fits the card.
+
+use super::spec::Spec;
+use super::{Cluster, Plan, Request};
+use crate::catalog::kernel::{Family, KERNELS, Kernel};
+use crate::catalog::memory::{MAX_STAGES, SharedLayout};
+use crate::types::{Gpu, MAX_CLUSTER};
+
+/// The shared memory that the system takes for each block.
+pub(super) const BLOCK_OVERHEAD: u32 = 1024;
+/// Token rows whose tiles run together, so that they find each other's weights in L2.
+const BAND_ROWS: u32 = 2048;
+
+pub(super) fn for_each(request: &Request, gpu: &Gpu, spec: &Spec, mut visit: impl FnMut(Plan)) {
+    let shared = [Cluster::Alone, Cluster::ShareWeights, Cluster::ShareTokens];
+    for (kernel_index, kernel) in KERNELS.iter().enumerate() {
+        let tuned = kernel.family != Family::General;
+        let eligible = match spec.kernel {
+            Some(forced) => forced == kernel_index && !(tuned && request.shape.obstacle.is_some()),
+            None => tuned == request.shape.obstacle.is_none(),
+        };
+        if eligible {
+            for cluster in shared.into_iter().chain((2..=MAX_CLUSTER).map(Cluster::Split)) {
+                if spec.allows(cluster) && can_cooperate(kernel, cluster, request) {
+                    Arrangement::new(kernel_index, cluster, request, gpu, spec).for_each(&mut visit);
+                }
+            }
+        }
+    }
+}
+
+fn can_cooperate(kernel: &Kernel, cluster: Cluster, request: &Request) -> bool {
+    match cluster {
+        Cluster::Alone => true,
+        Cluster::ShareWeights | Cluster::ShareTokens => kernel.family == Family::Wide,
+        Cluster::Split(splits) => {
+            let least_k_blocks = if kernel.family == Family::Wide { 2 * splits } else { splits };
+            kernel.family != Family::General && !request.batch_invariant && request.shape.k_blocks() >= least_k_blocks
+        }
+    }
+}
+
+/// The candidates with one kernel and one kind of cluster. They differ in how they share an SM.
+struct Arrangement<'a> {
+    kernel_index: usize,
+    cluster: Cluster,
+    grid: (u32, u32),
+    request: &'a Request,
+    gpu: &'a Gpu,
+    spec: &'a Spec,
+}
+
+impl<'a> Arrangement<'a> {
+    fn new(kernel_index: usize, cluster: Cluster, request: &'a Request, gpu: &'a Gpu, spec: &'a Spec) -> Self {
+        let (kernel, (down, across)) = (&KERNELS[kernel_index], cluster.tiles());
+        let grid = (request.shape.m.div_ceil(kernel.rows * down), request.shape.n.div_ceil(kernel.columns * across));
+        Self { kernel_index, cluster, grid, request, gpu, spec }
+    }
+
+    fn kernel(&self) -> &'static Kernel {
+        &KERNELS[self.kernel_index]
+    }
+
+    fn for_each(&self, visit: &mut impl FnMut(Plan)) {
+        let work = u64::from(self.request.shape.batches) * u64::from(self.grid.0) * u64::from(self.grid.1);
+        let Some(work) = u32::try_from(work).ok().filter(|&work| work < 1 << 31) else { return };
+        let size = self.cluster.size();
+        let side_by_side = self.gpu.clusters[size as usize].min(self.request.sms / size);
+        // More blocks than the budget would spread over SMs outside it.
+        let most_per_sm = if self.request.sms < self.gpu.sms { 1 } else { self.kernel().resident };
+        for per_sm in 1..=most_per_sm {
+            let capacity = side_by_side * per_sm;
+            let is_needed = work > capacity - side_by_side;
+            // The mailbox of a split is used once.
+            let fits = capacity > 0 && (self.cluster.splits() == 1 || work <= capacity);
+            if fits && is_needed && self.spec.per_sm.is_none_or(|wanted| wanted == per_sm) {
+                // Equal shares finish together, and leave spare SMs to the next kernel.
+                let rounds = work.div_ceil(capacity);
+                self.for_each_depth(work.div_ceil(rounds) * size, per_sm, rounds, visit);
+            }
+        }
+    }
+
+    fn for_each_depth(&self, blocks: u32, per_sm: u32, rounds: u32, visit: &mut impl FnMut(Plan)) {
+        let (kernel, splits) = (self.kernel(), self.cluster.splits());
+        if kernel.family == Family::General {
+            return visit(self.plan(blocks, per_sm, 0, SharedLayout::default()));
+        }
+        let room = |blocks_per_sm: u32| (self.gpu.shared_bytes + BLOCK_OVERHEAD) / blocks_per_sm - BLOCK_OVERHEAD;
+        let useful = self.request.shape.k_blocks().div_ceil(splits).saturating_mul(rounds).clamp(2, MAX_STAGES);
+        let mut previous = None;
+        // A shallower pipeline leaves room for the next kernel's blocks to set up meanwhile.
+        for blocks_per_sm in per_sm..=kernel.resident {
+            let fits = |stages: &u32| kernel.shared_layout(*stages, splits).bytes <= room(blocks_per_sm);
+            let deepest = || (2..=useful.min(room(blocks_per_sm) / kernel.stage_bytes())).rev().find(fits);
+            let stages = self.spec.stages.or_else(deepest).filter(fits);
+            if let Some(depth) = stages.filter(|_| stages != previous) {
+                visit(self.plan(blocks, per_sm, depth, kernel.shared_layout(depth, splits)));
+            }
+            previous = stages;
+        }
+    }
+
+    fn plan(&self, blocks: u32, per_sm: u32, stages: u32, shared: SharedLayout) -> Plan {
+        let band = self.spec.band.unwrap_or(BAND_ROWS / (self.kernel().rows.max(64) * self.cluster.tiles().0));
+        Plan {
+            kernel_index: self.kernel_index,
+            cluster: self.cluster,
+            grid: self.grid,
+            blocks,
+            per_sm,
+            stages,
+            shared,
+            band: band.min(self.grid.0),
+            prefetch_blocks: self.spec.prefetch.unwrap_or(0),
+            late_trigger: self.spec.trigger.unwrap_or(0),
+            microseconds: 0.0,
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Turns a shape and a card into a plan: list the candidates, estimate each, take the quickest.
+#![forbid(unsafe_code)]
+
+mod candidates;
+mod cost;
+mod explain;
+mod spec;
+#[cfg(test)]
+mod tests;
+#[cfg(feature = "tuning")]
+pub mod tuning;
+
+pub(crate) use explain::describe;
+use spec::Spec;
+
+use crate::catalog::kernel::{Family, KERNELS, Kernel};
+use crate::catalog::memory::SharedLayout;
+use crate::catalog::params::{EVICT_FIRST, EVICT_NORMAL, Staging, Tiling};
+use crate::problem::GemmShape;
+use crate::types::{Gpu, Options, Result, unsupported};
+
+/// Everything besides the card and a forced kernel that decides a plan.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Request {
+    pub shape: GemmShape,
+    /// Within the card's count.
+    pub sms: u32,
+    pub batch_invariant: bool,
+    pub dependent_launch: bool,
+    pub constant_weights: bool,
+}
+
+impl Request {
+    pub fn new(shape: GemmShape, options: &Options, gpu: &Gpu) -> Self {
+        Self {
+            shape,
+            sms: if options.sm_budget == 0 { gpu.sms } else { options.sm_budget.min(gpu.sms) },
+            batch_invariant: options.batch_invariant,
+            dependent_launch: options.dependent_launch,
+            constant_weights: options.constant_weights && options.dependent_launch,
+        }
+    }
+}
+
+/// What the blocks of a cluster do together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cluster {
+    Alone,
+    /// Two tiles, one below the other, load their weights once.
+    ShareWeights,
+    /// Two tiles side by side load their tokens once.
+    ShareTokens,
+    /// This many blocks each take a run of K for one tile.
+    Split(u32),
+}
+
+impl Cluster {
+    /// Tiles along M and along N.
+    pub fn tiles(self) -> (u32, u32) {
+        (1 + u32::from(self == Self::ShareWeights), 1 + u32::from(self == Self::ShareTokens))
+    }
+
+    pub fn splits(self) -> u32 {
+        if let Self::Split(splits) = self { splits } else { 1 }
+    }
+
+    pub fn size(self) -> u32 {
+        self.tiles().0 * self.tiles().1 * self.splits()
+    }
+}
+
+/// How to launch one product. It holds no pointers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Plan {
+    /// An index into the catalogue.
+    pub kernel_index: usize,
+    pub cluster: Cluster,
+    /// The output's rows and columns, counted in clusters.
+    pub grid: (u32, u32),
+    pub blocks: u32,
+    /// Blocks on the busiest SM, if they spread evenly.
+    pub per_sm: u32,
+    pub stages: u32,
+    pub shared: SharedLayout,
+    pub band: u32,
+    pub prefetch_blocks: u32,
+    pub late_trigger: u32,
+    pub microseconds: f64,
+}
+
+impl Plan {
+    /// The quickest plan for a shape that is not empty, among those that `forced` allows.
+    pub fn choose(request: &Request, gpu: &Gpu, forced: Option<&str>) -> Result<Self> {
+        let spec = forced.map(Spec::parse).transpose()?.unwrap_or_default();
+        let mut best: Option<Self> = None;
+        candidates::for_each(request, gpu, &spec, |mut plan| {
+            plan.microseconds = cost::estimate(&cost::FITTED, &plan, request, gpu);
+            if best.is_none_or(|best| plan.microseconds < best.microseconds) {
+                best = Some(plan);
+            }
+        });
+        best.ok_or_else(|| match (forced, request.shape.obstacle) {
+            (Some(text), Some(obstacle)) if spec.kernel.is_some_and(|index| KERNELS[index].family != Family::General) => {
+                unsupported!("the forced kernel {text:?} cannot run this product: {obstacle}")
+            }
+            (Some(text), _) => unsupported!(
+                "the forced kernel {text:?} cannot run this product: its stages must fit shared memory, its clusters \
+                 the SM budget, and a split needs enough K, a block for each share of each tile, and no batch_invariant"
+            ),
+            (None, _) => unsupported!("the product has more than 2^31 tiles"),
+        })
+    }
+
+    pub fn kernel(&self) -> &'static Kernel {
+        &KERNELS[self.kernel_index]
+    }
+
+    pub fn stores_by_tma(&self, shape: &GemmShape) -> bool {
+        shape.plain_output && self.kernel().family == Family::Wide && self.cluster.splits() == 1
+    }
+
+    pub fn tiling(&self, shape: &GemmShape) -> Tiling {
+        let (cluster_rows, cluster_columns) = self.cluster.tiles();
+        Tiling {
+            batches: shape.batches,
+            m: shape.m,
+            n: shape.n,
+            k: shape.k,
+            k_blocks: shape.k_blocks(),
+            cluster_rows,
+            cluster_columns,
+            splits: self.cluster.splits(),
+            grid_rows: self.grid.0,
+            grid_columns: self.grid.1,
+            band: self.band,
+        }
+    }
+
+    pub fn staging(&self, request: &Request) -> Staging {
+        Staging {
+            // Weights that are read once should not push the tokens out of L2.
+            weight_policy: if self.grid.0 == 1 { EVICT_FIRST } else { EVICT_NORMAL },
+            stages: self.stages,
+            ring_offset: self.shared.ring_offset,
+            scratch_offset: self.shared.scratch_offset,
+            early_blocks: if request.constant_weights { self.stages } else { 0 },
+            prefetch_blocks: self.prefetch_blocks,
+            late_trigger: self.late_trigger,
+        }
+    }
+}
+
+/// Says whether the library has kernels for a card.
+pub(crate) fn check_card(gpu: &Gpu) -> Result<()> {
+    if gpu.is_hopper() {
+        return Ok(());
+    }
+    let (major, minor) = gpu.capability;
+    Err(unsupported!("{} has compute capability {major}.{minor}, but the GPU kernels need 9.0 (H100, H200)", gpu.name))
+}

@@ -1,0 +1,48 @@
+//! What tools/tune.rs needs of the planner.
+
+use super::spec::Spec;
+use super::{Plan, Request, candidates, cost};
+use crate::problem::GemmShape;
+use crate::types::{DType, Gpu, Options, Result};
+
+/// A plain BF16 product with dependent launch, on a model of a card.
+pub struct Case {
+    request: Request,
+    gpu: Gpu,
+}
+
+/// A plan for a case.
+pub struct Candidate(Plan);
+
+impl Case {
+    /// `size` is M, N and K.
+    pub fn new(gpu: &str, size: [u32; 3], constant_weights: bool) -> Result<Self> {
+        let (gpu, [m, n, k]) = (Gpu::model(gpu)?, size);
+        let shape = GemmShape { batches: 1, m, n, k, output: DType::BF16, plain_output: true, obstacle: None };
+        let options = Options { dependent_launch: true, constant_weights, ..Options::default() };
+        Ok(Self { request: Request::new(shape, &options, &gpu), gpu })
+    }
+
+    /// Every plan that the planner weighs.
+    pub fn candidates(&self) -> Vec<Candidate> {
+        let mut found = Vec::new();
+        candidates::for_each(&self.request, &self.gpu, &Spec::default(), |plan| found.push(Candidate(plan)));
+        found
+    }
+
+    /// The plan that a kernel's text forces.
+    pub fn forced(&self, text: &str) -> Result<Candidate> {
+        Plan::choose(&self.request, &self.gpu, Some(text)).map(Candidate)
+    }
+
+    /// In microseconds.
+    pub fn estimate(&self, candidate: &Candidate) -> f64 {
+        cost::estimate(&cost::FITTED, &candidate.0, &self.request, &self.gpu)
+    }
+}
+
+impl std::fmt::Display for Candidate {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}

@@ -1,0 +1,107 @@
+use crate::types::{DType, Result, Tensor, invalid, unsupported};
+
+/// Keeps every index, with a few tiles of overhang, inside the kernels' 32-bit coordinates.
+const MAX_EXTENT: i64 = 1 << 30;
+/// More than any address space holds, and small enough that sums of offsets cannot overflow.
+const MAX_SPAN: i64 = 1 << 56;
+
+/// A tensor as a stack of matrices: batch, row, column.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct View {
+    pub name: &'static str,
+    pub address: usize,
+    pub dtype: DType,
+    pub extents: [i64; 3],
+    /// In bytes. An axis of one element has stride 0, so that it broadcasts.
+    pub strides: [i64; 3],
+}
+
+impl View {
+    pub fn matrices(name: &'static str, tensor: &Tensor, types: &[DType]) -> Result<Self> {
+        match (tensor.shape(), tensor.strides()) {
+            (&[rows, columns], &[r, c]) => Self::new(name, tensor, types, [1, rows, columns], [0, r, c]),
+            (&[batches, rows, columns], &[b, r, c]) => Self::new(name, tensor, types, [batches, rows, columns], [b, r, c]),
+            (shape, _) => Err(invalid!("{name} has shape {shape:?}, but must have 2 axes, or 3 with a batch axis first")),
+        }
+    }
+
+    /// A vector, or one for each batch, as matrices of one row.
+    pub fn vectors(name: &'static str, tensor: &Tensor, types: &[DType]) -> Result<Self> {
+        match (tensor.shape(), tensor.strides()) {
+            (&[columns], &[c]) => Self::new(name, tensor, types, [1, 1, columns], [0, 0, c]),
+            (&[batches, columns], &[b, c]) => Self::new(name, tensor, types, [batches, 1, columns], [b, 0, c]),
+            (shape, _) => Err(invalid!("{name} has shape {shape:?}, but must have 1 axis, or 2 with a batch axis first")),
+        }
+    }
+
+    fn new(name: &'static str, tensor: &Tensor, types: &[DType], extents: [i64; 3], steps: [i64; 3]) -> Result<Self> {
+        let Tensor { address, dtype, .. } = *tensor;
+        let shape = tensor.shape();
+        if !types.contains(&dtype) {
+            return Err(invalid!("{name} has type {dtype}, but must be one of {types:?}"));
+        }
+        if extents.iter().any(|&extent| extent < 0) {
+            return Err(invalid!("{name} has shape {shape:?}, but extents cannot be negative"));
+        }
+        let mut view = Self { name, address, dtype, extents, strides: [0; 3] };
+        if !view.is_empty() {
+            let overflow = || invalid!("{name} with shape {shape:?} and strides {:?} overflows the address space", tensor.strides());
+            let elements = extents.iter().try_fold(1i64, |count, &extent| count.checked_mul(extent));
+            elements.filter(|&count| count <= MAX_SPAN).ok_or_else(overflow)?;
+            for axis in (0..3).filter(|&axis| extents[axis] > 1) {
+                let stride = steps[axis].checked_mul(dtype.bytes()).ok_or_else(overflow)?;
+                let reach = stride.checked_mul(extents[axis] - 1).ok_or_else(overflow)?;
+                if !(-MAX_SPAN..=MAX_SPAN).contains(&reach) {
+                    return Err(overflow());
+                }
+                view.strides[axis] = stride;
+            }
+            let span = view.span();
+            if address != 0 && (span.start <= 0 || span.end > i128::from(u64::MAX)) {
+                return Err(overflow());
+            }
+            if address as i64 % dtype.bytes() != 0 {
+                return Err(invalid!("{name} is at {address:#x}, but {dtype} must be aligned to {} bytes", dtype.bytes()));
+            }
+        }
+        if extents.iter().any(|&extent| extent > MAX_EXTENT) {
+            return Err(unsupported!("{name} has shape {shape:?}, but the largest extent supported is {MAX_EXTENT}"));
+        }
+        Ok(view)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.extents.contains(&0)
+    }
+
+    /// From the lowest byte to just past the highest.
+    pub fn span(&self) -> std::ops::Range<i128> {
+        let reaches = [0, 1, 2].map(|axis| self.strides[axis] * (self.extents[axis] - 1));
+        let below: i64 = reaches.iter().map(|&reach| reach.min(0)).sum();
+        let above: i64 = reaches.iter().map(|&reach| reach.max(0)).sum();
+        let address = self.address as i128;
+        address + i128::from(below)..address + i128::from(above + self.dtype.bytes())
+    }
+
+    pub fn address_of(&self, batch: usize, row: usize, column: usize) -> usize {
+        let offset = batch as i64 * self.strides[0] + row as i64 * self.strides[1] + column as i64 * self.strides[2];
+        self.address.wrapping_add_signed(offset as isize)
+    }
+
+    pub fn rows_are_contiguous(&self) -> bool {
+        self.extents[2] <= 1 || self.strides[2] == self.dtype.bytes()
+    }
+
+    /// Whether every row starts at a multiple of `bytes`, a power of two.
+    pub fn rows_are_aligned(&self, bytes: i64) -> bool {
+        (self.address as i64 | self.strides[0] | self.strides[1]) & (bytes - 1) == 0
+    }
+
+    /// Checks that the view has `batches` matrices, or one that they all share.
+    pub fn check_batches(&self, batches: i64) -> Result<()> {
+        match self.extents[0] {
+            own if own == batches || own == 1 => Ok(()),
+            own => Err(invalid!("{} has a batch axis of {own}, but d has {batches}; it must match or be 1", self.name)),
+        }
+    }
+}

@@ -1,0 +1,40 @@
+use std::fmt;
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// IEEE single precision.
+    F32,
+    /// bfloat16.
+    BF16,
+    /// IEEE half precision.
+    F16,
+    /// 8-bit float with 4 exponent bits, no infinity and a maximum of 448.
+    E4M3,
+    /// A scale byte `e` that stands for 2^(e - 127); 255 is NaN.
+    UE8M0,
+    /// A 32-bit word of four UE8M0 scales that follow each other along K, the first in the lowest byte.
+    UE8M0X4,
+}
+
+impl DType {
+    /// The size of one element.
+    pub const fn bits(self) -> u32 {
+        match self {
+            Self::F32 | Self::UE8M0X4 => 32,
+            Self::BF16 | Self::F16 => 16,
+            Self::E4M3 | Self::UE8M0 => 8,
+        }
+    }
+
+    pub(crate) const fn bytes(self) -> i64 {
+        self.bits() as i64 / 8
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}

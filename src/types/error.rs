@@ -1,0 +1,45 @@
+/// What kind of thing went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The arguments break a rule, on any device.
+    Invalid,
+    /// The arguments make sense, but this build or this device cannot run them.
+    Unsupported,
+    /// There is no usable NVIDIA driver, or no GPU.
+    NoDevice,
+    /// The driver refused a call.
+    Driver,
+    /// A bug in this library.
+    Internal,
+}
+
+/// A failed call. It launched and wrote nothing.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The result of a call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+macro_rules! invalid {
+    ($($message:tt)*) => { $crate::types::Error::new($crate::types::ErrorKind::Invalid, format!($($message)*)) };
+}
+macro_rules! unsupported {
+    ($($message:tt)*) => { $crate::types::Error::new($crate::types::ErrorKind::Unsupported, format!($($message)*)) };
+}
+pub(crate) use {invalid, unsupported};

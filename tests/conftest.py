@@ -1,0 +1,26 @@
+"""One suite for every back end: `device` is the CPU, and then the GPU if there is one."""
+
+import os
+
+import pytest
+from support import cuda
+
+import ferrogemm
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    try:
+        info = ferrogemm.Context.cuda().info()
+        missing = f"{info.name} is not supported" if info.path == "none" else None
+    except ferrogemm.NoDeviceError:
+        missing = "no GPU"
+    if missing:
+        (pytest.fail if os.environ.get("FERROGEMM_TEST_NEEDS_GPU") else pytest.skip)(missing)
+    cuda.start()
+    return 0
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request):
+    return ferrogemm.CPU if request.param == "cpu" else request.getfixturevalue("gpu")

@@ -1,0 +1,113 @@
+"""Just enough of the CUDA driver for the tests, so that a GPU host needs no torch."""
+
+import contextlib
+import ctypes
+import functools
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+
+# Lets the next kernel start, idles for a while, and only then copies bytes.
+_LATE_COPY = b"""
+.version 8.0
+.target sm_90
+.address_size 64
+.visible .entry late_copy(.param .u64 to, .param .u64 from, .param .u64 bytes, .param .u64 nanoseconds) {
+    .reg .u64 to_, from_, bytes_, end, now, i, at;
+    .reg .u32 value;
+    .reg .pred p;
+    griddepcontrol.launch_dependents;
+    ld.param.u64 to_, [to];
+    ld.param.u64 from_, [from];
+    ld.param.u64 bytes_, [bytes];
+    ld.param.u64 end, [nanoseconds];
+    mov.u64 now, %globaltimer;
+    add.u64 end, end, now;
+IDLE:
+    mov.u64 now, %globaltimer;
+    setp.lt.u64 p, now, end;
+    @p bra IDLE;
+    mov.u32 value, %tid.x;
+    cvt.u64.u32 i, value;
+COPY:
+    setp.ge.u64 p, i, bytes_;
+    @p ret;
+    add.u64 at, from_, i;
+    ld.global.u8 value, [at];
+    add.u64 at, to_, i;
+    st.global.u8 [at], value;
+    add.u64 i, i, 256;
+    bra COPY;
+}
+"""
+
+
+@functools.cache
+def _driver():
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def call(name, *arguments):
+    status = getattr(_driver(), name)(*arguments)
+    assert status == 0, f"{name} failed with {status}"
+
+
+def create(name, *arguments):
+    """Calls a function whose first argument receives a handle."""
+    handle = c_void_p()
+    call(name, byref(handle), *arguments)
+    return handle
+
+
+def start():
+    call("cuInit", 0)
+    call("cuCtxSetCurrent", create("cuDevicePrimaryCtxRetain", 0))
+
+
+def allocate(size):
+    return create("cuMemAlloc_v2", c_size_t(size)).value
+
+
+def free(address):
+    _driver().cuMemFree_v2(c_uint64(address))
+
+
+def synchronize():
+    call("cuCtxSynchronize")
+
+
+def upload(address, array):
+    call("cuMemcpyHtoD_v2", c_uint64(address), c_void_p(array.ctypes.data), c_size_t(array.nbytes))
+    synchronize()
+
+
+def download(array, address):
+    synchronize()
+    call("cuMemcpyDtoH_v2", c_void_p(array.ctypes.data), c_uint64(address), c_size_t(array.nbytes))
+    return array
+
+
+def new_stream():
+    non_blocking = 1
+    return create("cuStreamCreate", non_blocking).value
+
+
+@contextlib.contextmanager
+def capture(stream):
+    """Captures in the strictest mode, and yields a function that replays the graph afterwards."""
+    graph, runnable = c_void_p(), c_void_p()
+    call("cuStreamBeginCapture_v2", c_void_p(stream), 0)
+    try:
+        yield lambda: call("cuGraphLaunch", runnable, c_void_p(stream))
+    finally:
+        call("cuStreamEndCapture", c_void_p(stream), byref(graph))
+    call("cuGraphInstantiateWithFlags", byref(runnable), graph, c_uint64(0))
+
+
+@functools.cache
+def _late_copy_kernel():
+    return create("cuModuleGetFunction", create("cuModuleLoadData", _LATE_COPY), b"late_copy")
+
+
+def late_copy(stream, to=0, source=0, size=0, *, milliseconds, blocks=1, shared_bytes=0):
+    values = [c_uint64(value) for value in (to, source, size, int(milliseconds * 1e6))]
+    arguments = (c_void_p * 4)(*map(ctypes.addressof, values))
+    call("cuLaunchKernel", _late_copy_kernel(), blocks, 1, 1, 256, 1, 1, shared_bytes, c_void_p(stream), arguments, None)

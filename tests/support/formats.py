@@ -1,0 +1,43 @@
+"""Number formats in NumPy, written apart from the library's own."""
+
+import numpy as np
+
+from ferrogemm import DType
+
+E4M3_VALUES = np.array(
+    [
+        sign * (np.nan if code == 127 else (code % 8 / 8 + (code >= 8)) * 2.0 ** (max(code // 8, 1) - 7))
+        for sign in (1, -1)
+        for code in range(128)
+    ]
+)
+_E4M3_OF_INTEGER = np.array([np.flatnonzero(value == E4M3_VALUES)[0] for value in range(-16, 17)], np.uint8)
+
+
+def encode(values, dtype):
+    """The bits of `values`. E4M3 takes integers up to 16, UE8M0 powers of two; the others round to nearest even."""
+    values = np.asarray(values)
+    if dtype == DType.E4M3:
+        return _E4M3_OF_INTEGER[values.astype(np.int8) + 16]
+    if dtype == DType.UE8M0:
+        return (np.log2(values) + 127).astype(np.uint8)
+    if dtype == DType.UE8M0X4:
+        padding = [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % 4)]
+        return np.ascontiguousarray(np.pad(encode(values, DType.UE8M0), padding, constant_values=255)).view(np.uint32)
+    if dtype == DType.F16:
+        with np.errstate(over="ignore"):
+            return values.astype(np.float16).view(np.uint16)
+    bits = values.astype(np.float32).view(np.uint32)
+    return bits if dtype == DType.F32 else ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+
+def decode(bits, dtype):
+    """The values of an output."""
+    if dtype == DType.BF16:
+        return (bits.astype(np.uint32) << 16).view(np.float32)
+    return bits.view(np.float32 if dtype == DType.F32 else np.float16).astype(np.float32)
+
+
+def dequantize(values, scales, block_rows):
+    rows, k = values.shape[-2:]
+    return values * np.repeat(np.repeat(scales, block_rows, -2)[..., :rows, :], 128, -1)[..., :k]
