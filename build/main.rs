@@ -46,13 +46,15 @@ fn compile_all(out: &Path) -> Result<Vec<PathBuf>> {
     let shared_inputs = cache::digest(header_parts.chain(OPTIONS).chain([nvrtc.version.as_str()]));
     let compile_one = |kernel: &Kernel| -> Result<PathBuf> {
         let entry = source::entry_point(kernel);
+        // For cuobjdump, also when the kernel is refused.
+        let keep_readable = |cubin: &[u8]| fs::write(out.join(format!("{kernel}.cubin")), cubin);
         let cubin = cache::get_or_make(&cache::digest([shared_inputs.as_str(), &entry]), || {
             let (cubin, log) = nvrtc.compile(&entry, &headers, &OPTIONS).map_err(|log| format!("{kernel}: {log}"))?;
+            keep_readable(&cubin)?;
             refuse_slow_code(kernel, &log)?;
             Ok(cubin)
         })?;
-        // The plain copy is for cuobjdump.
-        fs::write(out.join(format!("{kernel}.cubin")), &cubin)?;
+        keep_readable(&cubin)?;
         let path = out.join(format!("{kernel}.zlib"));
         fs::write(&path, miniz_oxide::deflate::compress_to_vec_zlib(&cubin, 6))?;
         Ok(path)

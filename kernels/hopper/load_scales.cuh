@@ -18,22 +18,35 @@ struct ScaleStream {
     }
     static DEVICE u32 target(u32 to, int i) { return to + (32 * i + lane_index()) * sizeof(float); }
 
+    template <int COUNT>
+    DEVICE void copy_rows(u32 to, int first, const char*& from) const {
+#pragma unroll
+        for (int i = first; i < first + COUNT; ++i, step_down(from)) copy_word_async_if(has(i), target(to, i), from);
+    }
+
     DEVICE void copy(u32 to) {
         const char* from = at;
-#pragma unroll
-        for (int i = 0; i < PER_LANE; ++i, step_down(from)) copy_word_async_if(has(i), target(to, i), from);
+        copy_rows<PER_LANE>(to, 0, from);
         at += scales.column_stride;
     }
 
     DEVICE void copy_or_widen(u32 to, int k_block) {
-        if (scales.dtype == FP32) return copy(to);
-        u32 bits[PER_LANE];
+        constexpr int IN_FLIGHT = PER_LANE > 4 ? PER_LANE / 2 : PER_LANE;  // as many as the registers allow
         const char* from = at;
+#pragma unroll 1
+        for (int first = 0; first < PER_LANE; first += IN_FLIGHT) {
+            if (scales.dtype == FP32) {
+                copy_rows<IN_FLIGHT>(to, first, from);
+                continue;
+            }
+            u32 bits[IN_FLIGHT];
 #pragma unroll
-        for (int i = 0; i < PER_LANE; ++i, step_down(from)) bits[i] = load_short_scale_if(has(i), scales.dtype, from);
+            for (int i = 0; i < IN_FLIGHT; ++i, step_down(from))
+                bits[i] = load_short_scale_if(has(first + i), scales.dtype, from);
 #pragma unroll
-        for (int i = 0; i < PER_LANE; ++i)
-            if (has(i)) store_shared(target(to, i), widen_short_scale(scales.dtype, bits[i]));
+            for (int i = 0; i < IN_FLIGHT; ++i)
+                if (has(first + i)) store_shared(target(to, first + i), widen_short_scale(scales.dtype, bits[i]));
+        }
         at += scale_step(scales, k_block);
     }
 };
