@@ -14,12 +14,27 @@ struct View {
     DEVICE char* row(int batch, int index) const { return base + batch * batch_stride + index * row_stride; }
 };
 
+// Division by multiplication, for dividends below 2^31. A real division costs a short kernel a tenth of a microsecond.
+struct Divisor {
+    u32 value, multiplier, shift;
+
+    DEVICE u32 quotient(u32 dividend) const { return (u32(u64(dividend) * multiplier >> 32) + dividend) >> shift; }
+    // Returns the quotient, and leaves the remainder.
+    DEVICE u32 take_from(u32& dividend) const {
+        const u32 whole = quotient(dividend);
+        dividend -= whole * value;
+        return whole;
+    }
+};
+
 // How the output is cut up. A cluster takes cluster_rows x cluster_columns tiles, or one tile in `splits` runs of K.
+// Those pieces of work are walked batch by batch, band by band, and down each column of a band.
 struct Tiling {
-    int batches, m, n, k, k_blocks;
+    int m, n, k, k_blocks;
     int cluster_rows, cluster_columns, splits;
-    int grid_rows, grid_columns;  // of one batch, counted in clusters
-    int band;                     // grid rows walked together
+    int split_blocks, longer_splits;  // the first `longer_splits` runs have one block more
+    u32 work, full_bands;
+    Divisor per_batch, per_band, band_height, last_band_height;
 };
 
 struct Epilogue {
@@ -34,13 +49,13 @@ struct Staging {
     u64 weight_policy;
     int stages, ring_offset, scratch_offset;
     int early_blocks;     // K blocks of constant weights loaded before the prior kernel ends
-    int prefetch_blocks;  // K blocks of weights after those that are pulled into L2 meanwhile
+    int prefetch_end;     // those after them, up to this one, are pulled into L2 meanwhile
     int late_trigger;     // the next kernel may start once the last load is issued, not at once
 };
 
 struct Params {
-    Tiling tiling;
     Staging staging;
+    Tiling tiling;
     View a, b, a_scales, b_scales;
     Epilogue epilogue;
 };

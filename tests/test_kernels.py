@@ -59,7 +59,7 @@ def test_multicast(product, kernel, share):
 @pytest.mark.parametrize("kernel", TUNED)
 def test_early_loads_and_the_shallowest_pipeline(product, kernel):
     share = ",share=weights" if kernel in WIDE else ""
-    for settings in ("", ",stages=2,prefetch=3,trigger=1", share):
+    for settings in (",early=16", ",stages=2,early=3,late_trigger=1", f"{share},early=4"):
         for size in [(77, 200, 128), (389, 1000, 896)]:
             product(*size).check(kernel=kernel + settings, dependent_launch=True, constant_weights=True)
 

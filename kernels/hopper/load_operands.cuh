@@ -42,7 +42,7 @@ DEVICE void load_operands(const Maps& maps, const Params& params) {
     int early = smaller(staging.early_blocks, tile.k_blocks);
     if (elect_one()) {
         const auto weights = weights_of(tile);
-        const int prefetch_end = smaller(early + staging.prefetch_blocks, tile.k_blocks);
+        const int prefetch_end = smaller(staging.prefetch_end, tile.k_blocks);
 #pragma unroll 1
         for (int k = 0; k < early; ++k) open_with_weights({staging, k}, weights, tile.k_begin + k);
 #pragma unroll 1
@@ -50,6 +50,7 @@ DEVICE void load_operands(const Maps& maps, const Params& params) {
     }
     __syncwarp();
     wait_for_prior_kernel();
+    // One warp speaks for the block. Not before the wait, or kernels could run ahead without limit.
     if (!staging.late_trigger) let_next_kernel_start();
 
     StageRing<Shape> ring{staging};

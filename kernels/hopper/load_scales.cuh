@@ -96,7 +96,6 @@ DEVICE void load_scales(const Params& params) {
     if (lane < smaller(tile.k_blocks, params.tiling.k_blocks))
         prefetch_to_l2(weight_row(tile) + scale_offset(params.b_scales, tile.k_begin + lane));
     wait_for_prior_kernel();
-    if (params.staging.late_trigger != 1) let_next_kernel_start();
 
     for (StageRing<Shape> ring{params.staging}; tile.k_blocks; tile = queue.take()) {
         if (params.a_scales.dtype == FP32 && params.b_scales.dtype == FP32)

@@ -73,7 +73,6 @@ DEVICE void run_hopper_kernel(const Maps& maps, const Params& params) {
     } else {
         if constexpr (Math::MATH_REGISTERS > 0) claim_registers<Math::MATH_REGISTERS>();
         wait_for_prior_kernel();
-        if (params.staging.late_trigger != 1) let_next_kernel_start();
         Math::multiply_tiles(maps, params, warp);
     }
 }

@@ -7,17 +7,18 @@
 // operands in L2.
 template <int ROWS, int COLUMNS, class Visit>
 DEVICE void for_each_dense_tile(const Tiling& t, Worker worker, Visit visit) {
-    const u32 per_batch = t.grid_rows * t.grid_columns, per_band = t.band * t.grid_columns;
-    const u32 split = t.splits > 1 ? worker.rank : 0;
+    const int split = t.splits > 1 ? worker.rank : 0;
     Tile tile;
-    tile.k_begin = t.k_blocks * split / t.splits;
-    tile.k_blocks = t.k_blocks * (split + 1) / t.splits - tile.k_begin;
-    for (u32 index = worker.cluster; index < per_batch * t.batches; index += worker.clusters) {
-        const u32 in_batch = index % per_batch, in_band = in_batch % per_band;
-        const u32 top = in_batch / per_band * t.band, height = smaller(t.band, t.grid_rows - top);
-        tile.batch = tile.group = index / per_batch;
-        tile.m0 = ((top + in_band % height) * t.cluster_rows + (t.cluster_rows > 1 ? worker.rank : 0)) * ROWS;
-        tile.n0 = (in_band / height * t.cluster_columns + (t.cluster_columns > 1 ? worker.rank : 0)) * COLUMNS;
+    tile.k_begin = split * t.split_blocks + smaller(split, t.longer_splits);
+    tile.k_blocks = t.split_blocks + (split < t.longer_splits);
+    for (u32 index = worker.cluster; index < t.work; index += worker.clusters) {
+        u32 rest = index;
+        tile.batch = tile.group = t.per_batch.take_from(rest);
+        const u32 band = t.per_band.take_from(rest);
+        const Divisor height = band < t.full_bands ? t.band_height : t.last_band_height;
+        const u32 column = height.take_from(rest), row = band * t.band_height.value + rest;
+        tile.m0 = (row * t.cluster_rows + (t.cluster_rows > 1 ? worker.rank : 0)) * ROWS;
+        tile.n0 = (column * t.cluster_columns + (t.cluster_columns > 1 ? worker.rank : 0)) * COLUMNS;
         tile.rows = tile.m0 < t.m && tile.n0 < t.n ? smaller(t.m - tile.m0, ROWS) : 0;
         visit(tile);
     }

@@ -20,17 +20,28 @@ macro_rules! mirrored {
 
 mirrored! {
     struct View { base: u64, batch_stride: i64, row_stride: i64, column_stride: i64, dtype: u32, row_shift: u32 }
+    struct Divisor { value: u32, multiplier: u32, shift: u32 }
     struct Tiling {
-        batches: u32, m: u32, n: u32, k: u32, k_blocks: u32,
-        cluster_rows: u32, cluster_columns: u32, splits: u32,
-        grid_rows: u32, grid_columns: u32, band: u32,
+        m: u32, n: u32, k: u32, k_blocks: u32,
+        cluster_rows: u32, cluster_columns: u32, splits: u32, split_blocks: u32, longer_splits: u32,
+        work: u32, full_bands: u32,
+        per_batch: Divisor, per_band: Divisor, band_height: Divisor, last_band_height: Divisor,
     }
     struct Epilogue { plain: u32, tma_store: u32, d: View, c: View, bias: View, vector: u32 }
     struct Staging {
         weight_policy: u64, stages: u32, ring_offset: u32, scratch_offset: u32,
-        early_blocks: u32, prefetch_blocks: u32, late_trigger: u32,
+        early_blocks: u32, prefetch_end: u32, late_trigger: u32,
     }
-    struct Params { tiling: Tiling, staging: Staging, a: View, b: View, a_scales: View, b_scales: View, epilogue: Epilogue }
+    struct Params { staging: Staging, tiling: Tiling, a: View, b: View, a_scales: View, b_scales: View, epilogue: Epilogue }
+}
+
+impl Divisor {
+    /// `value` is from 1 to 2^31.
+    pub fn new(value: u32) -> Self {
+        let shift = value.next_power_of_two().ilog2();
+        let multiplier = (((1u64 << shift) - u64::from(value)) << 32) / u64::from(value) + 1;
+        Self { value, multiplier: multiplier as u32, shift }
+    }
 }
 
 /// The values of the kernels' `ElementType`, in order.

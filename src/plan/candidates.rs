@@ -101,8 +101,26 @@ impl<'a> Arrangement<'a> {
         }
     }
 
+    /// Memory idles for a microsecond between two kernels. Weights asked for early fill that gap, but any more only
+    /// slow the prior kernel down, since L2 is hardly quicker than memory.
+    fn head_start(&self, per_sm: u32, stages: u32) -> (u32, bool) {
+        let (request, shape) = (self.request, &self.request.shape);
+        let weights = f64::from(shape.batches) * f64::from(shape.n) * f64::from(shape.k);
+        let streaming_microseconds = weights / self.gpu.bandwidth;
+        if !request.dependent_launch || self.grid.0 > 2 {
+            (0, false)
+        } else if streaming_microseconds < 1.3 {
+            (16, false)
+        } else if per_sm == 1 && self.grid.0 == 1 {
+            (4, true)
+        } else {
+            (if request.constant_weights && streaming_microseconds < 4.0 { stages } else { 0 }, false)
+        }
+    }
+
     fn plan(&self, blocks: u32, per_sm: u32, stages: u32, shared: SharedLayout) -> Plan {
         let band = self.spec.band.unwrap_or(BAND_ROWS / (self.kernel().rows.max(64) * self.cluster.tiles().0));
+        let (early, late_trigger) = self.head_start(per_sm, stages);
         Plan {
             kernel_index: self.kernel_index,
             cluster: self.cluster,
@@ -112,8 +130,8 @@ impl<'a> Arrangement<'a> {
             stages,
             shared,
             band: band.min(self.grid.0),
-            prefetch_blocks: self.spec.prefetch.unwrap_or(0),
-            late_trigger: self.spec.trigger.unwrap_or(0),
+            early: self.spec.early.unwrap_or(early),
+            late_trigger: self.spec.late_trigger.map_or(late_trigger, |late| late == 1),
             microseconds: 0.0,
         }
     }

@@ -15,7 +15,7 @@ use spec::Spec;
 
 use crate::catalog::kernel::{Family, KERNELS, Kernel};
 use crate::catalog::memory::SharedLayout;
-use crate::catalog::params::{EVICT_FIRST, EVICT_NORMAL, Staging, Tiling};
+use crate::catalog::params::{Divisor, EVICT_FIRST, EVICT_NORMAL, Staging, Tiling};
 use crate::problem::GemmShape;
 use crate::types::{Gpu, Options, Result, unsupported};
 
@@ -82,9 +82,12 @@ pub(crate) struct Plan {
     pub per_sm: u32,
     pub stages: u32,
     pub shared: SharedLayout,
+    /// Rows of the grid that are walked together.
     pub band: u32,
-    pub prefetch_blocks: u32,
-    pub late_trigger: u32,
+    /// K blocks of weights that each block asks for while the prior kernel still runs.
+    pub early: u32,
+    /// The next kernel may start only once this one has issued its last load.
+    pub late_trigger: bool,
     pub microseconds: f64,
 }
 
@@ -121,18 +124,23 @@ impl Plan {
 
     pub fn tiling(&self, shape: &GemmShape) -> Tiling {
         let (cluster_rows, cluster_columns) = self.cluster.tiles();
+        let (splits, (rows, columns)) = (self.cluster.splits(), self.grid);
         Tiling {
-            batches: shape.batches,
             m: shape.m,
             n: shape.n,
             k: shape.k,
             k_blocks: shape.k_blocks(),
             cluster_rows,
             cluster_columns,
-            splits: self.cluster.splits(),
-            grid_rows: self.grid.0,
-            grid_columns: self.grid.1,
-            band: self.band,
+            splits,
+            split_blocks: shape.k_blocks() / splits,
+            longer_splits: shape.k_blocks() % splits,
+            work: shape.batches * rows * columns,
+            full_bands: rows / self.band,
+            per_batch: Divisor::new(rows * columns),
+            per_band: Divisor::new(self.band * columns),
+            band_height: Divisor::new(self.band),
+            last_band_height: Divisor::new((rows % self.band).max(1)),
         }
     }
 
@@ -143,9 +151,9 @@ impl Plan {
             stages: self.stages,
             ring_offset: self.shared.ring_offset,
             scratch_offset: self.shared.scratch_offset,
-            early_blocks: if request.constant_weights { self.stages } else { 0 },
-            prefetch_blocks: self.prefetch_blocks,
-            late_trigger: self.late_trigger,
+            early_blocks: if request.constant_weights { self.early.min(self.stages) } else { 0 },
+            prefetch_end: self.early,
+            late_trigger: self.late_trigger.into(),
         }
     }
 }

@@ -16,8 +16,8 @@ pub(super) struct Spec {
     pub stages: Option<u32>,
     pub per_sm: Option<u32>,
     pub band: Option<u32>,
-    pub prefetch: Option<u32>,
-    pub trigger: Option<u32>,
+    pub early: Option<u32>,
+    pub late_trigger: Option<u32>,
 }
 
 const SHARES: [(&str, Cluster); 3] = [("none", Cluster::Alone), ("weights", Cluster::ShareWeights), ("tokens", Cluster::ShareTokens)];
@@ -41,15 +41,15 @@ impl Spec {
                 "stages" => spec.stages = number(2..=MAX_STAGES)?,
                 "per_sm" => spec.per_sm = number(1..=4)?,
                 "band" => spec.band = number(1..=64)?,
-                "prefetch" => spec.prefetch = number(0..=128)?,
-                "trigger" => spec.trigger = number(0..=2)?,
+                "early" => spec.early = number(0..=128)?,
+                "late_trigger" => spec.late_trigger = number(0..=1)?,
                 "share" => {
                     let unknown = || invalid!("the forced kernel has {part:?}, but share must be none, weights or tokens");
                     spec.share = Some(SHARES.iter().find(|(name, _)| *name == value).ok_or_else(unknown)?.1);
                 }
                 _ => {
                     return Err(invalid!(
-                        "the forced kernel has {part:?}, but its settings are split, share, stages, per_sm, band, prefetch and trigger"
+                        "the forced kernel has {part:?}, but its settings are split, share, stages, per_sm, band, early and late_trigger"
                     ));
                 }
             }
@@ -72,13 +72,13 @@ impl fmt::Display for Plan {
         let share = SHARES.iter().find(|(_, cluster)| *cluster == self.cluster).unwrap_or(&SHARES[0]).0;
         write!(
             f,
-            ",split={},share={share},stages={},per_sm={},band={},prefetch={},trigger={}",
+            ",split={},share={share},stages={},per_sm={},band={},early={},late_trigger={}",
             self.cluster.splits(),
             self.stages,
             self.per_sm,
             self.band,
-            self.prefetch_blocks,
-            self.late_trigger
+            self.early,
+            u32::from(self.late_trigger)
         )
     }
 }
