@@ -8,7 +8,6 @@ from support.formats import E4M3_VALUES, dequantize
 from support.memory import backwards, batch_in_the_middle, column_major, every_other, padded, row_major
 from support.products import Product
 
-import ferrogemm
 from ferrogemm import CPU, DType
 
 OUTPUTS = [DType.BF16, DType.F16, DType.F32]
@@ -41,7 +40,7 @@ def test_addends_have_their_own_types_and_strides(device, size):
 def test_c_may_be_d(device, size, output):
     product = Product(device, *size, types={"d": output, "c": output})
     product.d.write(product.placed["c"].bits())
-    ferrogemm.gemm(**product.arguments() | {"c": product.d.tensor})
+    product.launch(replacing={"c": product.d.tensor})
     product.verify()
 
 

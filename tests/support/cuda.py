@@ -74,6 +74,20 @@ def synchronize():
     call("cuCtxSynchronize")
 
 
+def fill(address, size, byte):
+    call("cuMemsetD8_v2", c_uint64(address), byte, c_size_t(size))
+
+
+@contextlib.contextmanager
+def filled(size, byte):
+    address = allocate(size)
+    try:
+        fill(address, size, byte)
+        yield address
+    finally:
+        free(address)
+
+
 def upload(address, array):
     call("cuMemcpyHtoD_v2", c_uint64(address), c_void_p(array.ctypes.data), c_size_t(array.nbytes))
     synchronize()

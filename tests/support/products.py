@@ -43,14 +43,14 @@ class Product:
     def of_ones(cls, device, m, n, k, values=(), **keywords):
         return cls(device, m, n, k, values=dict.fromkeys(("a", "b", "a_scales", "b_scales"), 1) | dict(values), **keywords)
 
-    def arguments(self):
-        tensors = {name: placed.tensor for name, placed in self.placed.items()}
+    def arguments(self, tensors=()):
+        tensors = {name: placed.tensor for name, placed in self.placed.items()} | dict(tensors)
         for side, block in zip("ab", self.blocks, strict=True):
             tensors[side] = Operand(tensors[side], tensors.pop(f"{side}_scales"), block)
         return tensors
 
-    def launch(self, *, stream=None, context=None, **options):
-        ferrogemm.gemm(**self.arguments(), options=Options(**options), stream=stream, context=context)
+    def launch(self, *, stream=None, context=None, replacing=(), **options):
+        ferrogemm.gemm(**self.arguments(replacing), options=Options(**options), stream=stream, context=context)
 
     def run(self, **options):
         self.d.poison()
@@ -59,9 +59,6 @@ class Product:
 
     def explain(self, **options):
         return ferrogemm.explain_gemm(**self.arguments(), options=Options(**options))
-
-    def supports(self, **options):
-        return ferrogemm.supports_gemm(**self.arguments(), options=Options(**options))
 
     def expected(self):
         if self._expected is None:

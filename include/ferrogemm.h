@@ -1,0 +1,250 @@
+// ferrogemm: block-scaled FP8 matrix products for LLM engines. Generated from src/ffi by `make header`.
+//
+// Structs.   Zero a struct, set struct_size to its sizeof, and fill in what you need: zero means the default.
+//            Structs only ever grow at the end, so a program keeps working with later libraries.
+// Memory.    The caller owns every tensor and workspace, and keeps them valid until the stream has done the work.
+//            Argument structs and strings are read during the call only.
+// Streams.   A stream is a CUstream or cudaStream_t of the GPU's primary context; NULL is the legacy default stream.
+//            Any operation may be captured in a CUDA graph. The thread's current CUDA context is left as it was.
+// Threads.   Every function may be called from any thread. There is no global setting.
+// Errors.    A call that does not return FG_OK has launched and written nothing, and the next call works.
+// Forking.   Loading the library touches no GPU. fg_device_count and a CUDA context start the driver.
+
+#ifndef FERROGEMM_H
+#define FERROGEMM_H
+
+#include <stdint.h>
+
+// Runs on one GPU, in its primary context: the one that the CUDA runtime and PyTorch use.
+#define FG_BACKEND_CUDA 0
+
+// Runs on host memory, and returns when the work is done. It is never chosen for you.
+#define FG_BACKEND_CPU 1
+
+// Answers queries as a card of a named model would, and runs nothing. It needs no driver.
+#define FG_BACKEND_MODEL 2
+
+// IEEE single precision.
+#define FG_F32 1
+
+// bfloat16.
+#define FG_BF16 2
+
+// IEEE half precision.
+#define FG_F16 3
+
+// 8-bit float with 4 exponent bits, no infinity and a maximum of 448 (float8_e4m3fn).
+#define FG_E4M3 4
+
+// A scale byte e that stands for 2^(e - 127); 255 is NaN.
+#define FG_UE8M0 5
+
+// A 32-bit word of four FG_UE8M0 scales that follow each other along K, the first in the lowest byte.
+// The word is the element: extents and strides count words.
+#define FG_UE8M0X4 6
+
+// Elements lie where the strides say.
+#define FG_PACKING_PLAIN 0
+
+// Launch with programmatic stream serialisation: the kernel sets up while the one before it still runs, and waits
+// for that one's results before it uses any input.
+#define FG_DEPENDENT_LAUNCH 1
+
+// A row's bits do not depend on M, on the other rows or on the SM budget, as long as the operands keep their
+// alignment. K is then never split, which costs speed where M and N are both small.
+#define FG_BATCH_INVARIANT 2
+
+// No kernel that may still be running writes b.data, so a dependent launch starts reading it early.
+#define FG_CONSTANT_WEIGHTS 4
+
+// Do not ask the driver whose memory each pointer is. This allows peer and pinned memory; a wrong pointer faults.
+#define FG_TRUST_POINTERS 8
+
+// Where operations run. Any number of threads may use one at the same time.
+typedef struct fg_context fg_context;
+
+// What a call returns. Unless it is FG_OK, nothing was launched or written, and fg_last_error says why.
+typedef int32_t fg_status;
+
+// The arguments of fg_context_create.
+typedef struct fg_context_args {
+    // sizeof(fg_context_args).
+    uint64_t struct_size;
+    // An FG_BACKEND_ constant.
+    uint32_t backend;
+    // FG_BACKEND_CUDA: the GPU's ordinal.
+    uint32_t device;
+    // FG_BACKEND_CPU: the most threads that a call uses; 0 for one on each core.
+    uint32_t threads;
+    // Must be 0.
+    uint32_t reserved;
+    // FG_BACKEND_MODEL: "h100" or "h200".
+    const char *model;
+} fg_context_args;
+
+// What fg_context_describe fills in.
+typedef struct fg_context_info {
+    // Set it to sizeof(fg_context_info) before the call.
+    uint64_t struct_size;
+    // 10 x major + minor; 0 for the CPU.
+    uint32_t compute_capability;
+    // 0 for the CPU.
+    uint32_t sm_count;
+    // The best kernels it has: "hopper", "cpu", or "none" for a card that is not supported.
+    char path[16];
+    // The card's name, or "CPU".
+    char name[128];
+} fg_context_info;
+
+// Settings that travel with a call.
+typedef struct fg_options {
+    // FG_DEPENDENT_LAUNCH, FG_BATCH_INVARIANT, FG_CONSTANT_WEIGHTS and FG_TRUST_POINTERS, joined with |.
+    uint32_t flags;
+    // The most SMs to occupy; 0 for all.
+    uint32_t sm_budget;
+    // NULL, or a kernel to force: a name from fg_kernel_name, or fg_plan_info.kernel. For tests and tuning; the
+    // catalogue changes between versions.
+    const char *kernel;
+    // Scratch memory on the context's device, of the size that the operation's query gives. It needs no set-up.
+    void *workspace;
+    // The size of `workspace`.
+    uint64_t workspace_bytes;
+    // Must be 0.
+    uint32_t reserved[8];
+} fg_options;
+
+// Describes memory that the caller owns. Extents and strides count logical elements, whatever their size.
+typedef struct fg_tensor {
+    // The element at index 0 of every axis, aligned to its own size. It may be NULL if an extent is 0.
+    const void *data;
+    // FG_F32, FG_BF16 and so on.
+    uint32_t dtype;
+    // The axes in use, up to 4. 0 means that the tensor is absent.
+    uint32_t rank;
+    // Each at most 2^30.
+    int64_t shape[4];
+    // Any sign. 0 repeats an input along that axis; it does not mean "packed".
+    int64_t strides[4];
+} fg_tensor;
+
+// An input of a product. A value is its element of `data` times its block's element of `scales`.
+typedef struct fg_operand {
+    // [rows, K], after an optional batch axis.
+    struct fg_tensor data;
+    // [ceil(rows / block_rows), ceil(K / block_k)], after the same batch axis, in any strides.
+    // FG_F32, FG_BF16, FG_UE8M0 or FG_UE8M0X4.
+    struct fg_tensor scales;
+    // 1 or 128. 0 is the default: 1 for A, and 128 for B.
+    uint32_t block_rows;
+    // 128. 0 is the default, 128.
+    uint32_t block_k;
+    // An FG_PACKING_ constant.
+    uint32_t packing;
+    // Must be 0.
+    uint32_t reserved[5];
+} fg_operand;
+
+// The arguments of fg_gemm. Each tensor may have a batch axis in front. An input without one, or with one of
+// extent 1, serves every batch of `d`.
+typedef struct fg_gemm_args {
+    // sizeof(fg_gemm_args).
+    uint64_t struct_size;
+    // fg_gemm needs no workspace.
+    struct fg_options options;
+    // [M, K], FG_E4M3.
+    struct fg_operand a;
+    // [N, K], FG_E4M3.
+    struct fg_operand b;
+    // The output: [M, N], FG_BF16, FG_F16 or FG_F32. It may share no memory with an input, except as `c`.
+    struct fg_tensor d;
+    // Optional: [M, N], of any type that `d` can have. It may be exactly `d`.
+    struct fg_tensor c;
+    // Optional: [N], of any type that `d` can have.
+    struct fg_tensor bias;
+} fg_gemm_args;
+
+// What a query fills in.
+typedef struct fg_plan_info {
+    // Set it to sizeof(fg_plan_info) before the call.
+    uint64_t struct_size;
+    // What fg_options.workspace must hold.
+    uint64_t workspace_bytes;
+    // The cost model's estimate; 0 where it has none.
+    double estimated_microseconds;
+    // 1 if the call takes a slower kernel than the device's best. `text` says why.
+    uint32_t slow;
+    // Always 0.
+    uint32_t reserved;
+    // "hopper", "general", "cpu", or "none" when the output is empty.
+    char path[16];
+    // The kernel and its settings, in the form that forces them.
+    char kernel[128];
+    // The plan in words.
+    char text[1024];
+} fg_plan_info;
+
+// Success.
+#define FG_OK 0
+
+// The arguments break a rule, on any device.
+#define FG_INVALID 1
+
+// The arguments make sense, but this library or this device cannot run them.
+#define FG_UNSUPPORTED 2
+
+// There is no usable NVIDIA driver, or no GPU.
+#define FG_NO_DEVICE 3
+
+// The driver refused a call.
+#define FG_DRIVER_ERROR 4
+
+// A bug in this library.
+#define FG_INTERNAL_ERROR 5
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The message of this thread's latest failed call, or "". It stays valid until the thread's next failure.
+const char *fg_last_error(void);
+
+// Makes a context, which the caller frees with fg_context_destroy. `*context` is set only on success.
+// A card without kernels still gets one: its queries and operations answer FG_UNSUPPORTED.
+fg_status fg_context_create(const struct fg_context_args *args, struct fg_context **context);
+
+// Frees a context and unloads its kernels. Its work must have finished, and graphs that captured its calls must
+// not run again. NULL is allowed.
+void fg_context_destroy(struct fg_context *context);
+
+// Describes the device behind a context.
+fg_status fg_context_describe(const struct fg_context *context, struct fg_context_info *info);
+
+// Loads every kernel now. After this, no call allocates device memory or waits for the GPU. Without it, a kernel
+// loads on first use, which can wait for running kernels.
+fg_status fg_preload(const struct fg_context *context);
+
+// D = A * B^T + bias + C, summed in FP32 and rounded once. Every element of D is written, and nothing else.
+// With K = 0 the product is zero. The same call gives the same bits every time.
+//
+// The fastest kernels need 1x128 scales on A and 128x128 on B, K contiguous in both, and their addresses and other
+// strides multiples of 16 bytes. Anything else takes a slower kernel, which fg_gemm_query reports.
+fg_status fg_gemm(const struct fg_context *context, const struct fg_gemm_args *args, void *stream);
+
+// Returns FG_OK if fg_gemm supports these arguments, and fills `info`, unless that is NULL, with the workspace
+// size and the plan. The tensors' pointers may be NULL, which counts as aligned.
+fg_status fg_gemm_query(const struct fg_context *context, const struct fg_gemm_args *args, struct fg_plan_info *info);
+
+// The library's version, such as "0.1.0". The string is static.
+const char *fg_version(void);
+
+// Counts the GPUs. This starts the driver, so do not call it before a fork.
+fg_status fg_device_count(uint32_t *count);
+
+// The name of a GPU kernel in the catalogue, or NULL past the last one. The string is static.
+const char *fg_kernel_name(uint32_t index);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* FERROGEMM_H */

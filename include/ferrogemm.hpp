@@ -1,0 +1,151 @@
+// The C++17 wrapper of ferrogemm.h: ownership, exceptions and builders. The C header says what each argument means.
+#pragma once
+
+#include <ferrogemm.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+namespace ferrogemm {
+
+// A failed call. It launched and wrote nothing.
+class Error : public std::runtime_error {
+   public:
+    Error(fg_status status, const char* message) : std::runtime_error(message), status_(status) {}
+    fg_status status() const noexcept { return status_; }
+
+   private:
+    fg_status status_;
+};
+
+template <fg_status STATUS>
+struct StatusError : Error {
+    explicit StatusError(const char* message) : Error(STATUS, message) {}
+};
+using InvalidArgumentError = StatusError<FG_INVALID>;
+using UnsupportedError = StatusError<FG_UNSUPPORTED>;
+using NoDeviceError = StatusError<FG_NO_DEVICE>;
+using DriverError = StatusError<FG_DRIVER_ERROR>;
+using InternalError = StatusError<FG_INTERNAL_ERROR>;
+
+// Throws for any status but FG_OK.
+inline void check(fg_status status) {
+    switch (status) {
+        case FG_OK:
+            return;
+        case FG_INVALID:
+            throw InvalidArgumentError(fg_last_error());
+        case FG_UNSUPPORTED:
+            throw UnsupportedError(fg_last_error());
+        case FG_NO_DEVICE:
+            throw NoDeviceError(fg_last_error());
+        case FG_DRIVER_ERROR:
+            throw DriverError(fg_last_error());
+        default:
+            throw InternalError(fg_last_error());
+    }
+}
+
+// tensor(data, FG_BF16, {m, n}, {pitch, 1})
+template <std::size_t RANK>
+fg_tensor tensor(const void* data, uint32_t dtype, const int64_t (&shape)[RANK], const int64_t (&strides)[RANK]) {
+    static_assert(RANK >= 1 && RANK <= 4, "a tensor has 1 to 4 axes");
+    fg_tensor result{data, dtype, RANK, {}, {}};
+    for (std::size_t axis = 0; axis < RANK; ++axis) {
+        result.shape[axis] = shape[axis];
+        result.strides[axis] = strides[axis];
+    }
+    return result;
+}
+
+// Row-major, without gaps.
+template <std::size_t RANK>
+fg_tensor tensor(const void* data, uint32_t dtype, const int64_t (&shape)[RANK]) {
+    int64_t strides[RANK];
+    uint64_t step = 1;  // unsigned, so that an overflow is the library's to report
+    for (std::size_t axis = RANK; axis-- > 0;) {
+        strides[axis] = static_cast<int64_t>(step);
+        step *= static_cast<uint64_t>(shape[axis]);
+    }
+    return tensor(data, dtype, shape, strides);
+}
+
+inline fg_operand operand(const fg_tensor& data, const fg_tensor& scales, uint32_t block_rows = 0, uint32_t block_k = 0) {
+    return {data, scales, block_rows, block_k, FG_PACKING_PLAIN, {}};
+}
+
+// D = A * B^T. Set `c`, `bias` and `options` afterwards as needed.
+struct Gemm : fg_gemm_args {
+    Gemm(const fg_operand& tokens, const fg_operand& weights, const fg_tensor& output) : fg_gemm_args{} {
+        struct_size = sizeof(fg_gemm_args);
+        a = tokens;
+        b = weights;
+        d = output;
+    }
+};
+
+// Owns an fg_context. It can be moved, and shared between threads by reference.
+class Context {
+   public:
+    static Context cuda(uint32_t device = 0) { return Context(FG_BACKEND_CUDA, device, 0, nullptr); }
+    static Context cpu(uint32_t threads = 0) { return Context(FG_BACKEND_CPU, 0, threads, nullptr); }
+    static Context model(const std::string& gpu) { return Context(FG_BACKEND_MODEL, 0, 0, gpu.c_str()); }
+
+    const fg_context* get() const noexcept { return handle_.get(); }
+    void preload() const { check(fg_preload(get())); }
+
+    fg_context_info info() const {
+        auto result = sized<fg_context_info>();
+        check(fg_context_describe(get(), &result));
+        return result;
+    }
+
+    void run(const fg_gemm_args& args, void* stream = nullptr) const { check(fg_gemm(get(), &args, stream)); }
+
+    fg_plan_info explain(const fg_gemm_args& args) const {
+        auto result = sized<fg_plan_info>();
+        check(fg_gemm_query(get(), &args, &result));
+        return result;
+    }
+
+    // Invalid arguments still throw.
+    template <class Args>
+    bool supports(const Args& args) const {
+        try {
+            explain(args);
+        } catch (const UnsupportedError&) {
+            return false;
+        }
+        return true;
+    }
+
+   private:
+    struct Destroy {
+        void operator()(fg_context* context) const noexcept { fg_context_destroy(context); }
+    };
+
+    template <class Struct>
+    static Struct sized() {
+        Struct result{};
+        result.struct_size = sizeof(Struct);
+        return result;
+    }
+
+    Context(uint32_t backend, uint32_t device, uint32_t threads, const char* model) {
+        auto args = sized<fg_context_args>();
+        args.backend = backend;
+        args.device = device;
+        args.threads = threads;
+        args.model = model;
+        fg_context* created = nullptr;
+        check(fg_context_create(&args, &created));
+        handle_.reset(created);
+    }
+
+    std::unique_ptr<fg_context, Destroy> handle_;
+};
+
+}  // namespace ferrogemm

@@ -1,0 +1,89 @@
+"""The library from C and C++, the examples, and the command."""
+
+import os
+import re
+import shutil
+import sys
+
+import pytest
+from support.processes import LIBRARY, ROOT, link_program, run
+
+import ferrogemm
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture
+def command():
+    return shutil.which("ferrogemm") or pytest.skip("the ferrogemm command is not on PATH")
+
+
+@pytest.mark.parametrize("source", ["tests/native/abi.c", "tests/native/wrapper.cpp"])
+def test_native_checks(source, tmp_path):
+    assert run(link_program(source, tmp_path)) == "ok\n"
+
+
+def test_the_c_example_says_where_it_ran(device, tmp_path):
+    on_cpu = device == ferrogemm.CPU
+    output = run(link_program("examples/c/gemm.c", tmp_path), **NO_GPU if on_cpu else {})
+    assert "4096 of 4096 outputs are exact" in output
+    assert ("Running on the CPU context" in output) == ("kernel cpu" in output) == on_cpu
+
+
+def test_the_cpp_example(tmp_path):
+    assert "D[0, 0] = 385" in run(link_program("examples/cpp/gemm.cpp", tmp_path))
+
+
+def test_the_python_example():
+    pytest.importorskip("torch")
+    assert "D[0, 0] = 128.0" in run(sys.executable, ROOT / "examples/python/gemm.py")
+
+
+def test_a_pretrained_model(device):
+    pytest.importorskip("transformers")
+    model = os.environ.get("FERROGEMM_TEST_MODEL") or pytest.skip("FERROGEMM_TEST_MODEL names no model")
+    place, path = ("cpu", "cpu") if device == ferrogemm.CPU else ("cuda", "hopper")
+    output = run(sys.executable, ROOT / "examples/python/real_model.py", model, "--device", place)
+    assert set(re.findall(r" \d+x\d+x\d+ +(\w+)", output)) == {path}
+    assert float(re.search(r"lowest cosine similarity.*: (\S+)", output)[1]) > 0.99
+
+
+def test_the_library_is_small_and_exports_only_what_the_header_declares():
+    exported = {line.split()[-1] for line in run("nm", "-D", "--defined-only", LIBRARY).splitlines()}
+    assert exported == set(re.findall(r"^\w.*?(fg_\w+)\(", (ROOT / "include/ferrogemm.h").read_text(), re.MULTILINE))
+    assert LIBRARY.stat().st_size < 40e6
+
+
+def test_python_has_the_element_types_of_the_header():
+    constants = dict(re.findall(r"#define FG_(\w+) (\d+)", (ROOT / "include/ferrogemm.h").read_text()))
+    assert all(int(constants[dtype.name]) == dtype for dtype in ferrogemm.DType)
+
+
+def test_info_says_what_is_missing(command):
+    output = run(command, "info", **NO_GPU)
+    assert "only the CPU context works" in output
+    assert " ".join(ferrogemm.kernel_names()) in output
+
+
+def test_info_names_the_card(command, gpu):
+    assert re.search(r"GPU 0: .*compute capability 9\.0, \d+ SMs, path hopper", run(command, "info"))
+
+
+def test_explain(command):
+    assert "Kernel: narrow_8x" in run(command, "explain", 1, 576, 7168, "--gpu", "h100")
+    assert "slower general kernel" in run(command, "explain", 8, 64, 360, "--gpu", "h200")
+    assert "--gpu h100" in run(command, "explain", 1, 576, 7168, expect=1, **NO_GPU)
+
+
+@pytest.mark.parametrize("size", [(3, 200, 360), (130, 256, 512), (2, 2, 0)])
+def test_run_checks_and_times(command, device, size):
+    on_cpu = device == ferrogemm.CPU
+    output = run(command, "run", *size, **NO_GPU if on_cpu else {})
+    assert re.search(r"Check: ok.*\nTime: \d", output)
+    assert ("Using the CPU context" in output) == on_cpu
+
+
+def test_the_command_refuses_bad_sizes(command):
+    assert "invalid value 'x'" in run(command, "run", 1, "x", 1, expect=2)
+    assert "GB, but there is room for" in run(command, "run", 10**7, 10**7, 128, expect=1)
+    assert "largest extent" in run(command, "explain", 2**31, 1, 1, "--gpu", "h100", expect=1)
