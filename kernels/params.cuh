@@ -33,7 +33,7 @@ struct Tiling {
     int m, n, k, k_blocks;
     int cluster_rows, cluster_columns, splits;
     int split_blocks, longer_splits;  // the first `longer_splits` runs have one block more
-    u32 work, full_bands;
+    u32 split_reciprocal, work, full_bands;
     Divisor per_batch, per_band, band_height, last_band_height;
 };
 

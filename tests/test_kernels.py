@@ -45,6 +45,8 @@ def test_many_tiles_for_each_block(product, kernel):
 def test_splits(product, kernel):
     for splits in range(2, 9):
         product(21, 200, 2432).check(kernel=f"{kernel},split={splits}")
+    # The loading warps then wait long for their stages.
+    product(21, 200, 2432).check(kernel=f"{kernel},split=2,stages=2")
     product(133, 131, 1152, mixed=True).check(kernel=f"{kernel},split=3")
 
 

@@ -11,11 +11,13 @@ enum { M = 16, N = 128, K = 256, CALLS = 200, ROUNDS = 101 };
 
 static const char EMPTY_KERNEL[] = ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }";
 
+typedef int (*launch_function)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
+
 static struct {
     fg_context* context;
     fg_gemm_args gemm;
     void *stream, *kernel;
-    int (*launch)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
+    launch_function launch;
 } state;
 
 static double microseconds(void) {
@@ -65,7 +67,7 @@ int main(void) {
     void* module;
     DRIVER("cuModuleLoadData", (void**, const void*), &module, EMPTY_KERNEL);
     DRIVER("cuModuleGetFunction", (void**, void*, const char*), &state.kernel, module, "empty");
-    *(any_function*)(void*)&state.launch = driver_function("cuLaunchKernel");
+    state.launch = (launch_function)driver_function("cuLaunchKernel");
     printf("driver's launch of an empty kernel: %.2f us\n", median_cost(call_driver));
     printf("fg_gemm: %.2f us\n", median_cost(call_ferrogemm));
     state.gemm.options.flags = FG_TRUST_POINTERS;

@@ -8,6 +8,7 @@ CUDA graph over random inputs that rotate past L2. A plan that this card refuses
 
 import itertools
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -47,7 +48,7 @@ class Pool:
 
 def microseconds(cases: list[Any], call: Callable[[Any], object], least_ms: float = 0.6) -> float:
     """The better of two runs, each at least `least_ms` long. The current stream must not be the default one."""
-    calls = len(cases) * -(-12 // len(cases))
+    calls = len(cases) * -(-6 // len(cases))
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     try:
@@ -67,7 +68,10 @@ def microseconds(cases: list[Any], call: Callable[[Any], object], least_ms: floa
         return float(start.elapsed_time(end)) / times
 
     first = replay_ms(1)
-    return min(first, replay_ms(int(least_ms / first) + 1)) * 1e3 / calls
+    second = replay_ms(int(least_ms / first) + 1)
+    if first > least_ms / 2:
+        time.sleep(6 * first / 1e3)  # or the power limit sets in, and its swings drown the differences between plans
+    return min(first, second) * 1e3 / calls
 
 
 def time_plan(cases: list[Any], options: ferrogemm.Options) -> float | None:
@@ -83,8 +87,8 @@ def main() -> None:
         for size, plans in itertools.groupby(map(str.split, sys.stdin), key=lambda plan: plan[:3]):
             cases = pool.cases(*map(int, size))
             for plan in plans:
-                if time := time_plan(cases, ferrogemm.Options(dependent_launch=True, kernel=plan[3])):
-                    print(*plan[:4], f"{time:.2f}", flush=True)
+                if found := time_plan(cases, ferrogemm.Options(dependent_launch=True, kernel=plan[3])):
+                    print(*plan[:4], f"{found:.2f}", flush=True)
 
 
 if __name__ == "__main__":

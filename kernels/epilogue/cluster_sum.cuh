@@ -10,16 +10,15 @@ struct ClusterSum {
     static constexpr int FRAGMENTS = WARPS * FRAGMENTS_PER_WARP, FRAGMENT_BYTES = 32 * sizeof(float4);
     u32 mailbox, barrier;
     int splits, rank;
+    u32 reciprocal;  // of `splits`, in 16 fractional bits
 
-    DEVICE int expected_bytes() const { return (FRAGMENTS - rank + splits - 1) / splits * splits * FRAGMENT_BYTES; }
+    DEVICE int expected_bytes() const { return round_down(FRAGMENTS - rank + splits - 1) * FRAGMENT_BYTES; }
 
-    // The mailbox is used once, so a split launch has one tile for each cluster.
+    // Every block's mailbox must be ready. It is used once, so a split launch has one tile for each cluster.
     DEVICE void exchange(int warp, const float* sum) const {
-        const u32 reciprocal = 65536 / splits + 1;
-        cluster_wait();
 #pragma unroll
         for (int i = 0; i < FRAGMENTS_PER_WARP; ++i) {
-            const u32 fragment = i * WARPS + warp, first = (fragment * reciprocal >> 16) * splits;
+            const u32 fragment = i * WARPS + warp, first = round_down(fragment);
             send_to_peer(in_peer(slot(first + rank), fragment - first), sum + 4 * i, in_peer(barrier, fragment - first));
         }
         barrier_wait_for_peers(barrier, 0);
@@ -36,12 +35,20 @@ struct ClusterSum {
     DEVICE void drain(int warp, Finish finish) const {
 #pragma unroll 1
         for (int first = warp * splits; first + rank < FRAGMENTS; first += WARPS * splits) {
-            float4 total = load_shared4(slot(first));
+            float4 total = {};
 #pragma unroll 1
-            for (int source = 1; source < splits; ++source) add_quad(total, load_shared4(slot(first + source)));
+            for (int source = 0; source < splits; source += 4) {
+                float4 shares[4] = {};
+#pragma unroll
+                for (int i = 0; i < 4; ++i)
+                    if (source + i < splits) shares[i] = load_shared4(slot(first + source + i));
+#pragma unroll
+                for (int i = 0; i < 4; ++i) add_quad(total, shares[i]);
+            }
             finish((first + rank) % WARPS, (first + rank) / WARPS, total);
         }
     }
 
+    DEVICE u32 round_down(u32 fragment) const { return (fragment * reciprocal >> 16) * splits; }
     DEVICE u32 slot(int index) const { return mailbox + index * FRAGMENT_BYTES + lane_index() * sizeof(float4); }
 };

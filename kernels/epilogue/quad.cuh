@@ -56,7 +56,6 @@ DEVICE void add_quad(float4& sum, float4 term) { sum.x += term.x, sum.y += term.
 // Every kernel adds in this order, bias and then C, so that they agree bit for bit.
 DEVICE void finish_quad(const Epilogue& out, QuadPlace at, float4 sum) {
     if (at.count <= 0) return;
-    if (out.plain) return store_half_quad(out.d, at, true, sum);
     if (out.bias.base) add_quad(sum, load_quad(out.bias, at, out.vector));
     if (out.c.base) add_quad(sum, load_quad(out.c, at, out.vector));
     if (out.d.dtype == FP32)

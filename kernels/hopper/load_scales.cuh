@@ -58,6 +58,9 @@ DEVICE void load_tile_scales(const Params& params, const Tile& tile, const char*
     ScaleStream<Shape::ROWS> tokens{a, a.row(tile.batch, tile.m0 + lane_index()) + scale_offset(a, tile.k_begin), tile.rows};
     ScaleStream<Shape::SCALE_RUNS> weights{b, weight_row + scale_offset(b, tile.k_begin), Shape::SCALE_RUNS};
     const int k_end = smaller(tile.k_begin + tile.k_blocks, params.tiling.k_blocks);
+    // As late as can be, with the addresses worked out. After the first tile it returns at once.
+    pin(tokens.at), pin(weights.at);
+    wait_for_prior_kernel();
 #pragma unroll 1
     for (int k = tile.k_begin; k < k_end; ++k, ring.advance()) {
         ring.wait_until_empty();
@@ -95,7 +98,6 @@ DEVICE void load_scales(const Params& params) {
     Tile tile = queue.take();
     if (lane < smaller(tile.k_blocks, params.tiling.k_blocks))
         prefetch_to_l2(weight_row(tile) + scale_offset(params.b_scales, tile.k_begin + lane));
-    wait_for_prior_kernel();
 
     for (StageRing<Shape> ring{params.staging}; tile.k_blocks; tile = queue.take()) {
         if (params.a_scales.dtype == FP32 && params.b_scales.dtype == FP32)

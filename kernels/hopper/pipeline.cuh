@@ -40,20 +40,22 @@ DEVICE u32 shared_base() {
 struct TileQueue {
     u32 position = 0;
 
-    DEVICE void push(const Tile& tile) {
-        barrier_wait(at(control::QUEUE_EMPTY, 8), parity() ^ 1);
+    // The first tile is written while the barriers are still being set up. `join` is the block's opening barrier.
+    template <class Join>
+    DEVICE void push(const Tile& tile, Join join) {
+        if (position > 0) barrier_wait(at(control::QUEUE_EMPTY, 8), parity() ^ 1);
         if (lane_index() == 0) {
             const u32 slot = at(control::QUEUE, control::SLOT_BYTES);
             store_shared_words(slot, {tile.batch, tile.m0, tile.n0, tile.rows});
             store_shared_words(slot + 16, {tile.group, tile.k_begin, tile.k_blocks, 0});
-            barrier_arrive(at(control::QUEUE_FULL, 8));
+            if (position > 0) barrier_arrive(at(control::QUEUE_FULL, 8));
         }
         __syncwarp();
-        ++position;
+        if (position++ == 0) join();
     }
 
     DEVICE Tile take() {
-        barrier_wait(at(control::QUEUE_FULL, 8), parity());
+        if (position > 0) barrier_wait(at(control::QUEUE_FULL, 8), parity());
         const u32 slot = at(control::QUEUE, control::SLOT_BYTES);
         const int4 place = load_shared_words(slot), depth = load_shared_words(slot + 16);
         const int k_blocks = uniform(depth.z);

@@ -12,67 +12,97 @@ template <class Sum>
 DEVICE Sum cluster_sum_of(const Params& params) {
     const int splits = params.tiling.splits;
     return {shared_base() + params.staging.scratch_offset, shared_base() + control::MAILBOX_FULL, splits,
-            splits > 1 ? cluster_rank() : 0};
+            splits > 1 ? cluster_rank() : 0, params.tiling.split_reciprocal};
 }
 
 // A mailbox that lies over the ring is free only once every block has finished multiplying.
 DEVICE bool mailbox_overlays_ring(const Staging& staging) { return staging.scratch_offset == staging.ring_offset; }
 
-// A warp sets up barriers one at a time however many lanes ask, so the warps share them out.
+// A warp sets up barriers one at a time however many lanes ask, so the math warps share them out.
 template <class Math>
-DEVICE void init_barriers(const Params& params, int warp) {
-    constexpr int WARPS = Math::MATH_WARPS + 3;
-    const u32 base = shared_base();
+DEVICE void init_stage_barriers(const Params& params, int warp) {
 #pragma unroll 1
-    for (int stage = warp; stage < params.staging.stages && warp < WARPS; stage += WARPS) {
-        barrier_init(base + control::STAGE_FULL + 8 * stage, 1 + 32);
-        barrier_init(base + control::STAGE_EMPTY + 8 * stage, Math::MATH_WARPS * sharing_blocks(params.tiling));
-    }
-    if (warp < control::QUEUE_SLOTS) {
-        barrier_init(base + control::QUEUE_FULL + 8 * warp, 1);
-        barrier_init(base + control::QUEUE_EMPTY + 8 * warp, Math::MATH_WARPS + 2);
-    } else if (warp == WARPS - 1 && params.tiling.splits > 1) {
-        const auto sum = cluster_sum_of<typename Math::Sum>(params);
-        barrier_init(sum.barrier, 1);
-        barrier_arrive_expecting(sum.barrier, sum.expected_bytes());
+    for (int stage = warp; stage < params.staging.stages; stage += Math::MATH_WARPS) {
+        barrier_init(shared_base() + control::STAGE_FULL + 8 * stage, 1 + 32);
+        barrier_init(shared_base() + control::STAGE_EMPTY + 8 * stage, Math::MATH_WARPS * sharing_blocks(params.tiling));
     }
     barrier_init_fence();
 }
 
 template <class Math>
+DEVICE void init_other_barriers(const Params& params) {
+#pragma unroll
+    for (int slot = 0; slot < control::QUEUE_SLOTS; ++slot) {
+        barrier_init(shared_base() + control::QUEUE_FULL + 8 * slot, 1);
+        barrier_init(shared_base() + control::QUEUE_EMPTY + 8 * slot, Math::MATH_WARPS + 2);
+    }
+    barrier_arrive(shared_base() + control::QUEUE_FULL);  // the opening barrier delivers the first tile
+    if (params.tiling.splits > 1) {
+        const auto sum = cluster_sum_of<typename Math::Sum>(params);
+        barrier_init(sum.barrier, 1);
+        barrier_arrive_expecting(sum.barrier, sum.expected_bytes());
+        barrier_init_fence();
+    }
+}
+
+// Past this, the barriers are set up and the first tile is known. In a split launch, the caller owes a cluster_wait.
+DEVICE void open_block(const Params& params, bool arrive_for_split) {
+    block_sync();
+    if (sharing_blocks(params.tiling) > 1) cluster_arrive(), cluster_wait();
+    if (params.tiling.splits > 1 && arrive_for_split) cluster_arrive();
+}
+
+template <class Math>
 DEVICE void schedule_tiles(const Params& params) {
     TileQueue queue;
+    const auto join = [&] { open_block(params, true); };
     const Worker worker = {cluster_index(), cluster_count(), cluster_rank()};
     for_each_dense_tile<Math::ROWS, Math::COLUMNS>(params.tiling, worker, [&](Tile tile) {
         tile.k_blocks = max(tile.k_blocks, Math::MIN_K_BLOCKS);
-        queue.push(tile);
+        queue.push(tile, join);
     });
-    queue.push({});
+    queue.push({}, join);
+}
+
+template <class Math>
+DEVICE void run_helper(const Maps& maps, const Params& params, int helper) {
+    if constexpr (Math::HELPER_REGISTERS > 0) give_up_registers<Math::HELPER_REGISTERS>();
+    if (helper == 0) {
+        if (elect_one()) {
+            prefetch_map(maps.b), prefetch_map(maps.a);
+            if (params.epilogue.tma_store) prefetch_map(maps.d);
+        }
+        open_block(params, true);
+        load_operands<Math>(maps, params);
+    } else if (helper == 1) {
+        if (elect_one()) init_other_barriers<Math>(params);
+        open_block(params, true);
+        load_scales<Math>(params);
+    } else if (helper == 2) {
+        schedule_tiles<Math>(params);
+    } else {
+        open_block(params, true);
+    }
+    // A warp that arrives and then exits without waiting hangs the barrier.
+    if (params.tiling.splits > 1) cluster_wait();
+}
+
+template <class Math>
+DEVICE void run_math(const Maps& maps, const Params& params, int warp) {
+    if (elect_one()) init_stage_barriers<Math>(params, warp);
+    const bool mailbox_is_ready = !mailbox_overlays_ring(params.staging);
+    open_block(params, mailbox_is_ready);
+    if (params.tiling.splits > 1 && mailbox_is_ready) cluster_wait();
+    if constexpr (Math::MATH_REGISTERS > 0) claim_registers<Math::MATH_REGISTERS>();
+    wait_for_prior_kernel();
+    Math::multiply_tiles(maps, params, warp);
 }
 
 template <class Math>
 DEVICE void run_hopper_kernel(const Maps& maps, const Params& params) {
-    const int warp = uniform(threadIdx.x / 32), helper = warp - Math::MATH_WARPS;
-    if (elect_one()) {
-        if (helper == 0) prefetch_map(maps.b), prefetch_map(maps.a);
-        if (helper == 1 && params.epilogue.tma_store) prefetch_map(maps.d);
-        init_barriers<Math>(params, warp);
-    }
-    __syncthreads();
-    if (sharing_blocks(params.tiling) > 1) cluster_arrive(), cluster_wait();
-    // The math warps' matching wait comes just before the partial sums are sent.
-    if (params.tiling.splits > 1 && (helper >= 0 || !mailbox_overlays_ring(params.staging))) cluster_arrive();
-
-    if (helper >= 0) {
-        if constexpr (Math::HELPER_REGISTERS > 0) give_up_registers<Math::HELPER_REGISTERS>();
-        if (helper == 0) load_operands<Math>(maps, params);
-        if (helper == 1) load_scales<Math>(params);
-        if (helper == 2) schedule_tiles<Math>(params);
-        // A warp that arrives and then exits without waiting hangs the barrier.
-        if (params.tiling.splits > 1) cluster_wait();
-    } else {
-        if constexpr (Math::MATH_REGISTERS > 0) claim_registers<Math::MATH_REGISTERS>();
-        wait_for_prior_kernel();
-        Math::multiply_tiles(maps, params, warp);
-    }
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp >= Math::MATH_WARPS)
+        run_helper<Math>(maps, params, warp - Math::MATH_WARPS);
+    else
+        run_math<Math>(maps, params, warp);
 }

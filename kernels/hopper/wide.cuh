@@ -1,6 +1,7 @@
 // Many tokens. Each warpgroup owns 64 rows of the tile, and multiplies them in PIECES runs of WIDTH columns.
 #pragma once
 #include "epilogue/cluster_sum.cuh"
+#include "epilogue/plain.cuh"
 #include "epilogue/slab.cuh"
 #include "hopper/skeleton.cuh"
 #include "ptx/wgmma.cuh"
@@ -125,10 +126,14 @@ struct Wide : TileShape<64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS> {
 
     DEVICE void store_cluster_sum() {
         const Sum total = cluster_sum_of<Sum>(params);
-        if (mailbox_overlays_ring(params.staging)) cluster_arrive();
+        if (mailbox_overlays_ring(params.staging)) cluster_arrive(), cluster_wait();
         total.exchange(warp, sum);
+        const PlainStore plain(params, tile);
         total.drain(warp, [&](int source_warp, int index, float4 fragment) {
-            finish_fragment(params, tile, 16 * source_warp, 8 * index, fragment);
+            if (params.epilogue.plain)
+                plain.fragment(16 * source_warp, 8 * index, fragment);
+            else
+                finish_fragment(params, tile, 16 * source_warp, 8 * index, fragment);
         });
     }
 };

@@ -1,4 +1,4 @@
-// Conversions between floating-point formats. All round to nearest even.
+// Conversions in registers. All round to nearest even.
 #pragma once
 #include "base.cuh"
 
@@ -11,6 +11,12 @@ DEVICE u32 pack_fp16(float low, float high) {
     u32 pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+}
+// Across the warp, an 8x8 matrix of 16-bit values: lane 4g + c holds columns 2c and 2c + 1 of row g.
+DEVICE u32 transpose_matrix(u32 pair) {
+    u32 transposed;
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(pair));
+    return transposed;
 }
 DEVICE float widen_bf16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
 DEVICE float widen_fp16(u16 bits) {

@@ -9,6 +9,12 @@ DEVICE u32 in_peer(u32 address, u32 rank) {
     return mapped;
 }
 
+// Makes the compiler work the address out here, and not where it is used.
+template <class T>
+DEVICE void pin(T*& address) {
+    asm volatile("" : "+l"(address));
+}
+
 DEVICE float load_shared(u32 from) {
     float v;
     asm volatile("ld.shared.f32 %0, [%1];" : "=f"(v) : "r"(from) : "memory");
@@ -62,7 +68,10 @@ DEVICE void send_to_peer(u32 to, const float* v, u32 barrier) {
         : "memory");
 }
 
-// These two take their conditions as predicates: branches would set the pace of the warp that loads scales.
+// These take their conditions as predicates, for code whose pace a branch would set.
+DEVICE void store_word_if(bool wanted, void* to, u32 word) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u32 [%1], %2;}" ::"r"(int(wanted)), "l"(to), "r"(word));
+}
 DEVICE void copy_word_async_if(bool wanted, u32 to, const void* from) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4;}" ::"r"(int(wanted)),
                  "r"(to), "l"(from)

@@ -13,6 +13,12 @@ DEVICE bool elect_one() {
     return elected;
 }
 
+// Unlike __syncthreads, warps may reach it at different places in the code.
+DEVICE void block_sync() {
+    __syncwarp();
+    asm volatile("barrier.sync 0;" ::: "memory");
+}
+
 DEVICE int cluster_rank() {
     int rank;
     asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));

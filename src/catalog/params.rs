@@ -24,7 +24,7 @@ mirrored! {
     struct Tiling {
         m: u32, n: u32, k: u32, k_blocks: u32,
         cluster_rows: u32, cluster_columns: u32, splits: u32, split_blocks: u32, longer_splits: u32,
-        work: u32, full_bands: u32,
+        split_reciprocal: u32, work: u32, full_bands: u32,
         per_batch: Divisor, per_band: Divisor, band_height: Divisor, last_band_height: Divisor,
     }
     struct Epilogue { plain: u32, tma_store: u32, d: View, c: View, bias: View, vector: u32 }

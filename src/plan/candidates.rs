@@ -103,24 +103,28 @@ impl<'a> Arrangement<'a> {
 
     /// Memory idles for a microsecond between two kernels. Weights asked for early fill that gap, but any more only
     /// slow the prior kernel down, since L2 is hardly quicker than memory.
-    fn head_start(&self, per_sm: u32, stages: u32) -> (u32, bool) {
+    fn head_start(&self, blocks: u32, per_sm: u32, stages: u32) -> (u32, bool) {
         let (request, shape) = (self.request, &self.request.shape);
-        let weights = f64::from(shape.batches) * f64::from(shape.n) * f64::from(shape.k);
-        let streaming_microseconds = weights / self.gpu.bandwidth;
+        let microseconds = |rows: f64, k: u32| rows * f64::from(k) / self.gpu.bandwidth;
+        let all_weights = microseconds(f64::from(shape.batches) * f64::from(shape.n), shape.k);
+        let one_k_block = microseconds(f64::from(blocks * self.kernel().columns), 128);
+        let is_short = all_weights < 4.0;
         if !request.dependent_launch || self.grid.0 > 2 {
             (0, false)
-        } else if streaming_microseconds < 1.3 {
-            (16, false)
-        } else if per_sm == 1 && self.grid.0 == 1 {
-            (4, true)
+        } else if all_weights < 1.3 {
+            (MAX_STAGES, false)
+        } else if per_sm > 1 && is_short && request.constant_weights {
+            (stages, false)
+        } else if self.grid.0 == 1 && (per_sm == 1 || is_short) {
+            (((0.7 / one_k_block) as u32).min(MAX_STAGES), true)
         } else {
-            (if request.constant_weights && streaming_microseconds < 4.0 { stages } else { 0 }, false)
+            (0, false)
         }
     }
 
     fn plan(&self, blocks: u32, per_sm: u32, stages: u32, shared: SharedLayout) -> Plan {
         let band = self.spec.band.unwrap_or(BAND_ROWS / (self.kernel().rows.max(64) * self.cluster.tiles().0));
-        let (early, late_trigger) = self.head_start(per_sm, stages);
+        let (early, late_trigger) = self.head_start(blocks, per_sm, stages);
         Plan {
             kernel_index: self.kernel_index,
             cluster: self.cluster,

@@ -135,6 +135,7 @@ impl Plan {
             splits,
             split_blocks: shape.k_blocks() / splits,
             longer_splits: shape.k_blocks() % splits,
+            split_reciprocal: (1 << 16) / splits + 1,
             work: shape.batches * rows * columns,
             full_bands: rows / self.band,
             per_batch: Divisor::new(rows * columns),
