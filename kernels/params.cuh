@@ -44,6 +44,12 @@ struct Epilogue {
     int vector;       // four neighbouring columns are one aligned access in all three
 };
 
+// Of an operand's tensor maps.
+struct Boxes {
+    int short_rows;  // the height of the short box; 0 if there is none
+    int batched;     // the maps have a batch axis
+};
+
 // The Hopper pipeline's run-time shape. Offsets are into dynamic shared memory.
 struct Staging {
     u64 weight_policy;
@@ -51,6 +57,7 @@ struct Staging {
     int early_blocks;     // K blocks of constant weights loaded before the prior kernel ends
     int prefetch_end;     // those after them, up to this one, are pulled into L2 meanwhile
     int late_trigger;     // the next kernel may start once the last load is issued, not at once
+    Boxes a, b;
 };
 
 struct Params {

@@ -77,7 +77,7 @@ DEVICE void load_tile_scales(const Params& params, const Tile& tile, const char*
     }
 }
 
-// For a block past K, which only makes up the kernel's minimum. TMA fills its operands with zeros.
+// For a block past K, which only makes up the kernel's minimum.
 template <class Shape>
 DEVICE void stage_zero_scales(StageRing<Shape>& ring) {
     ring.wait_until_empty();

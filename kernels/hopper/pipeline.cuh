@@ -10,8 +10,13 @@
 #include "ptx/tma.cuh"
 #include "schedule/tile.cuh"
 
+struct OperandMaps {
+    TensorMap full_box, short_box;
+};
+
 struct Maps {
-    TensorMap a, b, d;
+    OperandMaps a, b;
+    TensorMap d;
 };
 
 template <int ROWS_, int COLUMNS_, int MATH_WARPS_>

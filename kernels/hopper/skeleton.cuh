@@ -69,7 +69,9 @@ DEVICE void run_helper(const Maps& maps, const Params& params, int helper) {
     if constexpr (Math::HELPER_REGISTERS > 0) give_up_registers<Math::HELPER_REGISTERS>();
     if (helper == 0) {
         if (elect_one()) {
-            prefetch_map(maps.b), prefetch_map(maps.a);
+            prefetch_map(maps.b.full_box), prefetch_map(maps.a.full_box);
+            if (params.staging.b.short_rows) prefetch_map(maps.b.short_box);
+            if (params.staging.a.short_rows) prefetch_map(maps.a.short_box);
             if (params.epilogue.tma_store) prefetch_map(maps.d);
         }
         open_block(params, true);

@@ -19,7 +19,7 @@ DEVICE void for_each_dense_tile(const Tiling& t, Worker worker, Visit visit) {
         const u32 column = height.take_from(rest), row = band * t.band_height.value + rest;
         tile.m0 = (row * t.cluster_rows + (t.cluster_rows > 1 ? worker.rank : 0)) * ROWS;
         tile.n0 = (column * t.cluster_columns + (t.cluster_columns > 1 ? worker.rank : 0)) * COLUMNS;
-        tile.rows = tile.m0 < t.m && tile.n0 < t.n ? smaller(t.m - tile.m0, ROWS) : 0;
+        tile.rows = tile.m0 < t.m ? smaller(t.m - tile.m0, ROWS) : 0;
         visit(tile);
     }
 }

@@ -66,16 +66,22 @@ impl Device {
         grid.with_config(stream.0.cast(), |config| unsafe { call!(self.driver, cuLaunchKernelEx(config, function, arguments.as_ptr(), ptr::null_mut())) })
     }
 
-    /// For A, B and D.
-    fn maps_of(&self, problem: &GemmProblem, plan: &Plan) -> Result<[TensorMap; 3]> {
-        let (kernel, (down, across)) = (plan.kernel(), plan.cluster.tiles());
-        let mut maps = [TensorMap::default(); 3];
-        if kernel.family != Family::General {
-            maps[0] = TensorMap::new(self.driver, &problem.a.data, kernel.rows / across, BLOCK_K)?;
-            maps[1] = TensorMap::new(self.driver, &problem.b.data, kernel.columns / down, BLOCK_K)?;
+    /// The full and the short box of A, those of B, and D's.
+    fn maps_of(&self, problem: &GemmProblem, plan: &Plan) -> Result<[TensorMap; 5]> {
+        let (kernel, mut maps) = (plan.kernel(), [TensorMap::default(); 5]);
+        if kernel.family == Family::General {
+            return Ok(maps);
+        }
+        let operands = [&problem.a.data, &problem.b.data].into_iter().zip(plan.box_rows(&problem.shape));
+        for ((view, (full, short)), pair) in operands.zip(maps.chunks_exact_mut(2)) {
+            // The kernel prefetches the full box's map even where it has no use for it.
+            pair[0] = TensorMap::new(self.driver, view, if view.extents[1] < full.into() { short } else { full }, BLOCK_K)?;
+            if short > 0 {
+                pair[1] = if view.extents[1] < full.into() { pair[0] } else { TensorMap::new(self.driver, view, short, BLOCK_K)? };
+            }
         }
         if plan.stores_by_tma(&problem.shape) {
-            maps[2] = TensorMap::new(self.driver, &problem.d, 16, kernel.store_box_columns())?;
+            maps[4] = TensorMap::new(self.driver, &problem.d, 16, kernel.store_box_columns())?;
         }
         Ok(maps)
     }
@@ -85,7 +91,7 @@ fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -> Params {
     let scales = |operand: &ScaledView| params::View { row_shift: operand.block_rows.ilog2(), ..view_of(&operand.scales) };
     Params {
         tiling: plan.tiling(&problem.shape),
-        staging: plan.staging(request),
+        staging: plan.staging(request, [&problem.a, &problem.b].map(|operand| operand.data.strides[0] != 0)),
         a: view_of(&problem.a.data),
         b: view_of(&problem.b.data),
         a_scales: scales(&problem.a),

@@ -1,28 +1,204 @@
-//! Estimates a plan's time from what it asks of the tensor cores, each SM's link to L2, and memory.
+//! Estimates a plan's time in a chain of dependent launches. It is the slowest of what the plan asks of each SM, of L2
+//! and of memory, plus the serial work at both ends. tools/tune.rs fits the constants to measured times.
 
-use super::{Plan, Request};
-use crate::catalog::kernel::Family;
+use super::candidates::BLOCK_OVERHEAD;
+use super::{Cluster, Plan, Request};
+use crate::catalog::kernel::{Family, Kernel};
 use crate::types::Gpu;
 
-pub(super) struct Constants;
-pub(super) const FITTED: Constants = Constants;
+macro_rules! constants {
+    ($($(#[$doc:meta])* $name:ident = $value:expr,)*) => {
+        /// Times are in microseconds, sizes in KB, and tensor-core work in thousands of clocks.
+        pub(super) struct Constants { $($(#[$doc])* $name: f64,)* }
 
-pub(super) fn estimate(_: &Constants, plan: &Plan, request: &Request, gpu: &Gpu) -> f64 {
-    let (kernel, shape) = (plan.kernel(), &request.shape);
-    let f = f64::from;
-    let work = f(shape.batches) * f(plan.grid.0) * f(plan.grid.1);
-    let rounds = (work / f(plan.blocks / plan.cluster.size())).ceil();
-    let steps = rounds * f(shape.k_blocks().div_ceil(plan.cluster.splits()));
-    let width = f(kernel.mma_width());
-    let mma = (2.0 * width).max(64.0 + width) * f(kernel.pieces()) / 1650.0;
-    let tensor = mma * f(kernel.warpgroups() * plan.per_sm) * 1.1;
-    let serial = mma + f(kernel.pieces()) * (0.07 + width * if kernel.family == Family::Wide { 0.0004 } else { 0.0008 });
-    let ingest = f(kernel.stage_bytes() * plan.per_sm) / if plan.cluster.size() > plan.cluster.splits() { 90e3 } else { 80e3 };
-    let latency = 0.9 / (f(plan.stages) - 0.5).max(1.0);
-    let bytes = f(shape.batches) * (f(shape.k) * f(shape.m + shape.n) + 2.0 * f(shape.m) * f(shape.n));
-    let memory = bytes / (0.88 * gpu.bandwidth);
-    let busy = steps * tensor.max(serial).max(ingest).max(latency);
-    let tile = f(kernel.rows * kernel.columns);
-    let split = if plan.cluster.splits() > 1 { 0.3 + tile * 4.0 / 40e3 } else { 0.0 };
-    2.0 + (busy.powi(4) + memory.powi(4)).sqrt().sqrt() + split + tile / 30e3 + rounds * 0.05
+        pub(super) const FITTED: Constants = Constants { $($name: $value,)* };
+
+        #[cfg(feature = "tuning")]
+        impl Constants {
+            pub fn named_values(&self) -> Vec<(&'static str, f64)> {
+                vec![$((stringify!($name), self.$name)),*]
+            }
+
+            pub fn from_values(values: &[f64]) -> Self {
+                let mut values = values.iter().copied();
+                Self { $($name: values.next().unwrap_or($value),)* }
+            }
+        }
+    };
+}
+
+constants! {
+    narrow_launch = 0.529,
+    wide_launch = 0.463,
+    /// Added when the next kernel cannot set up beside this one.
+    exposed_set_up = 0.422,
+    /// The share of an SM's time that is lost when the next kernel's blocks can pile up on idle SMs.
+    uneven_placement = 0.0431,
+    /// The same after a late trigger, when some SMs are free already.
+    uneven_late_placement = 0.1,
+    /// Saved for each microsecond of weights that are asked for early.
+    head_start = 0.41,
+    tensor_clock = 0.538,
+    tensor_bubble = 0.000695,
+    scale_run = 0.00497,
+    narrow_latency = 0.0741,
+    narrow_promotion = 0.00124,
+    wide_latency = 0.0839,
+    wide_promotion = 4.85e-5,
+    shared_memory_per_kb = 0.0045,
+    ingest_per_kb = 0.00604,
+    /// The cost to an SM of a byte that it gets by multicast, against a plain one.
+    multicast_ingest = 1.07,
+    load_latency = 1.43,
+    l2_per_mb = 0.0931,
+    /// Time over that at nominal bandwidth.
+    memory_read = 1.2,
+    memory_write = 0.5,
+    /// Loads beyond what keeps memory busy only queue up before the first ones.
+    queueing_per_mb = 0.000703,
+    fill_per_kb = 0.041,
+    tile_change = 0.414,
+    narrow_tile_per_kb = 0.00262,
+    wide_tile_per_kb = 0.0103,
+    last_store_per_kb = 0.0131,
+    multicast_set_up = 0.15,
+    split_set_up = 0.302,
+    split_per_block = 0.00254,
+    split_per_kb = 0.0434,
+    mailbox_overlay = 0.11,
+    /// The share of idle warpgroups' time that other tiles of the same block win back.
+    idle_recovered = 0.4,
+}
+
+/// At the power limit, which long runs of any product reach and the fitted bursts do not, traffic from L2 costs clock
+/// rate: this many microseconds for each MB.
+const POWER_PER_MB: f64 = 0.008;
+
+/// The time that the planner goes by.
+pub(super) fn sustained(plan: &Plan, request: &Request, gpu: &Gpu) -> f64 {
+    let load = Load::new(plan, request, gpu);
+    load.microseconds(&FITTED) + POWER_PER_MB * load.l2_mb()
+}
+
+/// What a plan asks of a card.
+pub(super) struct Load<'a> {
+    plan: &'a Plan,
+    kernel: &'static Kernel,
+    request: &'a Request,
+    gpu: &'a Gpu,
+    /// Tiles, or shares of tiles: in all, for the busiest block, and for the busiest SM.
+    tiles: f64,
+    rounds: f64,
+    sm_tiles: f64,
+    k_blocks: f64,
+}
+
+impl<'a> Load<'a> {
+    pub fn new(plan: &'a Plan, request: &'a Request, gpu: &'a Gpu) -> Self {
+        let tiles = f64::from(request.shape.batches * plan.grid.0 * plan.grid.1) * f64::from(plan.cluster.size());
+        let rounds = (tiles / f64::from(plan.blocks)).ceil();
+        let k_blocks = f64::from(request.shape.k_blocks().div_ceil(plan.cluster.splits()));
+        Self { plan, kernel: plan.kernel(), request, gpu, tiles, rounds, sm_tiles: rounds * f64::from(plan.per_sm), k_blocks }
+    }
+
+    pub fn microseconds(&self, c: &Constants) -> f64 {
+        let (shape, is_wide) = (&self.request.shape, self.kernel.family == Family::Wide);
+        let [batches, m, n, k] = [shape.batches, shape.m, shape.n, shape.k].map(f64::from);
+        let output = m * n * shape.output.bytes() as f64;
+        let memory = batches * (c.memory_read * (m + n) * k + c.memory_write * output) / self.gpu.bandwidth;
+        let per_tile = c.tile_change + 2.0 * self.tile_kilo_outputs() * if is_wide { c.wide_tile_per_kb } else { c.narrow_tile_per_kb };
+        let sm = self.k_blocks * self.step(c) + self.rounds * per_tile;
+        let busy = slowest([sm * (1.0 + self.pile_up_loss(c)), c.l2_per_mb * self.l2_mb(), memory]);
+        busy + self.ends(c)
+    }
+
+    /// One K block of all the busiest SM's tiles.
+    fn step(&self, c: &Constants) -> f64 {
+        let kernel = self.kernel;
+        let (width, pieces) = (f64::from(kernel.mma_width()), f64::from(kernel.pieces()));
+        // Narrow wgmmas wait for shared memory, not for the tensor cores.
+        let mma = c.tensor_clock * (2.0 * width).max(64.0 + width) / 1e3;
+        let runs = self.live_warpgroups(c) * pieces;
+        let tensor = runs * (mma + c.tensor_bubble + c.scale_run * f64::from(kernel.scale_runs()) / pieces);
+        let shared_memory = c.shared_memory_per_kb * (runs * (64.0 + width) / 8.0 + self.stage_kb());
+        let (own, multicast) = self.fetched_kb();
+        let ingest = c.ingest_per_kb * (own + c.multicast_ingest * multicast);
+        let serial = pieces * (mma + match kernel.family {
+            Family::Wide => c.wide_latency + c.wide_promotion * width,
+            _ => c.narrow_latency + c.narrow_promotion * width,
+        });
+        let (stages, steps) = (f64::from(self.plan.stages.max(1)), self.rounds * self.k_blocks);
+        let refills = c.load_latency * (1.0 / stages - 1.0 / steps.max(stages));
+        let [shared, own] = [self.sm_tiles, self.rounds];
+        slowest([shared * tensor, shared * shared_memory, shared * ingest, own * serial, own * (refills + serial / stages)])
+    }
+
+    /// What no other work hides: the launch, the first loads, the sum of a split and the last stores.
+    fn ends(&self, c: &Constants) -> f64 {
+        let (plan, kernel) = (self.plan, self.kernel);
+        let launch = if kernel.family == Family::Wide { c.wide_launch } else { c.narrow_launch };
+        let set_up = if self.blocks_that_fit() > plan.per_sm { 0.0 } else { c.exposed_set_up };
+        let early = f64::from(plan.early).min(self.k_blocks) * f64::from(plan.blocks * kernel.columns) * 128.0 / self.gpu.bandwidth;
+        let in_flight_mb = f64::from(plan.stages * plan.blocks) * self.stage_kb() / 1e3;
+        let start = c.fill_per_kb * self.stage_kb() * f64::from(plan.per_sm) + c.queueing_per_mb * in_flight_mb - c.head_start * early.min(0.7);
+        let sm_outputs = self.tile_kilo_outputs() * f64::from(plan.per_sm);
+        let store = c.last_store_per_kb * 2.0 * sm_outputs / f64::from(plan.cluster.splits() * kernel.pieces());
+        let cluster = match plan.cluster {
+            Cluster::Alone => 0.0,
+            Cluster::ShareWeights | Cluster::ShareTokens => c.multicast_set_up,
+            Cluster::Split(splits) => {
+                let overlay = if plan.shared.scratch_offset == plan.shared.ring_offset { c.mailbox_overlay } else { 0.0 };
+                c.split_set_up + c.split_per_block * f64::from(splits) + c.split_per_kb * 4.0 * sm_outputs + overlay
+            }
+        };
+        launch + set_up + start + store + cluster
+    }
+
+    fn live_warpgroups(&self, c: &Constants) -> f64 {
+        let (all, slabs) = (f64::from(self.kernel.warpgroups()), f64::from(self.request.shape.m.div_ceil(64)));
+        if self.kernel.family != Family::Wide || self.plan.cluster.splits() > 1 {
+            return all;
+        }
+        let (most, mean) = (all.min(slabs), slabs / f64::from(self.plan.grid.0 * self.plan.cluster.tiles().0));
+        most - (most - mean).max(0.0) * c.idle_recovered.min(1.0) * (1.0 - 1.0 / self.rounds)
+    }
+
+    /// Of one stage: what a block fetches for itself alone, and what it gets by multicast.
+    fn fetched_kb(&self) -> (f64, f64) {
+        let tokens = f64::from(self.kernel.rows.min(self.request.shape.m)) / 8.0;
+        let weights = f64::from(self.kernel.columns.min(self.request.shape.n)) / 8.0;
+        match self.plan.cluster {
+            Cluster::ShareWeights => (tokens, weights),
+            Cluster::ShareTokens => (weights, tokens),
+            _ => (tokens + weights, 0.0),
+        }
+    }
+
+    fn l2_mb(&self) -> f64 {
+        let (own, multicast) = self.fetched_kb();
+        self.tiles * self.k_blocks * (own + multicast / 2.0) / 1e3
+    }
+
+    fn pile_up_loss(&self, c: &Constants) -> f64 {
+        let has_room = self.blocks_that_fit() > self.plan.per_sm && self.plan.blocks > self.gpu.sms / 2;
+        let loss = if self.plan.late_trigger { c.uneven_late_placement } else { c.uneven_placement };
+        if has_room { loss / f64::from(self.plan.per_sm) } else { 0.0 }
+    }
+
+    fn blocks_that_fit(&self) -> u32 {
+        ((self.gpu.shared_bytes + BLOCK_OVERHEAD) / (self.plan.shared.bytes + BLOCK_OVERHEAD)).min(self.kernel.resident)
+    }
+
+    fn stage_kb(&self) -> f64 {
+        f64::from(self.kernel.stage_bytes()) / 1024.0
+    }
+
+    fn tile_kilo_outputs(&self) -> f64 {
+        f64::from(self.kernel.rows * self.kernel.columns) / 1024.0
+    }
+}
+
+/// A little more than the largest: limits that are close get in each other's way.
+fn slowest<const N: usize>(times: [f64; N]) -> f64 {
+    times.iter().map(|time| time.powi(8)).sum::<f64>().sqrt().sqrt().sqrt()
 }

@@ -15,7 +15,7 @@ use spec::Spec;
 
 use crate::catalog::kernel::{Family, KERNELS, Kernel};
 use crate::catalog::memory::SharedLayout;
-use crate::catalog::params::{Divisor, EVICT_FIRST, EVICT_NORMAL, Staging, Tiling};
+use crate::catalog::params::{Boxes, Divisor, EVICT_FIRST, EVICT_NORMAL, Staging, Tiling};
 use crate::problem::GemmShape;
 use crate::types::{Gpu, Options, Result, unsupported};
 
@@ -97,7 +97,7 @@ impl Plan {
         let spec = forced.map(Spec::parse).transpose()?.unwrap_or_default();
         let mut best: Option<Self> = None;
         candidates::for_each(request, gpu, &spec, |mut plan| {
-            plan.microseconds = cost::estimate(&cost::FITTED, &plan, request, gpu);
+            plan.microseconds = cost::sustained(&plan, request, gpu);
             if best.is_none_or(|best| plan.microseconds < best.microseconds) {
                 best = Some(plan);
             }
@@ -145,7 +145,16 @@ impl Plan {
         }
     }
 
-    pub fn staging(&self, request: &Request) -> Staging {
+    /// The rows of the full and of the short TMA box, for A and for B. The short one fits the operand's last rows.
+    pub fn box_rows(&self, shape: &GemmShape) -> [(u32, u32); 2] {
+        let (kernel, (down, across)) = (self.kernel(), self.cluster.tiles());
+        [(kernel.rows / across, shape.m), (kernel.columns / down, shape.n)].map(|(full, extent)| (full, extent % full))
+    }
+
+    /// `batched` says whether A and B step from batch to batch.
+    pub fn staging(&self, request: &Request, batched: [bool; 2]) -> Staging {
+        let rows = self.box_rows(&request.shape);
+        let [a, b] = [0, 1].map(|side| Boxes { short_rows: rows[side].1, batched: batched[side].into() });
         Staging {
             // Weights that are read once should not push the tokens out of L2.
             weight_policy: if self.grid.0 == 1 { EVICT_FIRST } else { EVICT_NORMAL },
@@ -155,6 +164,8 @@ impl Plan {
             early_blocks: if request.constant_weights { self.early.min(self.stages) } else { 0 },
             prefetch_end: self.early,
             late_trigger: self.late_trigger.into(),
+            a,
+            b,
         }
     }
 }

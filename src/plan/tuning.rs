@@ -16,10 +16,10 @@ pub struct Candidate(Plan);
 
 impl Case {
     /// `size` is M, N and K.
-    pub fn new(gpu: &str, size: [u32; 3], constant_weights: bool) -> Result<Self> {
+    pub fn new(gpu: &str, size: [u32; 3]) -> Result<Self> {
         let (gpu, [m, n, k]) = (Gpu::model(gpu)?, size);
         let shape = GemmShape { batches: 1, m, n, k, output: DType::BF16, plain_output: true, obstacle: None };
-        let options = Options { dependent_launch: true, constant_weights, ..Options::default() };
+        let options = Options { dependent_launch: true, ..Options::default() };
         Ok(Self { request: Request::new(shape, &options, &gpu), gpu })
     }
 
@@ -35,10 +35,20 @@ impl Case {
         Plan::choose(&self.request, &self.gpu, Some(text)).map(Candidate)
     }
 
-    /// In microseconds.
-    pub fn estimate(&self, candidate: &Candidate) -> f64 {
-        cost::estimate(&cost::FITTED, &candidate.0, &self.request, &self.gpu)
+    /// The planner's own choice.
+    pub fn chosen(&self) -> Result<Candidate> {
+        Plan::choose(&self.request, &self.gpu, None).map(Candidate)
     }
+
+    /// The microseconds of a short burst, under the given values of [`constants`].
+    pub fn estimate(&self, candidate: &Candidate, values: &[f64]) -> f64 {
+        cost::Load::new(&candidate.0, &self.request, &self.gpu).microseconds(&cost::Constants::from_values(values))
+    }
+}
+
+/// The cost model's constants, with their present values.
+pub fn constants() -> Vec<(&'static str, f64)> {
+    cost::FITTED.named_values()
 }
 
 impl std::fmt::Display for Candidate {
