@@ -10,7 +10,8 @@ use crate::Result;
 /// scripts/fetch-nvrtc picks the same folder.
 pub fn folder() -> PathBuf {
     let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let user_cache = || set("XDG_CACHE_HOME").or_else(|| Some(set("HOME")?.join(".cache"))).unwrap_or_else(env::temp_dir);
+    let user_cache =
+        || set("XDG_CACHE_HOME").or_else(|| Some(set("HOME")?.join(".cache"))).unwrap_or_else(env::temp_dir);
     set("FERROGEMM_BUILD_CACHE").unwrap_or_else(|| user_cache().join("ferrogemm"))
 }
 
@@ -32,6 +33,8 @@ pub fn get_or_make(key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<
     let bytes = make()?;
     // The rename keeps a concurrent build from reading half a file. A cache that cannot be written only costs time.
     let partial = path.with_extension(std::process::id().to_string());
-    let _ = fs::create_dir_all(&kernels).and_then(|()| fs::write(&partial, &bytes)).and_then(|()| fs::rename(&partial, &path));
+    let _ = fs::create_dir_all(&kernels)
+        .and_then(|()| fs::write(&partial, &bytes))
+        .and_then(|()| fs::rename(&partial, &path));
     Ok(bytes)
 }

@@ -20,7 +20,8 @@ use rayon::prelude::*;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const OPTIONS: [&str; 5] = ["--gpu-architecture=sm_90a", "--std=c++20", "-default-device", "--no-cache", "--ptxas-options=-v"];
+const OPTIONS: [&str; 5] =
+    ["--gpu-architecture=sm_90a", "--std=c++20", "-default-device", "--no-cache", "--ptxas-options=-v"];
 
 fn main() {
     if let Err(error) = build() {
@@ -66,7 +67,8 @@ fn compile_all(out: &Path) -> Result<Vec<PathBuf>> {
 
 /// Spills and serialised wgmmas (C75xx) are the large slowdowns, and ptxas reports them only as information.
 fn refuse_slow_code(kernel: &Kernel, log: &str) -> Result<()> {
-    let uses_stack = |line: &str| line.contains("bytes spill") && !line.contains(" 0 bytes stack frame, 0 bytes spill stores");
+    let uses_stack =
+        |line: &str| line.contains("bytes spill") && !line.contains(" 0 bytes stack frame, 0 bytes spill stores");
     match log.lines().find(|line| line.contains("(C75") || uses_stack(line)) {
         Some(line) => Err(format!("{kernel} would be slow: {}", line.trim()).into()),
         None if !log.contains("bytes spill") => Err(format!("{kernel}: ptxas gave no resource report:\n{log}").into()),

@@ -73,7 +73,14 @@ impl Nvrtc {
         let mut program = ptr::null_mut();
         // SAFETY: the strings outlive the program, and each buffer has the size that NVRTC reported for it.
         unsafe {
-            let status = (self.create)(&mut program, source.as_ptr(), c"entry.cu".as_ptr(), names.len(), texts.as_ptr(), names.as_ptr());
+            let status = (self.create)(
+                &mut program,
+                source.as_ptr(),
+                c"entry.cu".as_ptr(),
+                names.len(),
+                texts.as_ptr(),
+                names.as_ptr(),
+            );
             if status != 0 {
                 return Err(format!("nvrtcCreateProgram failed with {status}").into());
             }
@@ -125,6 +132,10 @@ unsafe fn symbol<F>(library: *mut c_void, name: &CStr) -> Result<F> {
     // SAFETY: `library` is open, and the caller vouches for the type.
     unsafe {
         let address = libc::dlsym(library, name.as_ptr());
-        if address.is_null() { Err(format!("NVRTC lacks {name:?}").into()) } else { Ok(std::mem::transmute_copy(&address)) }
+        if address.is_null() {
+            Err(format!("NVRTC lacks {name:?}").into())
+        } else {
+            Ok(std::mem::transmute_copy(&address))
+        }
     }
 }

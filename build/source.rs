@@ -27,7 +27,11 @@ pub fn headers(root: &Path) -> Result<Vec<(String, String)>> {
 }
 
 pub fn entry_point(kernel: &Kernel) -> String {
-    let signature = format!("extern \"C\" __global__ __launch_bounds__({}, {}) void fg_{kernel}", kernel.threads(), kernel.resident);
+    let signature = format!(
+        "extern \"C\" __global__ __launch_bounds__({}, {}) void fg_{kernel}",
+        kernel.threads(),
+        kernel.resident
+    );
     let (warpgroups, width) = (kernel.warpgroups(), kernel.mma_width());
     let body = match kernel.family {
         Family::General => format!(
@@ -70,7 +74,8 @@ fn hopper_entry(kernel: &Kernel, signature: &str, header: &str, math_type: &str)
 
 fn layout_assertions() -> String {
     let of_struct = |&(name, size, fields): &(&str, usize, &[(&str, usize)])| {
-        let offsets = fields.iter().map(|(field, offset)| format!(" && __INTADDR__(&(({name}*)0)->{field}) == {offset}"));
+        let offsets =
+            fields.iter().map(|(field, offset)| format!(" && __INTADDR__(&(({name}*)0)->{field}) == {offset}"));
         format!("\nstatic_assert(sizeof({name}) == {size}{});", offsets.collect::<String>())
     };
     LAYOUTS.iter().map(of_struct).collect()

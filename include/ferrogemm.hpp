@@ -73,7 +73,8 @@ fg_tensor tensor(const void* data, uint32_t dtype, const int64_t (&shape)[RANK])
     return tensor(data, dtype, shape, strides);
 }
 
-inline fg_operand operand(const fg_tensor& data, const fg_tensor& scales, uint32_t block_rows = 0, uint32_t block_k = 0) {
+inline fg_operand operand(const fg_tensor& data, const fg_tensor& scales, uint32_t block_rows = 0,
+                          uint32_t block_k = 0) {
     return {data, scales, block_rows, block_k, FG_PACKING_PLAIN, {}};
 }
 

@@ -54,9 +54,9 @@ struct Boxes {
 struct Staging {
     u64 weight_policy;
     int stages, ring_offset, scratch_offset;
-    int early_blocks;     // K blocks of constant weights loaded before the prior kernel ends
-    int prefetch_end;     // those after them, up to this one, are pulled into L2 meanwhile
-    int late_trigger;     // the next kernel may start once the last load is issued, not at once
+    int early_blocks;  // K blocks of constant weights loaded before the prior kernel ends
+    int prefetch_end;  // those after them, up to this one, are pulled into L2 meanwhile
+    int late_trigger;  // the next kernel may start once the last load is issued, not at once
     Boxes a, b;
 };
 

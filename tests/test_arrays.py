@@ -23,10 +23,17 @@ def _default_settings():
 
 
 def torch_tensors(torch, device, product):
-    types = {DType.F32: torch.float32, DType.BF16: torch.bfloat16, DType.F16: torch.float16, DType.E4M3: torch.float8_e4m3fn}
+    types = {
+        DType.F32: torch.float32,
+        DType.BF16: torch.bfloat16,
+        DType.F16: torch.float16,
+        DType.E4M3: torch.float8_e4m3fn,
+    }
     types |= {DType.UE8M0: torch.float8_e8m0fnu, DType.UE8M0X4: torch.int32}
     found = {
-        name: torch.from_numpy(placed.bits().view(np.uint8)).to("cpu" if device == CPU else device).view(types[product.types[name]])
+        name: torch.from_numpy(placed.bits().view(np.uint8))
+        .to("cpu" if device == CPU else device)
+        .view(types[product.types[name]])
         for name, placed in product.placed.items()
     }
     return (found["a"], found["a_scales"]), (found["b"], found["b_scales"]), found["d"], found.get("c")
@@ -45,7 +52,10 @@ class OnlyDLPack:
 def test_numpy_and_dlpack(wrap):
     product = Product(CPU, *SIZE, types={"d": DType.F16})
     a, b = (
-        (Tensor.of(wrap(product.placed[side].bits()), DType.E4M3), wrap(np.asfortranarray(product.values[f"{side}_scales"], np.float32)))
+        (
+            Tensor.of(wrap(product.placed[side].bits()), DType.E4M3),
+            wrap(np.asfortranarray(product.values[f"{side}_scales"], np.float32)),
+        )
         for side in "ab"
     )
     d = np.full((SIZE[0], 2 * SIZE[1]), np.nan, np.float16)
@@ -57,7 +67,11 @@ def test_numpy_and_dlpack(wrap):
 def test_numpy_arrays_that_cannot_be_used():
     arguments, frozen = Product(CPU, 2, 2, 128).arguments(), np.zeros((2, 2), np.float32)
     frozen.flags.writeable = False
-    for d, message in [(frozen, "read-only"), (np.zeros((2, 2)), "d has type float64"), (np.zeros((2, 2), ">f4"), "byte order")]:
+    for d, message in [
+        (frozen, "read-only"),
+        (np.zeros((2, 2)), "d has type float64"),
+        (np.zeros((2, 2), ">f4"), "byte order"),
+    ]:
         with pytest.raises(InvalidArgumentError, match=message):
             ferrogemm.gemm(**arguments | {"d": d})
     with pytest.raises(InvalidArgumentError, match="cannot be read as E4M3"):
@@ -68,12 +82,21 @@ def test_cupy(gpu):
     cupy = pytest.importorskip("cupy")
     product = Product(CPU, *SIZE, types={"d": DType.F16})
     with cupy.cuda.Stream(non_blocking=True):
-        a, b = ((Tensor.of(cupy.asarray(product.placed[side].bits()), DType.E4M3), cupy.asarray(product.values[f"{side}_scales"], np.float32)) for side in "ab")
+        a, b = (
+            (
+                Tensor.of(cupy.asarray(product.placed[side].bits()), DType.E4M3),
+                cupy.asarray(product.values[f"{side}_scales"], np.float32),
+            )
+            for side in "ab"
+        )
         d = ferrogemm.gemm(a, b, cupy.empty(SIZE[:2], np.float16))
         assert np.array_equal(decode(d.get().view(np.uint16), DType.F16), product.expected())
 
 
-@pytest.mark.parametrize("types", [{}, {"d": DType.F16, "a_scales": DType.UE8M0X4, "b_scales": DType.UE8M0}, {"d": DType.F32, "c": DType.F32}])
+@pytest.mark.parametrize(
+    "types",
+    [{}, {"d": DType.F16, "a_scales": DType.UE8M0X4, "b_scales": DType.UE8M0}, {"d": DType.F32, "c": DType.F32}],
+)
 def test_fp8_gemm_nt(torch, device, types):
     product = Product(CPU, *SIZE, types=types)
     a, b, d, c = torch_tensors(torch, device, product)

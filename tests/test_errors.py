@@ -11,7 +11,15 @@ from ferrogemm import CPU, Context, DType, InvalidArgumentError, Operand, Option
 
 M, N, K = 20, 264, 384
 ADDENDS = {"c": DType.BF16, "bias": DType.F32}
-NAMES = {"a": "a.data", "a_scales": "a.scales", "b": "b.data", "b_scales": "b.scales", "d": "d", "c": "c", "bias": "bias"}
+NAMES = {
+    "a": "a.data",
+    "a_scales": "a.scales",
+    "b": "b.data",
+    "b_scales": "b.scales",
+    "d": "d",
+    "c": "c",
+    "bias": "bias",
+}
 
 
 @pytest.fixture
@@ -35,7 +43,11 @@ def assert_refused(product, arguments, error, message):
     ("name", "changes", "message"),
     [
         ("b", {"shape": (N, K - 16)}, r"a.data has shape \[20, 384\] and b.data \[264, 368\], .* same K"),
-        ("b_scales", {"shape": (2, 3)}, r"b.scales has shape \[2, 3\], but N = 264 and K = 384 in 128x128 blocks need \[3, 3\]"),
+        (
+            "b_scales",
+            {"shape": (2, 3)},
+            r"b.scales has shape \[2, 3\], but N = 264 and K = 384 in 128x128 blocks need \[3, 3\]",
+        ),
         ("a_scales", {"shape": (3, M)}, r"a.scales has shape \[3, 20\], but M = 20 .* need \[20, 3\]"),
         ("a_scales", {"dtype": DType.UE8M0X4}, r"four to a word, need \[20, 1\]"),
         ("a_scales", {"dtype": DType.F16}, "a.scales has type F16"),
@@ -124,12 +136,19 @@ def test_an_extent_past_the_limit_is_unsupported(product):
 
 
 def test_a_model_context_runs_nothing(product):
-    assert_refused(product, product.arguments() | {"context": Context.model("h100")}, InvalidArgumentError, "only answers queries")
+    assert_refused(
+        product, product.arguments() | {"context": Context.model("h100")}, InvalidArgumentError, "only answers queries"
+    )
 
 
 def test_a_gpu_kernel_cannot_be_forced_on_the_cpu():
     product = Product(CPU, M, N, K)
-    assert_refused(product, product.arguments() | {"options": Options(kernel="wide_128x128")}, UnsupportedError, "context is for the CPU")
+    assert_refused(
+        product,
+        product.arguments() | {"options": Options(kernel="wide_128x128")},
+        UnsupportedError,
+        "context is for the CPU",
+    )
 
 
 def test_invalid_settings():

@@ -23,7 +23,11 @@ BOTH_TUNED_FAMILIES = [4, 256]
 @pytest.mark.parametrize("m", BOTH_TUNED_FAMILIES)
 @pytest.mark.parametrize(
     ("k", "scales", "expected"),
-    [(128, {"a_scales": 1.5}, 192), (512, {"b_scales": [0.3, 1, 1, 1]}, 422.4), (640, {"b_scales": [1, 2, 3, 4, 5]}, 1920)],
+    [
+        (128, {"a_scales": 1.5}, 192),
+        (512, {"b_scales": [0.3, 1, 1, 1]}, 422.4),
+        (640, {"b_scales": [1, 2, 3, 4, 5]}, 1920),
+    ],
 )
 def test_scales_are_used_as_given(device, m, k, scales, expected):
     np.testing.assert_allclose(Product.of_ones(device, m, 256, k, scales, types=FP32_OUT).run(), expected, rtol=2e-7)
@@ -131,9 +135,13 @@ def test_a_row_has_the_same_bits_in_any_batch(device):
     everything, arguments = product.run(batch_invariant=True), product.arguments()
     assert np.isfinite(everything).all()
     for m, budget in itertools.product((1, 31, 32, 129), (0, 7)):
-        a, a_scales, d = (replace(tensor, shape=(m, tensor.shape[1])) for tensor in (*arguments["a"][:2], arguments["d"]))
+        a, a_scales, d = (
+            replace(tensor, shape=(m, tensor.shape[1])) for tensor in (*arguments["a"][:2], arguments["d"])
+        )
         product.d.poison()
-        ferrogemm.gemm((a, a_scales), arguments["b"], d, options=ferrogemm.Options(batch_invariant=True, sm_budget=budget))
+        ferrogemm.gemm(
+            (a, a_scales), arguments["b"], d, options=ferrogemm.Options(batch_invariant=True, sm_budget=budget)
+        )
         assert np.array_equal(product.d.values()[:m], everything[:m])
 
 
@@ -154,10 +162,16 @@ def test_host_offsets_past_four_gibibytes():
 @pytest.mark.parametrize("kernel", [None, "narrow_32x64", "general_64x64"])
 @pytest.mark.parametrize(("batches", "m", "n", "k"), [(1, 524416, 4096, 128), (65, 8, 8192, 8192)])
 def test_device_offsets_past_four_gibibytes(gpu, kernel, batches, m, n, k):
-    with cuda.filled(batches * m * k, E4M3_ONE) as a, cuda.filled(batches * n * k, 0) as b, cuda.filled(2 * batches * m * n, 0xFF) as d:
+    with (
+        cuda.filled(batches * m * k, E4M3_ONE) as a,
+        cuda.filled(batches * n * k, 0) as b,
+        cuda.filled(2 * batches * m * n, 0xFF) as d,
+    ):
         cuda.fill(b + (batches - 1) * n * k, n * k, E4M3_ONE)
         one = Product.of_ones(gpu, 1, 1, 1).placed["a_scales"]
-        a_scales, b_scales = (replace(one.tensor, shape=(batches, rows, k // 128), strides=(0, 0, 0)) for rows in (m, n // 128))
+        a_scales, b_scales = (
+            replace(one.tensor, shape=(batches, rows, k // 128), strides=(0, 0, 0)) for rows in (m, n // 128)
+        )
         ferrogemm.gemm(
             (Tensor(a, DType.E4M3, (batches, m, k), device=gpu), a_scales),
             (Tensor(b, DType.E4M3, (batches, n, k), device=gpu), b_scales),

@@ -72,7 +72,9 @@ def test_the_tuned_kernels_agree_bit_for_bit_without_a_split(gpu):
     for name, placed in product.placed.items():
         shape = placed.tensor.shape
         is_data = name in ("a", "b")
-        placed.write(random.integers(0, 256, shape) & 0xF7 if is_data else random.random(shape, np.float32).view(np.uint32))
+        placed.write(
+            random.integers(0, 256, shape) & 0xF7 if is_data else random.random(shape, np.float32).view(np.uint32)
+        )
     first, *others = (product.run(kernel=f"{kernel},split=1") for kernel in TUNED)
     assert np.isfinite(first).all()
     assert all(np.array_equal(first, other) for other in others)

@@ -35,7 +35,9 @@ def test_many_tokens_take_a_wide_kernel():
     assert 200 < plan.estimated_microseconds < 500
 
 
-@pytest.mark.parametrize(("k", "address", "reason"), [(360, 0, "stride of a"), (256, 4097, "address of a"), (0, 0, "K is 0")])
+@pytest.mark.parametrize(
+    ("k", "address", "reason"), [(360, 0, "stride of a"), (256, 4097, "address of a"), (0, 0, "K is 0")]
+)
 def test_the_slow_path_is_named_with_its_reason(k, address, reason):
     plan = explain(8, 64, k, address)
     assert (plan.path, plan.slow) == ("general", True)

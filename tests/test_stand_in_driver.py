@@ -26,7 +26,9 @@ def arguments(gpu, m=200, n=4096, k=1024, memory=None):
 def launches(tmp_path_factory):
     """Runs code on the stand-in, and returns its launches."""
     folder = tmp_path_factory.mktemp("driver")
-    compile_program("tests/native/stand_in_driver.c", folder, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", name="libcuda.so.1")
+    compile_program(
+        "tests/native/stand_in_driver.c", folder, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", name="libcuda.so.1"
+    )
 
     def run(code, **environment):
         output = run_python(PRELUDE + textwrap.dedent(code), LD_LIBRARY_PATH=str(folder), **environment)

@@ -11,7 +11,8 @@ enum { M = 16, N = 128, K = 256, CALLS = 200, ROUNDS = 101 };
 
 static const char EMPTY_KERNEL[] = ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }";
 
-typedef int (*launch_function)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**);
+typedef int (*launch_function)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
+                               void**, void**);
 
 static struct {
     fg_context* context;

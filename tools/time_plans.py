@@ -25,7 +25,12 @@ class Pool:
 
     def __init__(self) -> None:
         chunk = POOL_BYTES // 8
-        self.data = torch.cat([(torch.randn(chunk, device="cuda") * 128).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8) for _ in range(8)])
+        self.data = torch.cat(
+            [
+                (torch.randn(chunk, device="cuda") * 128).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+                for _ in range(8)
+            ]
+        )
         self.scales = torch.rand(POOL_BYTES // 32, device="cuda") / 128
         self.output = torch.empty(POOL_BYTES // 2, device="cuda", dtype=torch.bfloat16)
 

@@ -49,7 +49,9 @@ fn main() -> Result<()> {
     for line in std::io::stdin().lines() {
         let line = line?;
         let fields: Vec<&str> = line.split_whitespace().collect();
-        let [m, n, k, rest @ ..] = fields.as_slice() else { return Err(format!("{line:?} does not start with M N K").into()) };
+        let [m, n, k, rest @ ..] = fields.as_slice() else {
+            return Err(format!("{line:?} does not start with M N K").into());
+        };
         let size = [m.parse()?, n.parse()?, k.parse()?];
         let shape = shapes.entry(size).or_insert(Shape { case: Case::new(gpu, size)?, timed: Vec::new() });
         if let [kernel, time] = rest {
@@ -72,9 +74,11 @@ fn present_values() -> Vec<f64> {
 fn list(shapes: &BTreeMap<[u32; 3], Shape>) {
     let values = present_values();
     for ([m, n, k], Shape { case, .. }) in shapes {
-        let mut plans: Vec<_> = case.candidates().into_iter().map(|plan| (case.estimate(&plan, &values), plan)).collect();
+        let mut plans: Vec<_> =
+            case.candidates().into_iter().map(|plan| (case.estimate(&plan, &values), plan)).collect();
         plans.sort_by(|a, b| a.0.total_cmp(&b.0));
-        for (_, plan) in plans.iter().take_while(|(estimate, _)| *estimate < WORTH_TIMING * plans[0].0).take(MOST_PLANS) {
+        for (_, plan) in plans.iter().take_while(|(estimate, _)| *estimate < WORTH_TIMING * plans[0].0).take(MOST_PLANS)
+        {
             println!("{m} {n} {k} {plan}");
         }
     }

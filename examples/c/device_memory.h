@@ -16,13 +16,13 @@ static inline any_function driver_function(const char* name) {
 }
 
 // Calls a driver function whose parameters are `types`, and exits if it fails.
-#define DRIVER(name, types, ...)                                                     \
-    do {                                                                             \
+#define DRIVER(name, types, ...)                                       \
+    do {                                                               \
         int code = ((int(*) types)driver_function(name))(__VA_ARGS__); \
-        if (code != 0) {                                                             \
-            fprintf(stderr, "%s failed with %d\n", name, code);                      \
-            exit(1);                                                                 \
-        }                                                                            \
+        if (code != 0) {                                               \
+            fprintf(stderr, "%s failed with %d\n", name, code);        \
+            exit(1);                                                   \
+        }                                                              \
     } while (0)
 
 // Call it once a ferrogemm context for GPU 0 exists. The memory lasts until the program ends.

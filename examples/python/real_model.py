@@ -94,7 +94,8 @@ def main() -> int:
         print(f"{name:45} {call}")
     for sentence, similarity in zip(SENTENCES, similarities, strict=True):
         print(f"{similarity:.5f}  {sentence}")
-    print(f"{len(used)} layers on {args.device}; lowest cosine similarity with the unquantised model: {min(similarities):.5f}")
+    print(f"{len(used)} layers ran on {args.device}.")
+    print(f"The lowest cosine similarity with the unquantised model: {min(similarities):.5f}")
     return 0 if all(similarity > LEAST_SIMILARITY for similarity in similarities) else 1
 
 

@@ -19,7 +19,8 @@ struct ClusterSum {
 #pragma unroll
         for (int i = 0; i < FRAGMENTS_PER_WARP; ++i) {
             const u32 fragment = i * WARPS + warp, first = round_down(fragment);
-            send_to_peer(in_peer(slot(first + rank), fragment - first), sum + 4 * i, in_peer(barrier, fragment - first));
+            send_to_peer(in_peer(slot(first + rank), fragment - first), sum + 4 * i,
+                         in_peer(barrier, fragment - first));
         }
         barrier_wait_for_peers(barrier, 0);
     }

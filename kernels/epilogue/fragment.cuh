@@ -28,6 +28,7 @@ DEVICE void finish_transposed_fragment(const Params& params, const Tile& tile, i
     const int lane = lane_index(), g = lane / 4;
     const float4 one_row = trade_pairs({fragment.x, fragment.z, fragment.y, fragment.w}, 4);
     const float4 quad = trade_pairs({one_row.x, one_row.z, one_row.y, one_row.w}, 8);
-    const QuadPlace at = place_in_tile(tile, params.tiling.n, row + lane % 4 * 2 + g % 2, column + (g & 4) + (g & 2) * 4);
+    const QuadPlace at =
+        place_in_tile(tile, params.tiling.n, row + lane % 4 * 2 + g % 2, column + (g & 4) + (g & 2) * 4);
     finish_quad(params.epilogue, at, quad);
 }

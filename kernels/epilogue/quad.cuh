@@ -29,7 +29,8 @@ DEVICE float4 load_quad(const View& view, QuadPlace at, bool vector) {
     float values[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i, from += view.column_stride)
-        if (i < at.count) values[i] = view.dtype == FP32 ? *(const float*)from : widen_half(view.dtype, *(const u16*)from);
+        if (i < at.count)
+            values[i] = view.dtype == FP32 ? *(const float*)from : widen_half(view.dtype, *(const u16*)from);
     return {values[0], values[1], values[2], values[3]};
 }
 

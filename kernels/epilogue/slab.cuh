@@ -24,13 +24,15 @@ struct SlabStore {
         if (lane_index() == 0) {
 #pragma unroll
             for (int box = 0; box < WIDTH / BOX_COLUMNS; ++box)
-                tma_store(map, {corner.column + box * BOX_COLUMNS, corner.row, corner.batch}, staging + box * BOX_BYTES);
+                tma_store(map, {corner.column + box * BOX_COLUMNS, corner.row, corner.batch},
+                          staging + box * BOX_BYTES);
             tma_store_commit();
         }
         __syncwarp();
     }
 
-    // Any epilogue, for the PIECES slabs side by side from `row` of the tile. The staging memory holds half a slab in FP32.
+    // Any epilogue, for the PIECES slabs side by side from `row` of the tile. The staging memory holds half a slab in
+    // FP32.
     template <int PIECES>
     DEVICE void by_quads(const Params& params, const Tile& tile, int row, const float* sum) const {
         constexpr int FRAGMENTS = WIDTH / 16, QUADS_PER_ROW = 2 * FRAGMENTS;
@@ -62,7 +64,9 @@ struct SlabStore {
 
    private:
     // Rows are permuted so that one row of neighbouring fragments lies in different banks.
-    DEVICE u32 fragment_row(int fragment, int row) const { return staging + fragment * 512 + (row ^ fragment % 4) * 32; }
+    DEVICE u32 fragment_row(int fragment, int row) const {
+        return staging + fragment * 512 + (row ^ fragment % 4) * 32;
+    }
 
     template <ElementType TYPE>
     DEVICE void stage_halves(const float* sum) const {
@@ -70,8 +74,8 @@ struct SlabStore {
 #pragma unroll
         for (int i = 0; i < WIDTH / 16; ++i) {
             const float* v = sum + 8 * i;
-            const u32 offset = SWIZZLED ? i / 4 * BOX_BYTES + ((i % 4 * 2 + lane / 16) ^ lane % 8) * 16
-                                        : i * 32 + lane / 16 * 16;
+            const u32 offset =
+                SWIZZLED ? i / 4 * BOX_BYTES + ((i % 4 * 2 + lane / 16) ^ lane % 8) * 16 : i * 32 + lane / 16 * 16;
             store_matrices(staging + lane % 16 * BOX_COLUMNS * 2 + offset, pack_halves(TYPE, v[0], v[1]),
                            pack_halves(TYPE, v[2], v[3]), pack_halves(TYPE, v[4], v[5]), pack_halves(TYPE, v[6], v[7]));
         }

@@ -15,7 +15,9 @@ struct OperandLoad {
 
     DEVICE OperandLoad(const OperandMaps& maps, Boxes boxes, bool shared, Corner tile, int live_rows) : shared(shared) {
         const int box = shared ? ROWS / 2 : ROWS;
-        const auto rows_loaded = [&](int live) { return live <= 0 ? 0 : live <= boxes.short_rows ? boxes.short_rows : box; };
+        const auto rows_loaded = [&](int live) {
+            return live <= 0 ? 0 : live <= boxes.short_rows ? boxes.short_rows : box;
+        };
         first_row = shared ? cluster_rank() * box : 0;
         row = tile.row + first_row, batch = boxes.batched ? tile.batch : 0;
         wanted = live_rows > first_row;
@@ -29,7 +31,8 @@ struct OperandLoad {
 
     DEVICE void start(u32 to, int k_block, u32 barrier, u64 policy) const {
         if (!shared && wanted) tma_load(to, *map, {k_block * BLOCK_K, row, batch}, barrier, policy);
-        if (shared && wanted) tma_load_for_pair(to + first_row * BLOCK_K, *map, {k_block * BLOCK_K, row, batch}, barrier, policy);
+        if (shared && wanted)
+            tma_load_for_pair(to + first_row * BLOCK_K, *map, {k_block * BLOCK_K, row, batch}, barrier, policy);
     }
 };
 
@@ -45,9 +48,12 @@ DEVICE void load_operands(const Maps& maps, const Params& params) {
     bool first_tile = true;
     for (Tile tile = queue.take(); tile.k_blocks; tile = queue.take(), first_tile = false) {
         const OperandLoad<Shape::ROWS> tokens(maps.a, staging.a, share_tokens, {0, tile.m0, tile.batch}, tile.rows);
-        const OperandLoad<Shape::COLUMNS> weights(maps.b, staging.b, share_weights, {0, tile.n0, tile.group}, params.tiling.n - tile.n0);
+        const OperandLoad<Shape::COLUMNS> weights(maps.b, staging.b, share_weights, {0, tile.n0, tile.group},
+                                                  params.tiling.n - tile.n0);
         // A block past K, which only makes up the kernel's minimum, repeats the last one. Its scales are zero.
-        const auto within_k = [&](int k) { return Shape::MIN_K_BLOCKS > 1 ? smaller(k, params.tiling.k_blocks - 1) : k; };
+        const auto within_k = [&](int k) {
+            return Shape::MIN_K_BLOCKS > 1 ? smaller(k, params.tiling.k_blocks - 1) : k;
+        };
         const auto open_with_weights = [&](const StageRing<Shape>& stage, int k) {
             barrier_arrive_expecting(stage.full(), tokens.bytes + weights.bytes);
             weights.start(stage.operands() + Shape::A_BYTES, within_k(k), stage.full(), staging.weight_policy);

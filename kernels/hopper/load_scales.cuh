@@ -55,7 +55,8 @@ struct ScaleStream {
 template <class Shape, bool ALL_FP32>
 DEVICE void load_tile_scales(const Params& params, const Tile& tile, const char* weight_row, StageRing<Shape>& ring) {
     const View &a = params.a_scales, &b = params.b_scales;
-    ScaleStream<Shape::ROWS> tokens{a, a.row(tile.batch, tile.m0 + lane_index()) + scale_offset(a, tile.k_begin), tile.rows};
+    ScaleStream<Shape::ROWS> tokens{a, a.row(tile.batch, tile.m0 + lane_index()) + scale_offset(a, tile.k_begin),
+                                    tile.rows};
     ScaleStream<Shape::SCALE_RUNS> weights{b, weight_row + scale_offset(b, tile.k_begin), Shape::SCALE_RUNS};
     const int k_end = smaller(tile.k_begin + tile.k_blocks, params.tiling.k_blocks);
     // As late as can be, with the addresses worked out. After the first tile it returns at once.

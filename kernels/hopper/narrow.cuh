@@ -77,7 +77,8 @@ struct Narrow : TileShape<TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS> {
         if (total.splits == 1 && params.epilogue.plain) {
 #pragma unroll
             for (int i = 0; i < FRAGMENTS; ++i)
-                plain.transposed_fragment(8 * i, 16 * warp, {sum[4 * i], sum[4 * i + 1], sum[4 * i + 2], sum[4 * i + 3]});
+                plain.transposed_fragment(8 * i, 16 * warp,
+                                          {sum[4 * i], sum[4 * i + 1], sum[4 * i + 2], sum[4 * i + 3]});
             return;
         }
         if (total.splits > 1)

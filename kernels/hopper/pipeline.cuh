@@ -71,7 +71,9 @@ struct TileQueue {
     }
 
    private:
-    DEVICE u32 at(int offset, int step) const { return shared_base() + offset + position % control::QUEUE_SLOTS * step; }
+    DEVICE u32 at(int offset, int step) const {
+        return shared_base() + offset + position % control::QUEUE_SLOTS * step;
+    }
     DEVICE u32 parity() const { return position / control::QUEUE_SLOTS % 2; }
 };
 

@@ -1,8 +1,8 @@
 // What the Hopper kernels have in common: a persistent block whose math warps are fed by three helper warps, one for
 // the schedule, one for the operands and one for the scales.
 //
-// `Math` is a TileShape with MIN_K_BLOCKS, MAY_SHARE (by multicast), MATH_REGISTERS and HELPER_REGISTERS (0 to keep the launch's share), Sum
-// (its ClusterSum) and multiply_tiles.
+// `Math` is a TileShape with MIN_K_BLOCKS, MAY_SHARE (by multicast), MATH_REGISTERS and HELPER_REGISTERS (0 to keep the
+// launch's share), Sum (its ClusterSum) and multiply_tiles.
 #pragma once
 #include "hopper/load_operands.cuh"
 #include "hopper/load_scales.cuh"
@@ -24,7 +24,8 @@ DEVICE void init_stage_barriers(const Params& params, int warp) {
 #pragma unroll 1
     for (int stage = warp; stage < params.staging.stages; stage += Math::MATH_WARPS) {
         barrier_init(shared_base() + control::STAGE_FULL + 8 * stage, 1 + 32);
-        barrier_init(shared_base() + control::STAGE_EMPTY + 8 * stage, Math::MATH_WARPS * sharing_blocks(params.tiling));
+        barrier_init(shared_base() + control::STAGE_EMPTY + 8 * stage,
+                     Math::MATH_WARPS * sharing_blocks(params.tiling));
     }
     barrier_init_fence();
 }

@@ -35,7 +35,9 @@ struct Wide : TileShape<64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS> {
 
     DEVICE Wide(const Maps& maps, const Params& params, int warp) : maps(maps), params(params), warp(warp) {}
 
-    static DEVICE void multiply_tiles(const Maps& maps, const Params& params, int warp) { Wide(maps, params, warp).run(); }
+    static DEVICE void multiply_tiles(const Maps& maps, const Params& params, int warp) {
+        Wide(maps, params, warp).run();
+    }
 
     DEVICE void run() {
         open_next_tile();
@@ -71,7 +73,8 @@ struct Wide : TileShape<64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS> {
 #pragma unroll
         for (int piece = 0; piece < PIECES; ++piece) {
             float block[PIECE_VALUES];
-            start_block_product<WIDTH>(block, tokens + offset, weights + offset + piece * WIDTH * BLOCK_K / DESCRIPTOR_UNIT);
+            start_block_product<WIDTH>(block, tokens + offset,
+                                       weights + offset + piece * WIDTH * BLOCK_K / DESCRIPTOR_UNIT);
             if (First::value && piece == 0) store_last_piece(), tile = next;
             if (Last::value && piece > 0 && params.epilogue.tma_store) store_piece(piece - 1);
             if (piece == PIECES - 1) Last::value ? open_next_tile() : open_stage();

@@ -70,7 +70,8 @@ DEVICE void send_to_peer(u32 to, const float* v, u32 barrier) {
 
 // These take their conditions as predicates, for code whose pace a branch would set.
 DEVICE void store_word_if(bool wanted, void* to, u32 word) {
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u32 [%1], %2;}" ::"r"(int(wanted)), "l"(to), "r"(word));
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u32 [%1], %2;}" ::"r"(int(wanted)), "l"(to),
+                 "r"(word));
 }
 DEVICE void copy_word_async_if(bool wanted, u32 to, const void* from) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4;}" ::"r"(int(wanted)),

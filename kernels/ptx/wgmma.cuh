@@ -23,7 +23,8 @@ DEVICE void start_block_product(float (&d)[N / 2], u32 a, u32 b) {
     pin(d);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-    for (int step = 0; step < 4; ++step) wgmma_e4m3<N>(d, tile_descriptor(a + 2 * step), tile_descriptor(b + 2 * step), step);
+    for (int step = 0; step < 4; ++step)
+        wgmma_e4m3<N>(d, tile_descriptor(a + 2 * step), tile_descriptor(b + 2 * step), step);
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 

@@ -3,11 +3,11 @@
 #include "base.cuh"
 
 struct Tile {
-    int batch;     // of A and D
-    int group;     // of B
-    int m0, n0;    // the corner in D
-    int rows;      // live rows from m0 on; 0 for a block that only keeps its cluster peer company
-    int k_begin;   // in K blocks
+    int batch;    // of A and D
+    int group;    // of B
+    int m0, n0;   // the corner in D
+    int rows;     // live rows from m0 on; 0 for a block that only keeps its cluster peer company
+    int k_begin;  // in K blocks
     int k_blocks;
 };
 

@@ -77,7 +77,9 @@ impl Context {
                 unsafe { cpu::gemm(&problem, *threads) };
                 Ok(())
             }
-            Backend::Model(gpu) => Err(invalid!("the context is a model of an {}, which only answers queries", gpu.name)),
+            Backend::Model(gpu) => {
+                Err(invalid!("the context is a model of an {}, which only answers queries", gpu.name))
+            }
         }
     }
 

@@ -48,7 +48,11 @@ unsafe fn multiply_tile(problem: &GemmProblem, batch: usize, rows: Range<usize>,
         for (column, &sum) in columns.clone().zip(row_sums) {
             // SAFETY: the place is inside D, and bias and C have its shape or broadcast to it.
             unsafe {
-                let total = problem.bias.iter().chain(&problem.c).fold(sum, |total, term| total + load(term, batch, row, column));
+                let total = problem
+                    .bias
+                    .iter()
+                    .chain(&problem.c)
+                    .fold(sum, |total, term| total + load(term, batch, row, column));
                 store(&problem.d, batch, row, column, total);
             }
         }

@@ -123,7 +123,9 @@ impl Device {
             let grid = Grid { blocks: size * self.gpu.sms, threads, cluster: size, shared_bytes, dependent: false };
             let mut count = 0;
             // SAFETY: the pointers are to locals.
-            grid.with_config(ptr::null_mut(), |config| unsafe { call!(self.driver, cuOccupancyMaxActiveClusters(&mut count, function, config)) })?;
+            grid.with_config(ptr::null_mut(), |config| unsafe {
+                call!(self.driver, cuOccupancyMaxActiveClusters(&mut count, function, config))
+            })?;
             counts[size as usize] = count as u32;
         }
         Ok(counts)
@@ -168,7 +170,10 @@ fn describe(driver: &Driver, handle: CUdevice) -> Result<Gpu> {
     let bus_bytes = f64::from(attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?) / 8.0;
     Ok(Gpu {
         name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
-        capability: (attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?, attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?),
+        capability: (
+            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        ),
         sms,
         shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         bandwidth: 2.0 * kilohertz * bus_bytes / 1e3,

@@ -82,7 +82,8 @@ impl Driver {
     pub fn start() -> Result<&'static Self> {
         let driver = Self::open(0)?;
         // SAFETY: cuInit takes no pointers.
-        unsafe { call!(driver, cuInit(0)) }.map_err(|error| Error::new(ErrorKind::NoDevice, format!("no usable GPU: {error}")))?;
+        unsafe { call!(driver, cuInit(0)) }
+            .map_err(|error| Error::new(ErrorKind::NoDevice, format!("no usable GPU: {error}")))?;
         Ok(driver)
     }
 
@@ -125,7 +126,9 @@ impl Driver {
     fn failure(&self, function: &str, code: c_uint) -> Error {
         let mut name = ptr::null();
         // SAFETY: on success the driver points `name` at a static C string.
-        let name = unsafe { if (self.cuGetErrorName)(code, &mut name) == 0 { CStr::from_ptr(name) } else { c"an unknown error" } };
+        let name = unsafe {
+            if (self.cuGetErrorName)(code, &mut name) == 0 { CStr::from_ptr(name) } else { c"an unknown error" }
+        };
         Error::new(ErrorKind::Driver, format!("{function} failed with {} ({code})", name.to_string_lossy()))
     }
 }

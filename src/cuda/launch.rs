@@ -25,8 +25,14 @@ pub(super) struct Grid {
 
 impl Grid {
     pub fn with_config<T>(&self, stream: CUstream, use_config: impl FnOnce(&CUlaunchConfig) -> T) -> T {
-        let attribute = |id: CUlaunchAttributeID| CUlaunchAttribute { id, pad: [0; 4], value: CUlaunchAttributeValue { pad: [0; 64] } };
-        let mut attributes = [CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION].map(attribute);
+        let attribute = |id: CUlaunchAttributeID| CUlaunchAttribute {
+            id,
+            pad: [0; 4],
+            value: CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        let mut attributes =
+            [CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION]
+                .map(attribute);
         attributes[0].value.programmaticStreamSerializationAllowed = self.dependent.into();
         attributes[1].value.clusterDim.x = self.cluster;
         attributes[1].value.clusterDim.y = 1;
@@ -63,7 +69,9 @@ impl Device {
             dependent: request.dependent_launch,
         };
         // SAFETY: the build checked the arguments' layout against the kernel's, and the driver copies them.
-        grid.with_config(stream.0.cast(), |config| unsafe { call!(self.driver, cuLaunchKernelEx(config, function, arguments.as_ptr(), ptr::null_mut())) })
+        grid.with_config(stream.0.cast(), |config| unsafe {
+            call!(self.driver, cuLaunchKernelEx(config, function, arguments.as_ptr(), ptr::null_mut()))
+        })
     }
 
     /// The full and the short box of A, those of B, and D's.
@@ -75,9 +83,14 @@ impl Device {
         let operands = [&problem.a.data, &problem.b.data].into_iter().zip(plan.box_rows(&problem.shape));
         for ((view, (full, short)), pair) in operands.zip(maps.chunks_exact_mut(2)) {
             // The kernel prefetches the full box's map even where it has no use for it.
-            pair[0] = TensorMap::new(self.driver, view, if view.extents[1] < full.into() { short } else { full }, BLOCK_K)?;
+            pair[0] =
+                TensorMap::new(self.driver, view, if view.extents[1] < full.into() { short } else { full }, BLOCK_K)?;
             if short > 0 {
-                pair[1] = if view.extents[1] < full.into() { pair[0] } else { TensorMap::new(self.driver, view, short, BLOCK_K)? };
+                pair[1] = if view.extents[1] < full.into() {
+                    pair[0]
+                } else {
+                    TensorMap::new(self.driver, view, short, BLOCK_K)?
+                };
             }
         }
         if plan.stores_by_tma(&problem.shape) {
@@ -88,7 +101,8 @@ impl Device {
 }
 
 fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -> Params {
-    let scales = |operand: &ScaledView| params::View { row_shift: operand.block_rows.ilog2(), ..view_of(&operand.scales) };
+    let scales =
+        |operand: &ScaledView| params::View { row_shift: operand.block_rows.ilog2(), ..view_of(&operand.scales) };
     Params {
         tiling: plan.tiling(&problem.shape),
         staging: plan.staging(request, [&problem.a, &problem.b].map(|operand| operand.data.strides[0] != 0)),
@@ -117,5 +131,12 @@ fn view_of(view: &View) -> params::View {
         DType::UE8M0X4 => ElementType::Ue8m0x4,
     };
     let [batch_stride, row_stride, column_stride] = view.strides;
-    params::View { base: view.address as u64, batch_stride, row_stride, column_stride, dtype: dtype as u32, row_shift: 0 }
+    params::View {
+        base: view.address as u64,
+        batch_stride,
+        row_stride,
+        column_stride,
+        dtype: dtype as u32,
+        row_shift: 0,
+    }
 }

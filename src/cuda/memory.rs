@@ -17,7 +17,8 @@ enum Place {
 }
 
 fn locate(driver: &Driver, address: usize) -> Result<Place> {
-    let attributes = [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_IS_MANAGED];
+    let attributes =
+        [CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_IS_MANAGED];
     let mut values = [0u32; 3];
     let slots = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
     // SAFETY: each of these attributes fills at most four bytes. An address the driver does not know gives zeros.
@@ -34,7 +35,9 @@ impl Device {
         let ours = self.ordinal;
         views.try_for_each(|view| match locate(self.driver, view.address)? {
             Place::Host => Err(invalid!("{} is in host memory, but the context is for GPU {ours}", view.name)),
-            Place::Gpu(other) if other != ours => Err(invalid!("{} is on GPU {other}, but the context is for GPU {ours}", view.name)),
+            Place::Gpu(other) if other != ours => {
+                Err(invalid!("{} is on GPU {other}, but the context is for GPU {ours}", view.name))
+            }
             _ => Ok(()),
         })
     }

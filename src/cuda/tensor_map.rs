@@ -17,7 +17,8 @@ pub(super) struct TensorMap([u64; 16]);
 impl TensorMap {
     /// A box whose rows are 128 bytes is swizzled. An axis that broadcasts has extent 1, so its coordinate must be 0.
     pub fn new(driver: &Driver, view: &View, box_rows: u32, box_columns: u32) -> Result<Self> {
-        let ([batches, rows, columns], [batch_stride, row_stride, _]) = (view.extents.map(|x| x as u64), view.strides.map(|x| x as u64));
+        let ([batches, rows, columns], [batch_stride, row_stride, _]) =
+            (view.extents.map(|x| x as u64), view.strides.map(|x| x as u64));
         let element = view.dtype.bytes() as u64;
         // The stride of an axis of one element is never used, but must still be valid.
         let row_stride = if row_stride == 0 { (columns * element).next_multiple_of(16) } else { row_stride };

@@ -68,7 +68,10 @@ unsafe fn stated_size<T: Versioned>(name: &str, pointer: *const T) -> Result<usi
     // SAFETY: the caller's duty.
     match unsafe { pointer.cast::<u64>().read_unaligned() } {
         size if (T::FIRST_SIZE as u64..=LONGEST_STRUCT).contains(&size) => Ok(size as usize),
-        size => Err(invalid!("{name}.struct_size is {size}, but must be the size of the struct, at least {}", T::FIRST_SIZE)),
+        size => Err(invalid!(
+            "{name}.struct_size is {size}, but must be the size of the struct, at least {}",
+            T::FIRST_SIZE
+        )),
     }
 }
 
@@ -113,7 +116,11 @@ pub(super) fn text_field<const N: usize>(text: &str) -> [c_char; N] {
 }
 
 pub(super) fn check_reserved(name: &str, words: &[u32]) -> Result<()> {
-    if words.iter().all(|&word| word == 0) { Ok(()) } else { Err(unsupported!("{name}.reserved is {words:?}, but must be zero")) }
+    if words.iter().all(|&word| word == 0) {
+        Ok(())
+    } else {
+        Err(unsupported!("{name}.reserved is {words:?}, but must be zero"))
+    }
 }
 
 #[cfg(test)]

@@ -52,7 +52,11 @@ unsafe fn convert<'a>(args: *const fg_gemm_args) -> Result<Gemm<'a>> {
 /// The fastest kernels need 1x128 scales on A and 128x128 on B, K contiguous in both, and their addresses and other
 /// strides multiples of 16 bytes. Anything else takes a slower kernel, which fg_gemm_query reports.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn fg_gemm(context: *const fg_context, args: *const fg_gemm_args, stream: *mut c_void) -> fg_status {
+pub unsafe extern "C" fn fg_gemm(
+    context: *const fg_context,
+    args: *const fg_gemm_args,
+    stream: *mut c_void,
+) -> fg_status {
     // SAFETY: the caller's duty.
     guard("fg_gemm", || unsafe { borrow(context)?.gemm(&convert(args)?, Stream(stream)) })
 }
@@ -60,7 +64,11 @@ pub unsafe extern "C" fn fg_gemm(context: *const fg_context, args: *const fg_gem
 /// Returns FG_OK if fg_gemm supports these arguments, and fills `info`, unless that is NULL, with the workspace
 /// size and the plan. The tensors' pointers may be NULL, which counts as aligned.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn fg_gemm_query(context: *const fg_context, args: *const fg_gemm_args, info: *mut fg_plan_info) -> fg_status {
+pub unsafe extern "C" fn fg_gemm_query(
+    context: *const fg_context,
+    args: *const fg_gemm_args,
+    info: *mut fg_plan_info,
+) -> fg_status {
     // SAFETY: the caller's duty.
     guard("fg_gemm_query", || unsafe { report(&borrow(context)?.explain_gemm(&convert(args)?)?, info) })
 }

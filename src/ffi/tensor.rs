@@ -131,7 +131,13 @@ impl fg_tensor {
             FG_UE8M0X4 => DType::UE8M0X4,
             other => return Err(invalid!("{name}{field} has dtype {other}, which is no element type")),
         };
-        Ok(Some(Tensor { address: self.data.expose_provenance(), dtype, rank, shape: self.shape, strides: self.strides }))
+        Ok(Some(Tensor {
+            address: self.data.expose_provenance(),
+            dtype,
+            rank,
+            shape: self.shape,
+            strides: self.strides,
+        }))
     }
 
     pub(super) fn required(&self, name: &str, field: &str) -> Result<Tensor> {
@@ -153,7 +159,8 @@ impl fg_operand {
 impl fg_options {
     pub(super) unsafe fn convert<'a>(&self) -> Result<Options<'a>> {
         check_reserved("options", &self.reserved)?;
-        let unknown = self.flags & !(FG_DEPENDENT_LAUNCH | FG_BATCH_INVARIANT | FG_CONSTANT_WEIGHTS | FG_TRUST_POINTERS);
+        let unknown =
+            self.flags & !(FG_DEPENDENT_LAUNCH | FG_BATCH_INVARIANT | FG_CONSTANT_WEIGHTS | FG_TRUST_POINTERS);
         if unknown != 0 {
             return Err(unsupported!("options.flags has the bits {unknown:#x}, which this version does not know"));
         }

@@ -87,10 +87,13 @@ impl<'a> Arrangement<'a> {
             return visit(self.plan(blocks, per_sm, 0, SharedLayout::default()));
         }
         let room = |blocks_per_sm: u32| (self.gpu.shared_bytes + BLOCK_OVERHEAD) / blocks_per_sm - BLOCK_OVERHEAD;
-        let useful = self.request.shape.k_blocks().div_ceil(splits).saturating_mul(rounds).clamp(2, MAX_STAGES);
+        let steps = self.request.shape.k_blocks().div_ceil(splits).saturating_mul(rounds);
+        let useful = steps.clamp(2, MAX_STAGES);
         let mut previous = None;
-        // A shallower pipeline leaves room for the next kernel's blocks to set up meanwhile.
-        for blocks_per_sm in per_sm..=kernel.resident {
+        // A shallower pipeline leaves room for the next kernel's blocks to set up meanwhile. But then two of
+        // them can land on one SM, which costs a long kernel more than the set-up would.
+        let most_resident = if per_sm == 1 && steps > 40 { 1 } else { kernel.resident };
+        for blocks_per_sm in per_sm..=most_resident {
             let fits = |stages: &u32| kernel.shared_layout(*stages, splits).bytes <= room(blocks_per_sm);
             let deepest = || (2..=useful.min(room(blocks_per_sm) / kernel.stage_bytes())).rev().find(fits);
             let stages = self.spec.stages.or_else(deepest).filter(fits);
@@ -112,7 +115,8 @@ impl<'a> Arrangement<'a> {
         if !request.dependent_launch || self.grid.0 > 2 {
             (0, false)
         } else if all_weights < 1.3 {
-            (MAX_STAGES, false)
+            // More prefetches would hold up the real loads where there is no prior kernel to wait for.
+            (if request.constant_weights { stages } else { 3 }, false)
         } else if per_sm > 1 && is_short && request.constant_weights {
             (stages, false)
         } else if self.grid.0 == 1 && (per_sm == 1 || is_short) {

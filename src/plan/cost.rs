@@ -28,46 +28,46 @@ macro_rules! constants {
 }
 
 constants! {
-    narrow_launch = 0.529,
-    wide_launch = 0.463,
+    narrow_launch = 0.427,
+    wide_launch = 0.302,
     /// Added when the next kernel cannot set up beside this one.
-    exposed_set_up = 0.422,
+    exposed_set_up = 0.502,
     /// The share of an SM's time that is lost when the next kernel's blocks can pile up on idle SMs.
-    uneven_placement = 0.0431,
+    uneven_placement = 0.0623,
     /// The same after a late trigger, when some SMs are free already.
-    uneven_late_placement = 0.1,
+    uneven_late_placement = 0.0055,
     /// Saved for each microsecond of weights that are asked for early.
-    head_start = 0.41,
-    tensor_clock = 0.538,
-    tensor_bubble = 0.000695,
-    scale_run = 0.00497,
-    narrow_latency = 0.0741,
-    narrow_promotion = 0.00124,
-    wide_latency = 0.0839,
-    wide_promotion = 4.85e-5,
-    shared_memory_per_kb = 0.0045,
-    ingest_per_kb = 0.00604,
+    head_start = 0.342,
+    tensor_clock = 0.548,
+    tensor_bubble = 0.000636,
+    scale_run = 0.00369,
+    narrow_latency = 0.073,
+    narrow_promotion = 0.00135,
+    wide_latency = 0.104,
+    wide_promotion = 6.41e-6,
+    shared_memory_per_kb = 0.00391,
+    ingest_per_kb = 0.00871,
     /// The cost to an SM of a byte that it gets by multicast, against a plain one.
-    multicast_ingest = 1.07,
-    load_latency = 1.43,
-    l2_per_mb = 0.0931,
+    multicast_ingest = 1.09,
+    load_latency = 1.68,
+    l2_per_mb = 0.0548,
     /// Time over that at nominal bandwidth.
-    memory_read = 1.2,
-    memory_write = 0.5,
+    memory_read = 1.19,
+    memory_write = 0.25,
     /// Loads beyond what keeps memory busy only queue up before the first ones.
-    queueing_per_mb = 0.000703,
-    fill_per_kb = 0.041,
-    tile_change = 0.414,
-    narrow_tile_per_kb = 0.00262,
-    wide_tile_per_kb = 0.0103,
-    last_store_per_kb = 0.0131,
-    multicast_set_up = 0.15,
-    split_set_up = 0.302,
-    split_per_block = 0.00254,
-    split_per_kb = 0.0434,
-    mailbox_overlay = 0.11,
+    queueing_per_mb = 7.81e-5,
+    fill_per_kb = 0.0577,
+    tile_change = 0.43,
+    narrow_tile_per_kb = 0.00908,
+    wide_tile_per_kb = 0.0137,
+    last_store_per_kb = 0.00248,
+    multicast_set_up = 0.204,
+    split_set_up = 0.265,
+    split_per_block = 0.000311,
+    split_per_kb = 0.048,
+    mailbox_overlay = 0.0321,
     /// The share of idle warpgroups' time that other tiles of the same block win back.
-    idle_recovered = 0.4,
+    idle_recovered = 0.0733,
 }
 
 /// At the power limit, which long runs of any product reach and the fitted bursts do not, traffic from L2 costs clock
@@ -98,7 +98,16 @@ impl<'a> Load<'a> {
         let tiles = f64::from(request.shape.batches * plan.grid.0 * plan.grid.1) * f64::from(plan.cluster.size());
         let rounds = (tiles / f64::from(plan.blocks)).ceil();
         let k_blocks = f64::from(request.shape.k_blocks().div_ceil(plan.cluster.splits()));
-        Self { plan, kernel: plan.kernel(), request, gpu, tiles, rounds, sm_tiles: rounds * f64::from(plan.per_sm), k_blocks }
+        Self {
+            plan,
+            kernel: plan.kernel(),
+            request,
+            gpu,
+            tiles,
+            rounds,
+            sm_tiles: rounds * f64::from(plan.per_sm),
+            k_blocks,
+        }
     }
 
     pub fn microseconds(&self, c: &Constants) -> f64 {
@@ -106,7 +115,8 @@ impl<'a> Load<'a> {
         let [batches, m, n, k] = [shape.batches, shape.m, shape.n, shape.k].map(f64::from);
         let output = m * n * shape.output.bytes() as f64;
         let memory = batches * (c.memory_read * (m + n) * k + c.memory_write * output) / self.gpu.bandwidth;
-        let per_tile = c.tile_change + 2.0 * self.tile_kilo_outputs() * if is_wide { c.wide_tile_per_kb } else { c.narrow_tile_per_kb };
+        let per_tile = c.tile_change
+            + 2.0 * self.tile_kilo_outputs() * if is_wide { c.wide_tile_per_kb } else { c.narrow_tile_per_kb };
         let sm = self.k_blocks * self.step(c) + self.rounds * per_tile;
         let busy = slowest([sm * (1.0 + self.pile_up_loss(c)), c.l2_per_mb * self.l2_mb(), memory]);
         busy + self.ends(c)
@@ -123,14 +133,22 @@ impl<'a> Load<'a> {
         let shared_memory = c.shared_memory_per_kb * (runs * (64.0 + width) / 8.0 + self.stage_kb());
         let (own, multicast) = self.fetched_kb();
         let ingest = c.ingest_per_kb * (own + c.multicast_ingest * multicast);
-        let serial = pieces * (mma + match kernel.family {
-            Family::Wide => c.wide_latency + c.wide_promotion * width,
-            _ => c.narrow_latency + c.narrow_promotion * width,
-        });
+        let serial = pieces
+            * (mma
+                + match kernel.family {
+                    Family::Wide => c.wide_latency + c.wide_promotion * width,
+                    _ => c.narrow_latency + c.narrow_promotion * width,
+                });
         let (stages, steps) = (f64::from(self.plan.stages.max(1)), self.rounds * self.k_blocks);
         let refills = c.load_latency * (1.0 / stages - 1.0 / steps.max(stages));
         let [shared, own] = [self.sm_tiles, self.rounds];
-        slowest([shared * tensor, shared * shared_memory, shared * ingest, own * serial, own * (refills + serial / stages)])
+        slowest([
+            shared * tensor,
+            shared * shared_memory,
+            shared * ingest,
+            own * serial,
+            own * (refills + serial / stages),
+        ])
     }
 
     /// What no other work hides: the launch, the first loads, the sum of a split and the last stores.
@@ -138,16 +156,19 @@ impl<'a> Load<'a> {
         let (plan, kernel) = (self.plan, self.kernel);
         let launch = if kernel.family == Family::Wide { c.wide_launch } else { c.narrow_launch };
         let set_up = if self.blocks_that_fit() > plan.per_sm { 0.0 } else { c.exposed_set_up };
-        let early = f64::from(plan.early).min(self.k_blocks) * f64::from(plan.blocks * kernel.columns) * 128.0 / self.gpu.bandwidth;
+        let early = f64::from(plan.early).min(self.k_blocks) * f64::from(plan.blocks * kernel.columns) * 128.0
+            / self.gpu.bandwidth;
         let in_flight_mb = f64::from(plan.stages * plan.blocks) * self.stage_kb() / 1e3;
-        let start = c.fill_per_kb * self.stage_kb() * f64::from(plan.per_sm) + c.queueing_per_mb * in_flight_mb - c.head_start * early.min(0.7);
+        let start = c.fill_per_kb * self.stage_kb() * f64::from(plan.per_sm) + c.queueing_per_mb * in_flight_mb
+            - c.head_start * early.min(0.7);
         let sm_outputs = self.tile_kilo_outputs() * f64::from(plan.per_sm);
         let store = c.last_store_per_kb * 2.0 * sm_outputs / f64::from(plan.cluster.splits() * kernel.pieces());
         let cluster = match plan.cluster {
             Cluster::Alone => 0.0,
             Cluster::ShareWeights | Cluster::ShareTokens => c.multicast_set_up,
             Cluster::Split(splits) => {
-                let overlay = if plan.shared.scratch_offset == plan.shared.ring_offset { c.mailbox_overlay } else { 0.0 };
+                let overlay =
+                    if plan.shared.scratch_offset == plan.shared.ring_offset { c.mailbox_overlay } else { 0.0 };
                 c.split_set_up + c.split_per_block * f64::from(splits) + c.split_per_kb * 4.0 * sm_outputs + overlay
             }
         };

@@ -5,7 +5,9 @@ use crate::catalog::kernel::Family;
 
 pub(crate) fn describe(plan: &Plan, request: &Request) -> String {
     let (kernel, shape) = (plan.kernel(), &request.shape);
-    let tiles = u64::from(shape.batches) * u64::from(shape.m.div_ceil(kernel.rows)) * u64::from(shape.n.div_ceil(kernel.columns));
+    let tiles = u64::from(shape.batches)
+        * u64::from(shape.m.div_ceil(kernel.rows))
+        * u64::from(shape.n.div_ceil(kernel.columns));
     let mut lines = vec![format!("Tiles of {}x{}: {tiles}, on {} blocks.", kernel.rows, kernel.columns, plan.blocks)];
     if kernel.family == Family::General {
         let reason = shape.obstacle.map_or_else(|| "it was forced".to_owned(), |obstacle| obstacle.to_string());
@@ -17,10 +19,15 @@ pub(crate) fn describe(plan: &Plan, request: &Request) -> String {
         Cluster::Alone => {}
         Cluster::ShareWeights => lines.push("Pairs of blocks share their loads of the weights.".to_owned()),
         Cluster::ShareTokens => lines.push("Pairs of blocks share their loads of the tokens.".to_owned()),
-        Cluster::Split(splits) => lines.push(format!("Clusters of {splits} blocks split K, and add up in shared memory.")),
+        Cluster::Split(splits) => {
+            lines.push(format!("Clusters of {splits} blocks split K, and add up in shared memory."))
+        }
     }
     if kernel.family == Family::Wide && !shape.plain_output {
-        lines.push("Stores do not overlap the math: that takes 16-bit output in 16-byte aligned rows, and no C or bias.".to_owned());
+        lines.push(
+            "Stores do not overlap the math: that takes 16-bit output in 16-byte aligned rows, and no C or bias."
+                .to_owned(),
+        );
     }
     lines.join("\n")
 }

@@ -103,7 +103,9 @@ impl Plan {
             }
         });
         best.ok_or_else(|| match (forced, request.shape.obstacle) {
-            (Some(text), Some(obstacle)) if spec.kernel.is_some_and(|index| KERNELS[index].family != Family::General) => {
+            (Some(text), Some(obstacle))
+                if spec.kernel.is_some_and(|index| KERNELS[index].family != Family::General) =>
+            {
                 unsupported!("the forced kernel {text:?} cannot run this product: {obstacle}")
             }
             (Some(text), _) => unsupported!(

@@ -20,7 +20,8 @@ pub(super) struct Spec {
     pub late_trigger: Option<u32>,
 }
 
-const SHARES: [(&str, Cluster); 3] = [("none", Cluster::Alone), ("weights", Cluster::ShareWeights), ("tokens", Cluster::ShareTokens)];
+const SHARES: [(&str, Cluster); 3] =
+    [("none", Cluster::Alone), ("weights", Cluster::ShareWeights), ("tokens", Cluster::ShareTokens)];
 
 impl Spec {
     pub fn parse(text: &str) -> Result<Self> {
@@ -34,7 +35,11 @@ impl Spec {
             let (key, value) = part.split_once('=').unwrap_or((part, ""));
             let number = |range: RangeInclusive<u32>| match value.parse() {
                 Ok(number) if range.contains(&number) => Ok(Some(number)),
-                _ => Err(invalid!("the forced kernel has {part:?}, but {key} must be from {} to {}", range.start(), range.end())),
+                _ => Err(invalid!(
+                    "the forced kernel has {part:?}, but {key} must be from {} to {}",
+                    range.start(),
+                    range.end()
+                )),
             };
             match key {
                 "split" => spec.splits = number(1..=MAX_CLUSTER)?,
@@ -44,7 +49,8 @@ impl Spec {
                 "early" => spec.early = number(0..=128)?,
                 "late_trigger" => spec.late_trigger = number(0..=1)?,
                 "share" => {
-                    let unknown = || invalid!("the forced kernel has {part:?}, but share must be none, weights or tokens");
+                    let unknown =
+                        || invalid!("the forced kernel has {part:?}, but share must be none, weights or tokens");
                     spec.share = Some(SHARES.iter().find(|(name, _)| *name == value).ok_or_else(unknown)?.1);
                 }
                 _ => {

@@ -1,0 +1,89 @@
+//! Every candidate, not just the chosen one, fits its card and the kernels' rules.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::candidates::BLOCK_OVERHEAD;
+use super::*;
+use crate::catalog::memory::{CONTROL_BYTES, MAX_STAGES};
+use crate::types::DType;
+
+fn cards() -> impl Strategy<Value = Gpu> {
+    let h100 = Gpu::model("h100").unwrap();
+    let small = Gpu { sms: 48, shared_bytes: 101_376, clusters: [0, 48, 24, 16, 12, 8, 8, 4, 0], ..h100.clone() };
+    prop::sample::select(vec![h100, Gpu::model("h200").unwrap(), small])
+}
+
+/// Spread evenly over the powers of two.
+fn extent(bits: u32) -> impl Strategy<Value = u32> {
+    (0..=bits).prop_flat_map(|bits| 1..=1u32 << bits)
+}
+
+prop_compose! {
+    fn requests()(
+        gpu in cards(),
+        (batches, m, n, k) in (prop_oneof![Just(1), extent(7)], extent(17), extent(17), extent(17)),
+        sm_budget in prop_oneof![Just(0), 1..140u32],
+        [batch_invariant, dependent_launch, constant_weights, plain_output] in any::<[bool; 4]>(),
+    ) -> (Request, Gpu) {
+        let shape = GemmShape { batches, m, n, k, output: DType::BF16, plain_output, obstacle: None };
+        let options = Options { sm_budget, batch_invariant, dependent_launch, constant_weights, ..Options::default() };
+        (Request::new(shape, &options, &gpu), gpu)
+    }
+}
+
+fn assert_fits_the_card(plan: &Plan, request: &Request, gpu: &Gpu) {
+    let (kernel, size) = (plan.kernel(), plan.cluster.size());
+    assert!(plan.blocks > 0 && plan.blocks.is_multiple_of(size));
+    assert!(plan.blocks / size <= gpu.clusters[size as usize] * plan.per_sm);
+    assert!(request.sms == gpu.sms || plan.blocks <= request.sms);
+    assert!(plan.per_sm <= kernel.resident);
+    assert!(plan.per_sm * (plan.shared.bytes + BLOCK_OVERHEAD) <= gpu.shared_bytes + BLOCK_OVERHEAD);
+}
+
+fn assert_follows_the_kernels_rules(plan: &Plan, request: &Request) {
+    let (kernel, tiling, shared) = (plan.kernel(), plan.tiling(&request.shape), plan.shared);
+    assert!((2..=MAX_STAGES).contains(&plan.stages));
+    assert!(plan.staging(request, [false; 2]).early_blocks <= if request.constant_weights { plan.stages } else { 0 });
+
+    let ring_end = shared.ring_offset + plan.stages * kernel.stage_bytes();
+    assert!(CONTROL_BYTES + plan.stages * kernel.scale_bytes() <= shared.ring_offset);
+    assert!(shared.ring_offset.is_multiple_of(1024) && shared.scratch_offset.is_multiple_of(1024));
+    assert!(ring_end.max(shared.scratch_offset + kernel.scratch_bytes(tiling.splits)) <= shared.bytes);
+    assert!(shared.scratch_offset >= ring_end || (tiling.splits > 1 && kernel.family == Family::Wide));
+
+    for (full, short) in plan.box_rows(&request.shape) {
+        assert!(full <= 256 && full.is_multiple_of(8) && short < full);
+    }
+    if tiling.splits > 1 {
+        assert!(!request.batch_invariant);
+        assert_eq!(plan.blocks, tiling.work * tiling.splits);
+        assert!(tiling.split_blocks >= if kernel.family == Family::Wide { 2 } else { 1 });
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn every_candidate_can_run((request, gpu) in requests()) {
+        candidates::for_each(&request, &gpu, &Spec::default(), |plan| {
+            assert_fits_the_card(&plan, &request, &gpu);
+            assert_follows_the_kernels_rules(&plan, &request);
+        });
+    }
+
+    #[test]
+    fn there_is_a_tuned_plan_and_its_text_forces_it((request, gpu) in requests()) {
+        let plan = Plan::choose(&request, &gpu, None).unwrap();
+        prop_assert!(plan.kernel().family != Family::General && plan.microseconds.is_normal() && plan.microseconds > 0.0);
+        prop_assert_eq!(Plan::choose(&request, &gpu, Some(&plan.to_string())).unwrap(), plan);
+    }
+
+    #[test]
+    fn a_divisor_divides(value in extent(31), dividend in extent(31)) {
+        let (divisor, dividend) = (Divisor::new(value), dividend - 1);
+        let high = ((u64::from(dividend) * u64::from(divisor.multiplier)) >> 32) as u32;
+        prop_assert_eq!((high + dividend) >> divisor.shift, dividend / value);
+    }
+}

@@ -50,7 +50,9 @@ impl fmt::Display for Obstacle {
             Self::ScaleBlocks => write!(f, "the tuned kernels take 1x128 scales on a and 128x128 scales on b"),
             Self::Transposed(name) => write!(f, "{name} is not contiguous along K, as TMA needs"),
             Self::Base(name) => write!(f, "the address of {name} is not a multiple of 16, as TMA needs"),
-            Self::Stride(name) => write!(f, "a row or batch stride of {name} is not a positive multiple of 16 bytes, as TMA needs"),
+            Self::Stride(name) => {
+                write!(f, "a row or batch stride of {name} is not a positive multiple of 16 bytes, as TMA needs")
+            }
         }
     }
 }
@@ -110,12 +112,16 @@ impl GemmProblem {
         if let Some(shape) = args.bias.as_ref().map(Tensor::shape).filter(|shape| !shape.ends_with(&[n])) {
             return Err(invalid!("bias has shape {shape:?}, but N = {n} needs [{n}]"));
         }
-        [Some(&a.data), Some(&b.data), c.as_ref(), bias.as_ref()].into_iter().flatten().try_for_each(|view| view.check_batches(batches))?;
+        [Some(&a.data), Some(&b.data), c.as_ref(), bias.as_ref()]
+            .into_iter()
+            .flatten()
+            .try_for_each(|view| view.check_batches(batches))?;
         if !d.is_empty() {
             overlap::check_distinct_elements(&d)?;
         }
 
-        let plain_output = d.dtype.bytes() == 2 && c.is_none() && bias.is_none() && n % 8 == 0 && tma_obstacle('d', &d).is_none();
+        let plain_output =
+            d.dtype.bytes() == 2 && c.is_none() && bias.is_none() && n % 8 == 0 && tma_obstacle('d', &d).is_none();
         let [batches, m, n, k] = [batches, m, n, k].map(|extent| extent as u32);
         let shape = GemmShape { batches, m, n, k, output: d.dtype, plain_output, obstacle: obstacle(args, &a, &b) };
         Ok(Self { a, b, d, c, bias, shape })
@@ -133,7 +139,9 @@ impl GemmProblem {
             return Err(invalid!("{} is a null pointer, but is not empty", view.name));
         }
         let d = &self.d;
-        let is_d = |view: &View| (view.address, view.dtype, view.extents, view.strides) == (d.address, d.dtype, d.extents, d.strides);
+        let is_d = |view: &View| {
+            (view.address, view.dtype, view.extents, view.strides) == (d.address, d.dtype, d.extents, d.strides)
+        };
         let mut inputs = self.touched().skip(1).filter(|view| !(view.name == "c" && is_d(view)));
         inputs.try_for_each(|input| overlap::check_apart(d, input))
     }
@@ -141,7 +149,8 @@ impl GemmProblem {
     /// Whether the epilogue may move four neighbouring columns at once.
     pub fn has_vector_epilogue(&self) -> bool {
         let mut views = std::iter::once(&self.d).chain(&self.c).chain(&self.bias);
-        self.shape.n.is_multiple_of(4) && views.all(|view| view.rows_are_contiguous() && view.rows_are_aligned(4 * view.dtype.bytes()))
+        self.shape.n.is_multiple_of(4)
+            && views.all(|view| view.rows_are_contiguous() && view.rows_are_aligned(4 * view.dtype.bytes()))
     }
 }
 
@@ -154,13 +163,17 @@ fn obstacle(args: &Gemm, a: &ScaledView, b: &ScaledView) -> Option<Obstacle> {
     }
     // One row has no use for its stride, but the general kernel rounds differently, so it must go where two would.
     let stated_stride = args.a.data.strides[args.a.data.rank - 2];
-    let follows_larger_m = args.options.batch_invariant && stated_stride >= a.data.extents[2] && stated_stride % TMA_ALIGNMENT != 0;
-    tma_obstacle('a', &a.data).or(follows_larger_m.then_some(Obstacle::Stride('a'))).or_else(|| tma_obstacle('b', &b.data))
+    let follows_larger_m =
+        args.options.batch_invariant && stated_stride >= a.data.extents[2] && stated_stride % TMA_ALIGNMENT != 0;
+    tma_obstacle('a', &a.data)
+        .or(follows_larger_m.then_some(Obstacle::Stride('a')))
+        .or_else(|| tma_obstacle('b', &b.data))
 }
 
 fn tma_obstacle(name: char, view: &View) -> Option<Obstacle> {
     let [batch_stride, row_stride, _] = view.strides;
-    let steps_forward = (0..TMA_STRIDE_LIMIT).contains(&batch_stride) && (view.extents[1] <= 1 || (1..TMA_STRIDE_LIMIT).contains(&row_stride));
+    let steps_forward = (0..TMA_STRIDE_LIMIT).contains(&batch_stride)
+        && (view.extents[1] <= 1 || (1..TMA_STRIDE_LIMIT).contains(&row_stride));
     if !view.rows_are_contiguous() {
         Some(Obstacle::Transposed(name))
     } else if view.address as i64 % TMA_ALIGNMENT != 0 {

@@ -34,9 +34,12 @@ impl ScaledView {
         };
         let scales = View::matrices(side.scales, scale_tensor, &SCALE_TYPES)?;
         let or_default = |value: u32, default: u32| if value == 0 { default } else { value };
-        let (block_rows, block_k) = (or_default(operand.block_rows, side.default_block_rows), or_default(operand.block_k, BLOCK_K));
+        let (block_rows, block_k) =
+            (or_default(operand.block_rows, side.default_block_rows), or_default(operand.block_k, BLOCK_K));
         if !matches!((block_rows, block_k), (1 | 128, BLOCK_K)) {
-            return Err(unsupported!("{name} has scale blocks of {block_rows}x{block_k}, but only 1x128 and 128x128 are supported"));
+            return Err(unsupported!(
+                "{name} has scale blocks of {block_rows}x{block_k}, but only 1x128 and 128x128 are supported"
+            ));
         }
 
         let [batches, rows, k] = data.extents;

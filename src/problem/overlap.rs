@@ -30,7 +30,11 @@ pub(super) fn check_apart(output: &View, input: &View) -> Result<()> {
     if apart || pitches.any(|pitch| apart_modulo(output, input, pitch)) {
         return Ok(());
     }
-    Err(invalid!("{} overlaps {} in memory; only c may share memory with d, by being exactly d", output.name, input.name))
+    Err(invalid!(
+        "{} overlaps {} in memory; only c may share memory with d, by being exactly d",
+        output.name,
+        input.name
+    ))
 }
 
 fn apart_modulo(first: &View, second: &View, pitch: i64) -> bool {
@@ -54,17 +58,21 @@ mod tests {
 
     fn bytes_of(view: &View) -> Vec<usize> {
         let [batches, rows, columns] = view.extents.map(|extent| extent as usize);
-        let starts = (0..batches * rows * columns).map(|i| view.address_of(i / columns / rows, i / columns % rows, i % columns));
+        let starts =
+            (0..batches * rows * columns).map(|i| view.address_of(i / columns / rows, i / columns % rows, i % columns));
         starts.flat_map(|start| start..start + view.dtype.bytes() as usize).collect()
     }
 
     fn small_view() -> impl Strategy<Value = View> {
-        (0usize..60, [1i64..3, 1..4, 1..5], prop::array::uniform3(prop::sample::select(vec![-12i64, -1, 0, 1, 2, 5, 12, 24]))).prop_map(
-            |(offset, shape, strides)| {
+        (
+            0usize..60,
+            [1i64..3, 1..4, 1..5],
+            prop::array::uniform3(prop::sample::select(vec![-12i64, -1, 0, 1, 2, 5, 12, 24])),
+        )
+            .prop_map(|(offset, shape, strides)| {
                 let tensor = Tensor::strided((4096 + 2 * offset) as *const u8, DType::BF16, shape, strides);
                 View::matrices("view", &tensor, &[DType::BF16]).unwrap()
-            },
-        )
+            })
     }
 
     proptest! {

@@ -20,8 +20,12 @@ impl View {
     pub fn matrices(name: &'static str, tensor: &Tensor, types: &[DType]) -> Result<Self> {
         match (tensor.shape(), tensor.strides()) {
             (&[rows, columns], &[r, c]) => Self::new(name, tensor, types, [1, rows, columns], [0, r, c]),
-            (&[batches, rows, columns], &[b, r, c]) => Self::new(name, tensor, types, [batches, rows, columns], [b, r, c]),
-            (shape, _) => Err(invalid!("{name} has shape {shape:?}, but must have 2 axes, or 3 with a batch axis first")),
+            (&[batches, rows, columns], &[b, r, c]) => {
+                Self::new(name, tensor, types, [batches, rows, columns], [b, r, c])
+            }
+            (shape, _) => {
+                Err(invalid!("{name} has shape {shape:?}, but must have 2 axes, or 3 with a batch axis first"))
+            }
         }
     }
 
@@ -30,7 +34,9 @@ impl View {
         match (tensor.shape(), tensor.strides()) {
             (&[columns], &[c]) => Self::new(name, tensor, types, [1, 1, columns], [0, 0, c]),
             (&[batches, columns], &[b, c]) => Self::new(name, tensor, types, [batches, 1, columns], [b, 0, c]),
-            (shape, _) => Err(invalid!("{name} has shape {shape:?}, but must have 1 axis, or 2 with a batch axis first")),
+            (shape, _) => {
+                Err(invalid!("{name} has shape {shape:?}, but must have 1 axis, or 2 with a batch axis first"))
+            }
         }
     }
 
@@ -45,7 +51,9 @@ impl View {
         }
         let mut view = Self { name, address, dtype, extents, strides: [0; 3] };
         if !view.is_empty() {
-            let overflow = || invalid!("{name} with shape {shape:?} and strides {:?} overflows the address space", tensor.strides());
+            let overflow = || {
+                invalid!("{name} with shape {shape:?} and strides {:?} overflows the address space", tensor.strides())
+            };
             let elements = extents.iter().try_fold(1i64, |count, &extent| count.checked_mul(extent));
             elements.filter(|&count| count <= MAX_SPAN).ok_or_else(overflow)?;
             for axis in (0..3).filter(|&axis| extents[axis] > 1) {
@@ -61,7 +69,10 @@ impl View {
                 return Err(overflow());
             }
             if address as i64 % dtype.bytes() != 0 {
-                return Err(invalid!("{name} is at {address:#x}, but {dtype} must be aligned to {} bytes", dtype.bytes()));
+                return Err(invalid!(
+                    "{name} is at {address:#x}, but {dtype} must be aligned to {} bytes",
+                    dtype.bytes()
+                ));
             }
         }
         if extents.iter().any(|&extent| extent > MAX_EXTENT) {

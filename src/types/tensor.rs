@@ -14,7 +14,12 @@ pub struct Tensor {
 
 impl Tensor {
     /// A tensor with any strides. `data` is a device pointer for a CUDA context.
-    pub fn strided<T, const RANK: usize>(data: *const T, dtype: DType, shape: [i64; RANK], strides: [i64; RANK]) -> Self {
+    pub fn strided<T, const RANK: usize>(
+        data: *const T,
+        dtype: DType,
+        shape: [i64; RANK],
+        strides: [i64; RANK],
+    ) -> Self {
         const { assert!(RANK >= 1 && RANK <= MAX_RANK) };
         let padded = |values: [i64; RANK]| std::array::from_fn(|axis| values.get(axis).copied().unwrap_or(0));
         Self { address: data.expose_provenance(), dtype, rank: RANK, shape: padded(shape), strides: padded(strides) }

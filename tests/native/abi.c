@@ -5,12 +5,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define REQUIRE(condition)                                                            \
-    do {                                                                              \
-        if (!(condition)) {                                                           \
+#define REQUIRE(condition)                                                                  \
+    do {                                                                                    \
+        if (!(condition)) {                                                                 \
             printf("line %d: %s; last error: %s\n", __LINE__, #condition, fg_last_error()); \
-            exit(1);                                                                  \
-        }                                                                             \
+            exit(1);                                                                        \
+        }                                                                                   \
     } while (0)
 #define REFUSED(call, status, words) REQUIRE((call) == (status) && strstr(fg_last_error(), words))
 

@@ -8,7 +8,7 @@
 
 enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, FROM_A_LATER_DRIVER = 4242, SHARED_BYTES = 232448 };
 
-#define MAY_FAIL                                                                          \
+#define MAY_FAIL \
     if (getenv("STAND_IN_FAIL") && strcmp(getenv("STAND_IN_FAIL"), __func__) == 0) return FROM_A_LATER_DRIVER
 
 // A context is 1 + its GPU. So are its modules and functions.
@@ -35,13 +35,16 @@ int cuInit(void) {
     return 0;
 }
 int cuDriverGetVersion(int* version) { return *version = 12040, 0; }
-int cuGetErrorName(int code, const char** name) { return code == FROM_A_LATER_DRIVER ? INVALID_VALUE : (*name = "CUDA_ERROR", 0); }
+int cuGetErrorName(int code, const char** name) {
+    return code == FROM_A_LATER_DRIVER ? INVALID_VALUE : (*name = "CUDA_ERROR", 0);
+}
 int cuDeviceGetCount(int* count) { return *count = 2, 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
 int cuDeviceGetName(char* name, int size) { return snprintf(name, (size_t)size, "Stand-in"), 0; }
 int cuDeviceGetAttribute(int* value, int attribute) {
     const int capability = getenv("STAND_IN_CAPABILITY") ? atoi(getenv("STAND_IN_CAPABILITY")) : 90;
-    const int known[][2] = {{16, 132}, {36, 3201000}, {37, 6016}, {75, capability / 10}, {76, capability % 10}, {97, SHARED_BYTES}};
+    const int known[][2] = {{16, 132},         {36, 3201000}, {37, 6016}, {75, capability / 10}, {76, capability % 10},
+                            {97, SHARED_BYTES}};
     for (size_t i = 0; i < sizeof known / sizeof *known; ++i)
         if (known[i][0] == attribute) return *value = known[i][1], 0;
     return INVALID_VALUE;
@@ -73,16 +76,20 @@ int cuOccupancyMaxActiveClusters(int* count, intptr_t function, const launch_con
 
 int cuPointerGetAttributes(unsigned count, const int* attributes, int** values, uint64_t address) {
     const int owner = address >> 40 <= 2 ? (int)(address >> 40) : 0;
-    for (unsigned i = 0; i < count; ++i) *values[i] = attributes[i] == 2 ? 2 * (owner > 0) : attributes[i] == 9 ? owner - 1 : 0;
+    for (unsigned i = 0; i < count; ++i)
+        *values[i] = attributes[i] == 2 ? 2 * (owner > 0) : attributes[i] == 9 ? owner - 1 : 0;
     return 0;
 }
 
-int cuTensorMapEncodeTiled(void* map, int type, unsigned rank, void* base, const uint64_t* extents, const uint64_t* strides,
-                           const unsigned* box, const unsigned* steps, int interleave, int swizzle) {
+int cuTensorMapEncodeTiled(void* map, int type, unsigned rank, void* base, const uint64_t* extents,
+                           const uint64_t* strides, const unsigned* box, const unsigned* steps, int interleave,
+                           int swizzle) {
     const unsigned row_bytes = box[0] * (type == 0 ? 1 : 2);
-    if ((uintptr_t)map % 64 || (uintptr_t)base % 16 || row_bytes % 16 || interleave || (swizzle && row_bytes > 128)) return INVALID_VALUE;
+    if ((uintptr_t)map % 64 || (uintptr_t)base % 16 || row_bytes % 16 || interleave || (swizzle && row_bytes > 128))
+        return INVALID_VALUE;
     for (unsigned i = 0; i < rank; ++i) {
-        if (extents[i] < 1 || extents[i] > 1ull << 32 || box[i] < 1 || box[i] > 256 || steps[i] != 1) return INVALID_VALUE;
+        if (extents[i] < 1 || extents[i] > 1ull << 32 || box[i] < 1 || box[i] > 256 || steps[i] != 1)
+            return INVALID_VALUE;
         if (i > 0 && (strides[i - 1] % 16 || strides[i - 1] == 0 || strides[i - 1] >= 1ull << 40)) return INVALID_VALUE;
     }
     return 0;
@@ -92,8 +99,9 @@ int cuLaunchKernelEx(const launch_config* config, intptr_t function) {
     MAY_FAIL;
     const unsigned cluster = config->attribute_count > 1 ? config->attributes[1].value[0] : 1;
     if (function != stack[depth]) return INVALID_CONTEXT;
-    if (config->grid[0] == 0 || config->grid[0] % cluster || cluster > 8 || config->shared_bytes > SHARED_BYTES) return INVALID_VALUE;
-    printf("launch gpu=%d blocks=%u dependent=%u stream=%d\n", (int)function - 1, config->grid[0], config->attributes[0].value[0],
-           (int)(intptr_t)config->stream);
+    if (config->grid[0] == 0 || config->grid[0] % cluster || cluster > 8 || config->shared_bytes > SHARED_BYTES)
+        return INVALID_VALUE;
+    printf("launch gpu=%d blocks=%u dependent=%u stream=%d\n", (int)function - 1, config->grid[0],
+           config->attributes[0].value[0], (int)(intptr_t)config->stream);
     return fflush(stdout);
 }

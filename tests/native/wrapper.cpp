@@ -19,7 +19,8 @@ int main() {
     const auto model = std::move(first);
     const auto scales = fg::tensor(nullptr, FG_F32, {1, 2});
     fg::Gemm gemm(fg::operand(fg::tensor(nullptr, FG_E4M3, {1, 256}), scales),
-                  fg::operand(fg::tensor(nullptr, FG_E4M3, {64, 256}, {512, 1}), scales), fg::tensor(nullptr, FG_BF16, {1, 64}));
+                  fg::operand(fg::tensor(nullptr, FG_E4M3, {64, 256}, {512, 1}), scales),
+                  fg::tensor(nullptr, FG_BF16, {1, 64}));
 
     bool ok = model.supports(gemm) && model.explain(gemm).workspace_bytes == 0 && model.info().sm_count == 132;
     ok = ok && throws<fg::InvalidArgumentError>("d is a null pointer", [&] { fg::Context::cpu().run(gemm); });

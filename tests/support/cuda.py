@@ -124,4 +124,6 @@ def _late_copy_kernel():
 def late_copy(stream, to=0, source=0, size=0, *, milliseconds, blocks=1, shared_bytes=0):
     values = [c_uint64(value) for value in (to, source, size, int(milliseconds * 1e6))]
     arguments = (c_void_p * 4)(*map(ctypes.addressof, values))
-    call("cuLaunchKernel", _late_copy_kernel(), blocks, 1, 1, 256, 1, 1, shared_bytes, c_void_p(stream), arguments, None)
+    call(
+        "cuLaunchKernel", _late_copy_kernel(), blocks, 1, 1, 256, 1, 1, shared_bytes, c_void_p(stream), arguments, None
+    )

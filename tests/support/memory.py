@@ -48,7 +48,9 @@ class Placed:
 
     def __init__(self, device, bits, dtype, layout=row_major, offset=0):
         self.device, self.bits_type, strides = device, bits.dtype, layout(bits.shape)
-        reaches = [stride * max(extent - 1, 0) * bits.itemsize for stride, extent in zip(strides, bits.shape, strict=True)]
+        reaches = [
+            stride * max(extent - 1, 0) * bits.itemsize for stride, extent in zip(strides, bits.shape, strict=True)
+        ]
         self.start = GUARD_BYTES + offset * bits.itemsize - sum(min(reach, 0) for reach in reaches)
         size = self.start + sum(max(reach, 0) for reach in reaches) + GUARD_BYTES
         spare = np.full(size + 256, POISON, np.uint8)

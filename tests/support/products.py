@@ -21,7 +21,10 @@ class Product:
     def __init__(self, device, m, n, k, *, batch=(), blocks=(1, 128), values=(), types=(), layouts=(), offsets=()):
         random, self.types, self.blocks = np.random.default_rng([m, n, k]), TYPES | dict(types), blocks
         shapes = {"a": (m, k), "b": (n, k), "c": (m, n), "d": (m, n), "bias": (n,)}
-        shapes |= {f"{side}_scales": (cdiv(rows, block), cdiv(k, 128)) for side, rows, block in zip("ab", (m, n), blocks, strict=True)}
+        shapes |= {
+            f"{side}_scales": (cdiv(rows, block), cdiv(k, 128))
+            for side, rows, block in zip("ab", (m, n), blocks, strict=True)
+        }
         self.values, self.placed = {}, {}
         for name, dtype in self.types.items():
             shape = (*batch, *shapes[name])
@@ -41,7 +44,9 @@ class Product:
 
     @classmethod
     def of_ones(cls, device, m, n, k, values=(), **keywords):
-        return cls(device, m, n, k, values=dict.fromkeys(("a", "b", "a_scales", "b_scales"), 1) | dict(values), **keywords)
+        return cls(
+            device, m, n, k, values=dict.fromkeys(("a", "b", "a_scales", "b_scales"), 1) | dict(values), **keywords
+        )
 
     def arguments(self, tensors=()):
         tensors = {name: placed.tensor for name, placed in self.placed.items()} | dict(tensors)
@@ -62,7 +67,10 @@ class Product:
 
     def expected(self):
         if self._expected is None:
-            a, b = (dequantize(self.values[side], self.values[f"{side}_scales"], block) for side, block in zip("ab", self.blocks, strict=True))
+            a, b = (
+                dequantize(self.values[side], self.values[f"{side}_scales"], block)
+                for side, block in zip("ab", self.blocks, strict=True)
+            )
             exact = a @ b.swapaxes(-1, -2) + self.values.get("c", 0)
             if "bias" in self.values:
                 exact = exact + self.values["bias"][..., None, :]

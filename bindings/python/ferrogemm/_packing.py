@@ -33,7 +33,9 @@ def locate(name: str, output: Any, stream: Any) -> tuple[int, int]:
         return device, current_stream(output, device)
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if not isinstance(handle, int):
-        raise InvalidArgumentError(f"stream is a {type(stream).__name__}, but must be a torch or CuPy stream, or a handle")
+        raise InvalidArgumentError(
+            f"stream is a {type(stream).__name__}, but must be a torch or CuPy stream, or a handle"
+        )
     return device, handle
 
 
@@ -51,7 +53,9 @@ def pack_operand(names: tuple[str, str, str], operand: Any, device: int, stream:
         try:
             tail = _OPERAND_TAIL.pack(operand.block_rows, operand.block_k)
         except struct.error:
-            raise InvalidArgumentError(f"{names[0]} has the block {operand[2:]}, but its sides must be counts") from None
+            raise InvalidArgumentError(
+                f"{names[0]} has the block {operand[2:]}, but its sides must be counts"
+            ) from None
     elif isinstance(operand, (tuple, list)) and len(operand) == 2:
         tail = _DEFAULT_TAIL
     else:
@@ -73,7 +77,9 @@ def _pack_any(name: str, array: Any, device: int, stream: int) -> bytes:
     try:
         return _BY_RANK[rank](tensor.address, tensor.dtype, rank, *tensor.shape, *tensor.element_strides())
     except struct.error:
-        raise InvalidArgumentError(f"{name} is {tensor}, which needs 64-bit integers and a stride for each axis") from None
+        raise InvalidArgumentError(
+            f"{name} is {tensor}, which needs 64-bit integers and a stride for each axis"
+        ) from None
 
 
 def _place(device: int) -> str:

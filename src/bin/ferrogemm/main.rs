@@ -75,7 +75,9 @@ impl Call {
 
 fn main() -> ExitCode {
     match execute(Command::parse(), &mut io::stdout()) {
-        Err(error) if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) => {
+        Err(error)
+            if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) =>
+        {
             eprintln!("ferrogemm: {error}");
             ExitCode::FAILURE
         }
@@ -89,7 +91,8 @@ fn execute(command: Command, out: &mut impl Write) -> Result<()> {
         Command::Explain { call, gpu } => {
             let context = match gpu {
                 Some(model) => Context::model(&model)?,
-                None => Context::cuda(call.device.unwrap_or(0)).map_err(|error| format!("{error}; to plan without a GPU, pass --gpu h100"))?,
+                None => Context::cuda(call.device.unwrap_or(0))
+                    .map_err(|error| format!("{error}; to plan without a GPU, pass --gpu h100"))?,
             };
             let explanation = call.explain(&context, out)?;
             writeln!(out, "Workspace: {} bytes", explanation.workspace_bytes)?;

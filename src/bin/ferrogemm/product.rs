@@ -27,7 +27,13 @@ impl Size {
     fn tensors(self) -> [(DType, [usize; 2]); 5] {
         let [m, n, k] = [self.m, self.n, self.k].map(|extent| extent as usize);
         let (n_blocks, k_blocks) = (n.div_ceil(BLOCK), k.div_ceil(BLOCK));
-        [(DType::E4M3, [m, k]), (DType::F32, [m, k_blocks]), (DType::E4M3, [n, k]), (DType::F32, [n_blocks, k_blocks]), (DType::BF16, [m, n])]
+        [
+            (DType::E4M3, [m, k]),
+            (DType::F32, [m, k_blocks]),
+            (DType::E4M3, [n, k]),
+            (DType::F32, [n_blocks, k_blocks]),
+            (DType::BF16, [m, n]),
+        ]
     }
 
     pub fn bytes(self) -> [usize; 5] {
@@ -57,7 +63,9 @@ impl Inputs {
         let tensors = std::array::from_fn(|index| match (size.tensors()[index].0, size.bytes()[index]) {
             // Magnitudes from 16 to 240, where most of a quantised tensor lies.
             (DType::E4M3, bytes) => (0..bytes).map(|_| (random.below(256) as u8 & 0x9F) + 0x58).collect(),
-            (_, bytes) => (0..bytes / 4).flat_map(|_| ((1000 + random.below(1000)) as f32 * 1e-5).to_le_bytes()).collect(),
+            (_, bytes) => {
+                (0..bytes / 4).flat_map(|_| ((1000 + random.below(1000)) as f32 * 1e-5).to_le_bytes()).collect()
+            }
         });
         Self { size, tensors }
     }

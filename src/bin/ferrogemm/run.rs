@@ -16,7 +16,12 @@ const CHECKED_OUTPUTS: usize = 4096;
 pub fn run(context: &Context, target: &Target, size: Size, options: Options, out: &mut impl Write) -> Result<()> {
     let (bytes, free) = (size.bytes().iter().sum::<usize>(), target.free_bytes()?);
     if bytes > free {
-        return Err(format!("{size} needs {:.1} GB, but there is room for {:.1} GB", bytes as f64 / 1e9, free as f64 / 1e9).into());
+        return Err(format!(
+            "{size} needs {:.1} GB, but there is room for {:.1} GB",
+            bytes as f64 / 1e9,
+            free as f64 / 1e9
+        )
+        .into());
     }
     if size.m == 0 || size.n == 0 {
         return Ok(());
@@ -29,9 +34,12 @@ pub fn run(context: &Context, target: &Target, size: Size, options: Options, out
         }
     };
     let (inputs, not_a_number) = (Inputs::random(size), vec![0xFF; size.bytes()[4]]);
-    let upload_all = |_| inputs.tensors.iter().chain([&not_a_number]).map(|bytes| target.upload(bytes)).collect::<Result<Vec<Buffer>>>();
+    let upload_all = |_| {
+        inputs.tensors.iter().chain([&not_a_number]).map(|bytes| target.upload(bytes)).collect::<Result<Vec<Buffer>>>()
+    };
     let mut buffers = (0..copies).map(upload_all).collect::<Result<Vec<_>>>()?;
-    let products: Vec<_> = buffers.iter_mut().map(|set| size.gemm(std::array::from_fn(|i| set[i].address()), options)).collect();
+    let products: Vec<_> =
+        buffers.iter_mut().map(|set| size.gemm(std::array::from_fn(|i| set[i].address()), options)).collect();
 
     let seconds = target.time(|stream| {
         // SAFETY: the buffers outlive the work, which `time` waits for.
@@ -39,7 +47,13 @@ pub fn run(context: &Context, target: &Target, size: Size, options: Options, out
     })? / calls as f64;
     writeln!(out, "Check: {}", check(&inputs, size, &buffers[0][4].download()?)?)?;
     let operations = 2.0 * f64::from(size.m) * f64::from(size.n) * f64::from(size.k);
-    Ok(writeln!(out, "Time: {:.2} us, {:.1} GFLOP/s, {:.1} GB/s", seconds * 1e6, operations / seconds / 1e9, bytes as f64 / seconds / 1e9)?)
+    Ok(writeln!(
+        out,
+        "Time: {:.2} us, {:.1} GFLOP/s, {:.1} GB/s",
+        seconds * 1e6,
+        operations / seconds / 1e9,
+        bytes as f64 / seconds / 1e9
+    )?)
 }
 
 fn check(inputs: &Inputs, size: Size, output: &[u8]) -> Result<String> {
@@ -54,7 +68,9 @@ fn check(inputs: &Inputs, size: Size, output: &[u8]) -> Result<String> {
         let (exact, magnitudes) = inputs.reference(index / n, index % n);
         // BF16's rounding, and the 13 or so bits that the tensor cores keep within a block.
         if (found(index) - exact).abs() > exact.abs() / 256.0 + magnitudes / 2048.0 {
-            return Err(format!("wrong result: D[{}, {}] is {}, not {exact}", index / n, index % n, found(index)).into());
+            return Err(
+                format!("wrong result: D[{}, {}] is {}, not {exact}", index / n, index % n, found(index)).into()
+            );
         }
     }
     Ok(format!("ok, {checked} of {count} outputs compared with FP64"))

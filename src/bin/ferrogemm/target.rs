@@ -56,7 +56,9 @@ impl Target {
         };
         stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
         work(Stream(stream.cu_stream().cast()))?;
-        let graph = stream.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)?.ok_or("the graph is empty")?;
+        let graph = stream
+            .end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)?
+            .ok_or("the graph is empty")?;
         let now = || stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT));
         let round = |_| -> Result<f64> {
             graph.launch()?;

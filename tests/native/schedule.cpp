@@ -1,0 +1,67 @@
+// Runs the kernels' own schedule on the host: every K block of every tile comes up once, and cluster peers agree.
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <random>
+#include <tuple>
+#include <vector>
+
+#include "schedule/dense.cuh"
+
+#define REQUIRE(condition) ((condition) ? void() : (std::printf("line %d: %s\n", __LINE__, #condition), std::exit(1)))
+
+constexpr int ROWS = 64, COLUMNS = 48;
+
+static int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+static Divisor divisor(u32 value) {
+    u32 shift = 0;
+    while (1u << shift < value) ++shift;
+    return {value, u32((u64((1u << shift) - value) << 32) / value + 1), shift};
+}
+
+static void check(int batches, Tiling t, int band, int clusters) {
+    const int rows = ceil_div(t.m, ROWS * t.cluster_rows), columns = ceil_div(t.n, COLUMNS * t.cluster_columns);
+    band = smaller(band, rows);
+    t.split_blocks = t.k_blocks / t.splits, t.longer_splits = t.k_blocks % t.splits;
+    t.work = batches * rows * columns, t.full_bands = rows / band;
+    t.per_batch = divisor(rows * columns), t.per_band = divisor(band * columns);
+    t.band_height = divisor(band), t.last_band_height = divisor(rows % band ? rows % band : 1);
+
+    std::map<std::tuple<int, int, int, int>, int> visits;
+    for (int cluster = 0; cluster < clusters; ++cluster) {
+        std::vector<std::vector<Tile>> peers(t.cluster_rows * t.cluster_columns * t.splits);
+        for (size_t rank = 0; rank < peers.size(); ++rank)
+            for_each_dense_tile<ROWS, COLUMNS>(t, {cluster, clusters, int(rank)},
+                                               [&](Tile tile) { peers[rank].push_back(tile); });
+        for (const auto& tiles : peers) {
+            REQUIRE(tiles.size() == peers[0].size());
+            for (size_t i = 0; i < tiles.size(); ++i) {
+                const Tile &tile = tiles[i], &first = peers[0][i];
+                REQUIRE(tile.batch == first.batch && tile.batch < batches &&
+                        tile.k_begin + tile.k_blocks <= t.k_blocks);
+                REQUIRE((t.cluster_rows > 1 || tile.m0 == first.m0) && (t.cluster_columns > 1 || tile.n0 == first.n0));
+                REQUIRE(tile.m0 % ROWS == 0 && tile.n0 % COLUMNS == 0);
+                REQUIRE(tile.rows == (tile.m0 < t.m ? smaller(t.m - tile.m0, ROWS) : 0));
+                for (int k = 0; k < tile.k_blocks && tile.rows > 0 && tile.n0 < t.n; ++k)
+                    REQUIRE(++(visits[{tile.batch, tile.m0, tile.n0, tile.k_begin + k}]) == 1);
+            }
+        }
+    }
+    REQUIRE(int(visits.size()) == batches * ceil_div(t.m, ROWS) * ceil_div(t.n, COLUMNS) * t.k_blocks);
+}
+
+int main() {
+    std::mt19937 random(1);
+    const auto up_to = [&](int most) { return 1 + int(random() % most); };
+    for (int trial = 0; trial < 3000; ++trial) {
+        Tiling tiling = {};
+        const int kind = trial % 4;
+        tiling.m = up_to(900), tiling.n = up_to(500);
+        tiling.cluster_rows = 1 + (kind == 1), tiling.cluster_columns = 1 + (kind == 2),
+        tiling.splits = kind == 3 ? up_to(8) : 1;
+        tiling.k_blocks = tiling.splits + up_to(9) - 1;
+        check(up_to(3), tiling, up_to(9), up_to(140));
+    }
+    std::puts("ok");
+}
