@@ -50,8 +50,9 @@
 // for that one's results before it uses any input.
 #define FG_DEPENDENT_LAUNCH 1
 
-// A row's bits do not depend on M, on the other rows or on the SM budget, as long as the operands keep their
-// alignment. K is then never split, which costs speed where M and N are both small.
+// A row's bits do not depend on M, on the other rows or on the SM budget, among calls whose query gives the same
+// `path`. For a row-major A, the path does not depend on M either. K is never split, which costs speed where M and N
+// are both small.
 #define FG_BATCH_INVARIANT 2
 
 // No kernel that may still be running writes b.data, so a dependent launch starts reading it early.
@@ -82,7 +83,7 @@ typedef struct fg_context_args {
     const char *model;
 } fg_context_args;
 
-// What fg_context_describe fills in.
+// What fg_context_describe and fg_device_describe fill in.
 typedef struct fg_context_info {
     // Set it to sizeof(fg_context_info) before the call.
     uint64_t struct_size;
@@ -113,13 +114,15 @@ typedef struct fg_options {
     uint32_t reserved[8];
 } fg_options;
 
-// Describes memory that the caller owns. Extents and strides count logical elements, whatever their size.
+// Describes memory that the caller owns. Extents and strides count logical elements, whatever their size; elements
+// smaller than a byte fill it from the low bits up, and rows start on whole bytes. In an operand whose packing is not
+// FG_PACKING_PLAIN, the strides of all but the last axis count bytes.
 typedef struct fg_tensor {
     // The element at index 0 of every axis, aligned to its own size. It may be NULL if an extent is 0.
     const void *data;
     // FG_F32, FG_BF16 and so on.
     uint32_t dtype;
-    // The axes in use, up to 4. 0 means that the tensor is absent.
+    // The axes in use, up to 4. 0, with `data` NULL, means that the tensor is absent.
     uint32_t rank;
     // Each at most 2^30.
     int64_t shape[4];
@@ -149,7 +152,7 @@ typedef struct fg_operand {
 typedef struct fg_gemm_args {
     // sizeof(fg_gemm_args).
     uint64_t struct_size;
-    // fg_gemm needs no workspace.
+    // Operands that the fastest kernels take need no workspace. Without it, the others still run.
     struct fg_options options;
     // [M, K], FG_E4M3.
     struct fg_operand a;
@@ -219,12 +222,16 @@ void fg_context_destroy(struct fg_context *context);
 // Describes the device behind a context.
 fg_status fg_context_describe(const struct fg_context *context, struct fg_context_info *info);
 
+// Describes a GPU without making a context on it, which would take some of its memory. This starts the driver.
+fg_status fg_device_describe(uint32_t device, struct fg_context_info *info);
+
 // Loads every kernel now. After this, no call allocates device memory or waits for the GPU. Without it, a kernel
 // loads on first use, which can wait for running kernels.
 fg_status fg_preload(const struct fg_context *context);
 
-// D = A * B^T + bias + C, summed in FP32 and rounded once. Every element of D is written, and nothing else.
-// With K = 0 the product is zero. The same call gives the same bits every time.
+// D = A * B^T + bias + C. Every element of D is written, and nothing else. With K = 0 the product is zero.
+// Each block of 128 products is summed by the tensor cores, which on Hopper keep about 13 bits. Those sums are scaled
+// and added in FP32, and rounded once more to D's type. The same call gives the same bits every time.
 //
 // The fastest kernels need 1x128 scales on A and 128x128 on B, K contiguous in both, and their addresses and other
 // strides multiples of 16 bytes. Anything else takes a slower kernel, which fg_gemm_query reports.

@@ -52,7 +52,7 @@ struct Boxes {
 
 // The Hopper pipeline's run-time shape. Offsets are into dynamic shared memory.
 struct Staging {
-    u64 weight_policy;
+    u64 token_policy, weight_policy, output_policy;  // L2 cache hints
     int stages, ring_offset, scratch_offset;
     int early_blocks;  // K blocks of constant weights loaded before the prior kernel ends
     int prefetch_end;  // those after them, up to this one, are pulled into L2 meanwhile

@@ -30,7 +30,7 @@ mod problem;
 mod types;
 
 pub use catalog::kernel_names;
-pub use context::{Context, ContextInfo, Explanation, device_count, driver_version};
+pub use context::{Context, ContextInfo, Explanation, device_count, device_info, driver_version};
 pub use cuda::Stream;
 #[cfg(feature = "tuning")]
 pub use plan::tuning;

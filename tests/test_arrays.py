@@ -59,7 +59,7 @@ def test_numpy_and_dlpack(wrap):
         for side in "ab"
     )
     d = np.full((SIZE[0], 2 * SIZE[1]), np.nan, np.float16)
-    ferrogemm.gemm(a, b, wrap(d[:, 1::2]))
+    ferrogemm.gemm(a, b, d[:, 1::2])
     assert np.array_equal(d[:, 1::2], product.expected())
     assert np.isnan(d[:, ::2]).all()
 
@@ -69,6 +69,7 @@ def test_numpy_arrays_that_cannot_be_used():
     frozen.flags.writeable = False
     for d, message in [
         (frozen, "read-only"),
+        (OnlyDLPack(np.zeros((2, 2), np.float32)), "read-only"),
         (np.zeros((2, 2)), "d has type float64"),
         (np.zeros((2, 2), ">f4"), "byte order"),
     ]:
@@ -81,7 +82,7 @@ def test_numpy_arrays_that_cannot_be_used():
 def test_cupy(gpu):
     cupy = pytest.importorskip("cupy")
     product = Product(CPU, *SIZE, types={"d": DType.F16})
-    with cupy.cuda.Stream(non_blocking=True):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
         a, b = (
             (
                 Tensor.of(cupy.asarray(product.placed[side].bits()), DType.E4M3),
@@ -89,7 +90,12 @@ def test_cupy(gpu):
             )
             for side in "ab"
         )
-        d = ferrogemm.gemm(a, b, cupy.empty(SIZE[:2], np.float16))
+        d = cupy.empty(SIZE[:2], np.float16)
+        stream.begin_capture()
+        ferrogemm.gemm(a, b, d)
+        graph = stream.end_capture()
+        d.fill(0)
+        graph.launch()
         assert np.array_equal(decode(d.get().view(np.uint16), DType.F16), product.expected())
 
 
@@ -128,14 +134,21 @@ def test_both_forms_of_recipe_at_once_are_refused():
 def test_settings(torch, device):
     assert deep_gemm.get_pdl() is False
     assert deep_gemm.get_num_sms() >= 1
-    deep_gemm.set_pdl(True), deep_gemm.set_num_sms(129), deep_gemm.set_constant_weights(True)
+    deep_gemm.set_pdl(True), deep_gemm.set_num_sms(29), deep_gemm.set_constant_weights(True)
     with pytest.raises(InvalidArgumentError):
         deep_gemm.set_num_sms(-2)
-    assert (deep_gemm.get_pdl(), deep_gemm.get_num_sms()) == (True, 129)
+    assert (deep_gemm.get_pdl(), deep_gemm.get_num_sms()) == (True, 29)
     product = Product(CPU, *SIZE)
     a, b, d, _ = torch_tensors(torch, device, product)
     deep_gemm.fp8_gemm_nt(a, b, d)
     assert_right(d, product)
+
+
+def test_torch_tensors_whose_bits_are_not_their_values(torch):
+    a, b, d, _ = torch_tensors(torch, CPU, Product(CPU, *SIZE))
+    with pytest.raises(InvalidArgumentError, match="bias is a lazily negated view"):
+        ferrogemm.gemm(a, b, d, bias=torch.ones(SIZE[1], dtype=torch.complex64).conj().imag)
+    assert not ferrogemm.supports_gemm((a[0].view(torch.float8_e5m2), a[1]), b, d)
 
 
 def test_torch_tensors_on_mixed_devices(torch, gpu):

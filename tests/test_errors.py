@@ -59,7 +59,7 @@ def assert_refused(product, arguments, error, message):
         ("a", {"shape": (-M, K)}, "a.data .* cannot be negative"),
         ("bias", {"shape": (), "strides": ()}, "bias has 0 axes"),
         ("d", {"dtype": DType.E4M3}, "d has type E4M3"),
-        ("d", {"dtype": 99}, "d has dtype 99"),
+        ("d", {"dtype": 0}, "d has dtype 0"),
         ("d", {"strides": (N - 1, 1)}, "d .* overlap each other"),
         ("d", {"strides": (0, 1)}, "d .* overlap each other"),
         ("d", {"writable": False}, "d is read-only"),

@@ -121,7 +121,9 @@ def test_every_pair_of_data_types_is_right_or_refused(device):
             ferrogemm.gemm(**arguments)
             product.verify()
         else:
-            with pytest.raises(ferrogemm.InvalidArgumentError, match=r"[ab]\.data has type"):
+            with pytest.raises(
+                (ferrogemm.InvalidArgumentError, ferrogemm.UnsupportedError), match=r"[ab]\.data has type"
+            ):
                 ferrogemm.gemm(**arguments)
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from support.memory import Placed
 from support.processes import run_python
 from support.products import Product
 
-from ferrogemm import Context, DType
+from ferrogemm import Context, DType, InvalidArgumentError
 
 # A narrow split, a wide split, a wide kernel with several tiles for each block, and the general kernel.
 SIZES = [(16, 576, 7168), (128, 512, 4096), (1100, 4200, 640), (70, 136, 360)]
@@ -68,6 +69,18 @@ def test_the_first_call_can_be_captured(gpu, stream, size):
     assert product.d.is_untouched()
     replay()
     product.verify()
+
+
+def test_memory_that_the_graph_itself_allocates(gpu, stream):
+    product, copy = Product(gpu, 4, 64, 256), Product(gpu, 4, 64, 0)
+    with cuda.capture(stream) as replay, cuda.allocate_on_stream(4 * 64 * 2, stream) as address:
+        scratch = replace(product.d.tensor, address=address)
+        product.launch(stream=stream, replacing={"d": scratch})
+        copy.launch(stream=stream, replacing={"c": scratch})
+        with pytest.raises(InvalidArgumentError, match="c is in host memory"):
+            copy.launch(stream=stream, replacing={"c": replace(scratch, address=copy.d.host.ctypes.data)})
+    replay()
+    assert np.array_equal(copy.d.values(), product.expected())
 
 
 def test_a_graph_outlives_other_calls_and_freed_memory(gpu, stream):

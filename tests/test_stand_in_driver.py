@@ -7,7 +7,7 @@ import pytest
 from support.processes import compile_program, run_python
 
 PRELUDE = """
-import ctypes, gc, os, pytest
+import ctypes, os, pytest
 import ferrogemm
 from ferrogemm import Context, DType, Options, Tensor
 
@@ -45,6 +45,15 @@ def test_each_gpu_gets_its_own_kernels_and_the_current_context_stays(launches):
             assert driver.stand_in_depth() == 1
     """)
     assert [launch["gpu"] for launch in found] == [0, 1, 0]
+
+
+def test_counting_sms_makes_no_context(launches):
+    found = launches("""
+        from ferrogemm import deep_gemm
+        deep_gemm.set_num_sms(1000)
+        assert (deep_gemm.get_num_sms(), driver.stand_in_held()) == (132, 0)
+    """)
+    assert found == []
 
 
 def test_options_reach_the_launch(launches):
@@ -98,8 +107,7 @@ def test_a_driver_error_is_reported_leaks_nothing_and_passes(launches, function)
         del os.environ["STAND_IN_FAIL"]
         ferrogemm.gemm(*arguments(1), context=context)
         context.preload()
-        del context
-        gc.collect()
+        ferrogemm._library.library.fg_context_destroy(context._handle)
         assert (driver.stand_in_depth(), driver.stand_in_held()) == (0, 0)
     """)
     assert len(found) == 1

@@ -13,7 +13,7 @@ struct SlabStore {
     u32 staging;
 
     // 16-bit output. It returns while TMA still reads the staging memory.
-    DEVICE void by_tma(const TensorMap& map, ElementType type, Corner corner, const float* sum) const {
+    DEVICE void by_tma(const TensorMap& map, ElementType type, Corner corner, u64 policy, const float* sum) const {
         wait_until_free();
         if (type == BF16)
             stage_halves<BF16>(sum);
@@ -24,8 +24,8 @@ struct SlabStore {
         if (lane_index() == 0) {
 #pragma unroll
             for (int box = 0; box < WIDTH / BOX_COLUMNS; ++box)
-                tma_store(map, {corner.column + box * BOX_COLUMNS, corner.row, corner.batch},
-                          staging + box * BOX_BYTES);
+                tma_store(map, {corner.column + box * BOX_COLUMNS, corner.row, corner.batch}, staging + box * BOX_BYTES,
+                          policy);
             tma_store_commit();
         }
         __syncwarp();

@@ -36,8 +36,7 @@ struct OperandLoad {
     }
 };
 
-// The whole warp waits on each barrier. Were one lane to spin alone, the others could run ahead into the closing
-// cluster barrier and stall it for good.
+// The whole warp waits on each barrier, which keeps the loop on the uniform datapath.
 template <class Shape>
 DEVICE void load_operands(const Maps& maps, const Params& params) {
     const Staging& staging = params.staging;
@@ -83,7 +82,7 @@ DEVICE void load_operands(const Maps& maps, const Params& params) {
             if (k >= first_reuse) ring.wait_until_empty();
             if (elect_one()) {
                 if (k >= early_end) open_with_weights(ring, k);
-                tokens.start(ring.operands(), within_k(k), ring.full(), EVICT_NORMAL);
+                tokens.start(ring.operands(), within_k(k), ring.full(), staging.token_policy);
             }
             __syncwarp();
         }

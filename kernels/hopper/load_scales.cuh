@@ -51,6 +51,11 @@ struct ScaleStream {
     }
 };
 
+DEVICE void arrive_after_stores(u32 barrier) {
+    __syncwarp();
+    if (lane_index() == 0) barrier_arrive(barrier);
+}
+
 // Dead rows keep whatever the stage held: a scale reaches only its own row, which is never stored.
 template <class Shape, bool ALL_FP32>
 DEVICE void load_tile_scales(const Params& params, const Tile& tile, const char* weight_row, StageRing<Shape>& ring) {
@@ -72,19 +77,20 @@ DEVICE void load_tile_scales(const Params& params, const Tile& tile, const char*
         } else {
             tokens.copy_or_widen(ring.token_scales(), k);
             weights.copy_or_widen(ring.weight_scales(), k);
-            barrier_track_copies(ring.full());
-            barrier_arrive(ring.full());
+            barrier_arrive_after_copies(ring.full());
+            arrive_after_stores(ring.full());
         }
     }
 }
 
 // For a block past K, which only makes up the kernel's minimum.
 template <class Shape>
-DEVICE void stage_zero_scales(StageRing<Shape>& ring) {
+DEVICE void stage_zero_scales(const Params& params, StageRing<Shape>& ring) {
     ring.wait_until_empty();
 #pragma unroll 1
     for (int i = lane_index() * 4; i < Shape::SCALE_BYTES; i += 128) store_shared(ring.token_scales() + i, 0.0f);
     barrier_arrive(ring.full());
+    if (!all_scales_are_fp32(params)) arrive_after_stores(ring.full());
     ring.advance();
 }
 
@@ -101,10 +107,10 @@ DEVICE void load_scales(const Params& params) {
         prefetch_to_l2(weight_row(tile) + scale_offset(params.b_scales, tile.k_begin + lane));
 
     for (StageRing<Shape> ring{params.staging}; tile.k_blocks; tile = queue.take()) {
-        if (params.a_scales.dtype == FP32 && params.b_scales.dtype == FP32)
+        if (all_scales_are_fp32(params))
             load_tile_scales<Shape, true>(params, tile, weight_row(tile), ring);
         else
             load_tile_scales<Shape, false>(params, tile, weight_row(tile), ring);
-        if (Shape::MIN_K_BLOCKS > 1 && params.tiling.k_blocks == 1) stage_zero_scales(ring);
+        if (Shape::MIN_K_BLOCKS > 1 && params.tiling.k_blocks == 1) stage_zero_scales(params, ring);
     }
 }

@@ -32,7 +32,7 @@ namespace control {
 constexpr int MAX_STAGES = 16, QUEUE_SLOTS = 4, SLOT_BYTES = 32;
 constexpr int STAGE_FULL = 0, STAGE_EMPTY = 8 * MAX_STAGES;
 constexpr int QUEUE_FULL = 16 * MAX_STAGES, QUEUE_EMPTY = QUEUE_FULL + 8 * QUEUE_SLOTS;
-constexpr int MAILBOX_FULL = QUEUE_EMPTY + 8 * QUEUE_SLOTS;
+constexpr int MAILBOX_FULL = QUEUE_EMPTY + 8 * QUEUE_SLOTS, MAILBOXES_FREE = MAILBOX_FULL + 8;
 constexpr int BYTES = 512, QUEUE = BYTES - QUEUE_SLOTS * SLOT_BYTES;
 }  // namespace control
 
@@ -49,6 +49,7 @@ struct TileQueue {
     template <class Join>
     DEVICE void push(const Tile& tile, Join join) {
         if (position > 0) barrier_wait(at(control::QUEUE_EMPTY, 8), parity() ^ 1);
+        __syncwarp();
         if (lane_index() == 0) {
             const u32 slot = at(control::QUEUE, control::SLOT_BYTES);
             store_shared_words(slot, {tile.batch, tile.m0, tile.n0, tile.rows});
@@ -95,6 +96,13 @@ struct StageRing {
         if (++stage == staging.stages) stage = 0, parity ^= 1;
     }
 };
+
+DEVICE bool all_scales_are_fp32(const Params& params) {
+    return params.a_scales.dtype == FP32 && params.b_scales.dtype == FP32;
+}
+
+// A stage is full after the operand warp, the copies of each lane of the scale warp, and that warp's own stores.
+DEVICE int stage_arrivals(const Params& params) { return 1 + 32 + !all_scales_are_fp32(params); }
 
 // Blocks that load for each other: 2 with multicast, else 1.
 DEVICE int sharing_blocks(const Tiling& tiling) { return tiling.cluster_rows * tiling.cluster_columns; }

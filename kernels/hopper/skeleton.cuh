@@ -15,15 +15,20 @@ DEVICE Sum cluster_sum_of(const Params& params) {
             splits > 1 ? cluster_rank() : 0, params.tiling.split_reciprocal};
 }
 
-// A mailbox that lies over the ring is free only once every block has finished multiplying.
-DEVICE bool mailbox_overlays_ring(const Staging& staging) { return staging.scratch_offset == staging.ring_offset; }
+// A mailbox that lies over the ring is free only once all of its block's warps have finished multiplying.
+DEVICE void wait_until_mailboxes_are_free(const Params& params) {
+    if (params.staging.scratch_offset != params.staging.ring_offset) return;
+    const u32 barrier = shared_base() + control::MAILBOXES_FREE;
+    if (lane_index() < params.tiling.splits) barrier_arrive_in_cluster(in_peer(barrier, lane_index()));
+    barrier_wait_for_peers(barrier, 0);
+}
 
 // A warp sets up barriers one at a time however many lanes ask, so the math warps share them out.
 template <class Math>
 DEVICE void init_stage_barriers(const Params& params, int warp) {
 #pragma unroll 1
     for (int stage = warp; stage < params.staging.stages; stage += Math::MATH_WARPS) {
-        barrier_init(shared_base() + control::STAGE_FULL + 8 * stage, 1 + 32);
+        barrier_init(shared_base() + control::STAGE_FULL + 8 * stage, stage_arrivals(params));
         barrier_init(shared_base() + control::STAGE_EMPTY + 8 * stage,
                      Math::MATH_WARPS * sharing_blocks(params.tiling));
     }
@@ -40,6 +45,7 @@ DEVICE void init_other_barriers(const Params& params) {
     barrier_arrive(shared_base() + control::QUEUE_FULL);  // the opening barrier delivers the first tile
     if (params.tiling.splits > 1) {
         const auto sum = cluster_sum_of<typename Math::Sum>(params);
+        barrier_init(shared_base() + control::MAILBOXES_FREE, Math::MATH_WARPS * sum.splits);
         barrier_init(sum.barrier, 1);
         barrier_arrive_expecting(sum.barrier, sum.expected_bytes());
         barrier_init_fence();
@@ -47,16 +53,16 @@ DEVICE void init_other_barriers(const Params& params) {
 }
 
 // Past this, the barriers are set up and the first tile is known. In a split launch, the caller owes a cluster_wait.
-DEVICE void open_block(const Params& params, bool arrive_for_split) {
+DEVICE void open_block(const Params& params) {
     block_sync();
     if (sharing_blocks(params.tiling) > 1) cluster_arrive(), cluster_wait();
-    if (params.tiling.splits > 1 && arrive_for_split) cluster_arrive();
+    if (params.tiling.splits > 1) cluster_arrive();
 }
 
 template <class Math>
 DEVICE void schedule_tiles(const Params& params) {
     TileQueue queue;
-    const auto join = [&] { open_block(params, true); };
+    const auto join = [&] { open_block(params); };
     const Worker worker = {cluster_index(), cluster_count(), cluster_rank()};
     for_each_dense_tile<Math::ROWS, Math::COLUMNS>(params.tiling, worker, [&](Tile tile) {
         tile.k_blocks = max(tile.k_blocks, Math::MIN_K_BLOCKS);
@@ -75,16 +81,16 @@ DEVICE void run_helper(const Maps& maps, const Params& params, int helper) {
             if (params.staging.a.short_rows) prefetch_map(maps.a.short_box);
             if (params.epilogue.tma_store) prefetch_map(maps.d);
         }
-        open_block(params, true);
+        open_block(params);
         load_operands<Math>(maps, params);
     } else if (helper == 1) {
         if (elect_one()) init_other_barriers<Math>(params);
-        open_block(params, true);
+        open_block(params);
         load_scales<Math>(params);
     } else if (helper == 2) {
         schedule_tiles<Math>(params);
     } else {
-        open_block(params, true);
+        open_block(params);
     }
     // A warp that arrives and then exits without waiting hangs the barrier.
     if (params.tiling.splits > 1) cluster_wait();
@@ -93,9 +99,8 @@ DEVICE void run_helper(const Maps& maps, const Params& params, int helper) {
 template <class Math>
 DEVICE void run_math(const Maps& maps, const Params& params, int warp) {
     if (elect_one()) init_stage_barriers<Math>(params, warp);
-    const bool mailbox_is_ready = !mailbox_overlays_ring(params.staging);
-    open_block(params, mailbox_is_ready);
-    if (params.tiling.splits > 1 && mailbox_is_ready) cluster_wait();
+    open_block(params);
+    if (params.tiling.splits > 1) cluster_wait();
     if constexpr (Math::MATH_REGISTERS > 0) claim_registers<Math::MATH_REGISTERS>();
     wait_for_prior_kernel();
     Math::multiply_tiles(maps, params, warp);

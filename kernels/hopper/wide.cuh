@@ -119,7 +119,7 @@ struct Wide : TileShape<64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS> {
 
     DEVICE void store_piece(int piece) {
         const Corner corner = {tile.n0 + piece * WIDTH, tile.m0 + 16 * warp, tile.batch};
-        slab.by_tma(maps.d, params.epilogue.d.dtype, corner, sum + piece * PIECE_VALUES);
+        slab.by_tma(maps.d, params.epilogue.d.dtype, corner, params.staging.output_policy, sum + piece * PIECE_VALUES);
     }
 
     DEVICE void store_last_piece() {
@@ -129,7 +129,7 @@ struct Wide : TileShape<64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS> {
 
     DEVICE void store_cluster_sum() {
         const Sum total = cluster_sum_of<Sum>(params);
-        if (mailbox_overlays_ring(params.staging)) cluster_arrive(), cluster_wait();
+        wait_until_mailboxes_are_free(params);
         total.exchange(warp, sum);
         const PlainStore plain(params, tile);
         total.drain(warp, [&](int source_warp, int index, float4 fragment) {

@@ -20,14 +20,12 @@ DEVICE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
 DEVICE void barrier_arrive_after_copies(u32 barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
-// Holds the phase open until those copies have landed, without being one of the expected arrivals.
-DEVICE void barrier_track_copies(u32 barrier) {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
+// Sleeps until the phase ends. At the power limit, a warp that spins costs the others clock rate.
 DEVICE void barrier_wait(u32 barrier, u32 parity) {
-    asm volatile("{.reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra W;}" ::"r"(barrier),
-                 "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{.reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 10000000; @!p bra W;}" ::"r"(barrier),
+        "r"(parity)
+        : "memory");
 }
 // For data that other blocks wrote.
 DEVICE void barrier_wait_for_peers(u32 barrier, u32 parity) {

@@ -10,8 +10,6 @@ struct Corner {
     int column, row, batch;
 };
 
-constexpr u64 EVICT_NORMAL = 0x1000000000000000;
-
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 DEVICE void tma_prefetch(const TensorMap& map, Corner at) {
     asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.column),
@@ -32,10 +30,12 @@ DEVICE void tma_load_for_pair(u32 to, const TensorMap& map, Corner at, u32 barri
         "l"(&map), "r"(at.column), "r"(at.row), "r"(at.batch), "r"(barrier), "h"(u16(3)), "l"(policy)
         : "memory");
 }
-DEVICE void tma_store(const TensorMap& map, Corner at, u32 from) {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
-                 "r"(at.column), "r"(at.row), "r"(at.batch), "r"(from)
-                 : "memory");
+DEVICE void tma_store(const TensorMap& map, Corner at, u32 from, u64 policy) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::"l"(
+            &map),
+        "r"(at.column), "r"(at.row), "r"(at.batch), "r"(from), "l"(policy)
+        : "memory");
 }
 DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Frees the shared memory that this thread's stores read. The data may not have reached global memory yet.

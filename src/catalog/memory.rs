@@ -46,7 +46,7 @@ impl Kernel {
     pub fn shared_layout(&self, stages: u32, splits: u32) -> SharedLayout {
         let ring_offset = (CONTROL_BYTES + stages * self.scale_bytes()).next_multiple_of(TILE_ALIGNMENT);
         let (ring, scratch) = (stages * self.stage_bytes(), self.scratch_bytes(splits));
-        // A large mailbox reuses the ring, for the price of a cluster barrier.
+        // A large mailbox reuses the ring, for the price of a wait for the whole cluster.
         if self.family == Family::Wide && splits > 1 && scratch > 20 << 10 {
             SharedLayout { ring_offset, scratch_offset: ring_offset, bytes: ring_offset + ring.max(scratch) }
         } else {

@@ -30,7 +30,7 @@ mirrored! {
     struct Epilogue { plain: u32, tma_store: u32, d: View, c: View, bias: View, vector: u32 }
     struct Boxes { short_rows: u32, batched: u32 }
     struct Staging {
-        weight_policy: u64, stages: u32, ring_offset: u32, scratch_offset: u32,
+        token_policy: u64, weight_policy: u64, output_policy: u64, stages: u32, ring_offset: u32, scratch_offset: u32,
         early_blocks: u32, prefetch_end: u32, late_trigger: u32, a: Boxes, b: Boxes,
     }
     struct Params { staging: Staging, tiling: Tiling, a: View, b: View, a_scales: View, b_scales: View, epilogue: Epilogue }

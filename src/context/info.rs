@@ -2,9 +2,9 @@
 
 use super::Context;
 use crate::catalog::kernel::Family;
-use crate::cuda::Driver;
+use crate::cuda::{Driver, facts};
 use crate::plan::{self, Plan, Request};
-use crate::types::Result;
+use crate::types::{Gpu, Result};
 
 pub(super) const CPU_PATH: &str = "cpu";
 const TUNED_PATH: &str = "hopper";
@@ -21,6 +21,12 @@ pub fn driver_version() -> Result<(u32, u32)> {
     Driver::start()?.version()
 }
 
+/// Describes a GPU without making a context on it, which would take some of its memory. This starts the driver.
+pub fn device_info(device: u32) -> Result<ContextInfo> {
+    let (driver, handle) = facts::find(device)?;
+    Ok(ContextInfo::of_gpu(&facts::describe(driver, handle)?))
+}
+
 /// The device behind a context.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -35,18 +41,18 @@ pub struct ContextInfo {
     pub sm_count: u32,
 }
 
+impl ContextInfo {
+    fn of_gpu(gpu: &Gpu) -> Self {
+        let path = if gpu.is_hopper() { TUNED_PATH } else { NO_PATH };
+        Self { name: gpu.name.clone(), path, compute_capability: gpu.capability, sm_count: gpu.sms }
+    }
+}
+
 impl Context {
     /// Describes the device.
     pub fn info(&self) -> ContextInfo {
-        match self.gpu() {
-            Some(gpu) => ContextInfo {
-                name: gpu.name.clone(),
-                path: if gpu.is_hopper() { TUNED_PATH } else { NO_PATH },
-                compute_capability: gpu.capability,
-                sm_count: gpu.sms,
-            },
-            None => ContextInfo { name: "CPU".to_owned(), path: CPU_PATH, compute_capability: (0, 0), sm_count: 0 },
-        }
+        let cpu = || ContextInfo { name: "CPU".to_owned(), path: CPU_PATH, compute_capability: (0, 0), sm_count: 0 };
+        self.gpu().map_or_else(cpu, ContextInfo::of_gpu)
     }
 }
 

@@ -6,7 +6,7 @@ mod info;
 use std::num::NonZeroUsize;
 
 use cache::PlanCache;
-pub use info::{ContextInfo, Explanation, device_count, driver_version};
+pub use info::{ContextInfo, Explanation, device_count, device_info, driver_version};
 
 use crate::cpu;
 use crate::cuda::{self, Device, Stream};
@@ -66,9 +66,8 @@ impl Context {
                 let request = Request::new(problem.shape, options, &device.gpu);
                 let choose = || Plan::choose(&request, &device.gpu, options.kernel);
                 let plan = if options.kernel.is_some() { choose()? } else { plans.get_or_plan(&request, choose)? };
-                device.check_own_memory(to_locate)?;
                 // SAFETY: the caller's duty.
-                unsafe { device.launch(&problem, &plan, &request, stream) }
+                unsafe { device.launch(&problem, &plan, &request, to_locate, stream) }
             }
             Backend::Cpu { threads } => {
                 check_cpu_options(options)?;

@@ -1,17 +1,17 @@
-//! One card: its primary context, its facts, and the kernels loaded on it.
+//! One card: its primary context, and the kernels loaded on it.
 
-use std::ffi::{CStr, CString, c_int};
+use std::ffi::{CString, c_int};
 use std::ptr;
 
-use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use cudarc::driver::sys::CUfunction_attribute::*;
 use cudarc::driver::sys::{CUcontext, CUdevice, CUfunction, CUmodule, CUstreamCaptureMode};
 use once_cell::sync::OnceCell;
 
 use super::driver::{Driver, call};
+use super::facts::{describe, find};
 use super::launch::Grid;
 use crate::catalog::kernel::{Family, KERNELS};
-use crate::types::{Error, ErrorKind, Gpu, MAX_CLUSTER, Result, invalid, unsupported};
+use crate::types::{Error, ErrorKind, Gpu, MAX_CLUSTER, Result, unsupported};
 
 /// The catalogue's cubins, compressed; none without the `kernels` feature.
 static IMAGES: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
@@ -35,16 +35,8 @@ impl Device {
         if IMAGES.is_empty() {
             return Err(unsupported!("this build has no GPU kernels; build with the `kernels` feature"));
         }
-        let driver = Driver::start()?;
-        match driver.device_count()? {
-            0 => return Err(Error::new(ErrorKind::NoDevice, "no usable GPU: the driver reports none")),
-            count if ordinal >= count => return Err(invalid!("device is {ordinal}, but there are only {count} GPUs")),
-            _ => {}
-        }
-        let (mut handle, mut context) = (0, ptr::null_mut());
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(driver, cuDeviceGet(&mut handle, ordinal as c_int))? };
-        let gpu = describe(driver, handle)?;
+        let (driver, handle) = find(ordinal)?;
+        let (gpu, mut context) = (describe(driver, handle)?, ptr::null_mut());
         // SAFETY: the pointer is to a local, and `drop` releases the context.
         unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut context, handle))? };
         let loaded = KERNELS.iter().map(|_| OnceCell::new()).collect();
@@ -76,16 +68,17 @@ impl Device {
 
     /// Loads the kernel on first use. Our context must be current.
     pub(super) fn function(&self, index: usize) -> Result<CUfunction> {
-        let load = || {
-            // Loading is no stream work, and must not spoil a graph capture that is under way.
-            let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
-            // SAFETY: the pointer is to a local.
-            let mut exchange = || unsafe { call!(self.driver, cuThreadExchangeStreamCaptureMode(&mut mode)) };
-            exchange()?;
-            let loaded = self.load(index);
-            exchange().and(loaded)
-        };
-        Ok(self.loaded[index].get_or_try_init(load)?.1)
+        Ok(self.loaded[index].get_or_try_init(|| self.outside_capture(|| self.load(index)))?.1)
+    }
+
+    /// Loading and unloading are no stream work, and must not spoil a graph capture that is under way.
+    fn outside_capture<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
+        // SAFETY: the pointer is to a local.
+        let mut exchange = || unsafe { call!(self.driver, cuThreadExchangeStreamCaptureMode(&mut mode)) };
+        exchange()?;
+        let result = work();
+        exchange().and(result)
     }
 
     fn load(&self, index: usize) -> Result<(CUmodule, CUfunction)> {
@@ -135,12 +128,12 @@ impl Device {
 impl Drop for Device {
     fn drop(&mut self) {
         // Failures are ignored: at exit, the driver may be gone already.
-        if let Ok(_current) = self.make_current() {
-            for &(module, _) in self.loaded.iter().filter_map(OnceCell::get) {
-                // SAFETY: we loaded the module, and its context is current.
-                unsafe { (self.driver.cuModuleUnload)(module) };
-            }
-        }
+        _ = self.outside_capture(|| {
+            let _current = self.make_current()?;
+            let mut modules = self.loaded.iter().filter_map(OnceCell::get);
+            // SAFETY: we loaded the module, and its context is current.
+            modules.try_for_each(|&(module, _)| unsafe { call!(self.driver, cuModuleUnload(module)) })
+        });
         // SAFETY: `open` retained it.
         unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.handle) };
     }
@@ -154,29 +147,4 @@ impl Drop for Pushed {
         // SAFETY: the guard exists only while our push is on top of this thread's stack.
         unsafe { (self.0.cuCtxPopCurrent_v2)(&mut popped) };
     }
-}
-
-fn describe(driver: &Driver, handle: CUdevice) -> Result<Gpu> {
-    let attribute = |attribute: CUdevice_attribute| {
-        let mut value = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(driver, cuDeviceGetAttribute(&mut value, attribute, handle)) }.map(|()| value as u32)
-    };
-    let mut name = [0u8; 128];
-    // SAFETY: the driver is told of one byte less than there is, so the last stays zero.
-    unsafe { call!(driver, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int - 1, handle))? };
-    let sms = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-    let kilohertz = f64::from(attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?);
-    let bus_bytes = f64::from(attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?) / 8.0;
-    Ok(Gpu {
-        name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
-        capability: (
-            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-        ),
-        sms,
-        shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-        bandwidth: 2.0 * kilohertz * bus_bytes / 1e3,
-        clusters: std::array::from_fn(|size| if size == 1 { sms } else { 0 }),
-    })
 }

@@ -54,6 +54,7 @@ functions! {
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
     cuThreadExchangeStreamCaptureMode(*mut c_uint);
+    cuStreamIsCapturing(*mut c_void, *mut c_uint);
     cuModuleLoadData(*mut CUmodule, *const c_void);
     cuModuleUnload(CUmodule);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);

@@ -55,8 +55,16 @@ impl Grid {
 impl Device {
     /// # Safety
     /// The problem's memory must stay valid until the stream has run the kernel.
-    pub unsafe fn launch(&self, problem: &GemmProblem, plan: &Plan, request: &Request, stream: Stream) -> Result<()> {
+    pub unsafe fn launch<'a>(
+        &self,
+        problem: &GemmProblem,
+        plan: &Plan,
+        request: &Request,
+        to_locate: impl Iterator<Item = &'a View>,
+        stream: Stream,
+    ) -> Result<()> {
         let _current = self.make_current()?;
+        self.check_own_memory(to_locate, stream)?;
         let function = self.function(plan.kernel_index)?;
         let (params, maps) = (params_of(problem, plan, request), self.maps_of(problem, plan)?);
         // The general kernel takes only the first.

@@ -6,7 +6,7 @@ use cudarc::driver::sys::CUmemorytype::CU_MEMORYTYPE_DEVICE;
 use cudarc::driver::sys::CUpointer_attribute::*;
 
 use super::driver::call;
-use super::{Device, Driver};
+use super::{Device, Driver, Stream};
 use crate::problem::View;
 use crate::types::{Result, invalid};
 
@@ -31,9 +31,12 @@ fn locate(driver: &Driver, address: usize) -> Result<Place> {
 }
 
 impl Device {
-    pub fn check_own_memory<'a>(&self, mut views: impl Iterator<Item = &'a View>) -> Result<()> {
+    /// Our context must be current.
+    pub(super) fn check_own_memory<'a>(&self, mut views: impl Iterator<Item = &'a View>, stream: Stream) -> Result<()> {
         let ours = self.ordinal;
         views.try_for_each(|view| match locate(self.driver, view.address)? {
+            // What a graph allocates for itself is unknown to the driver until the graph runs.
+            Place::Host if self.is_capturing(stream)? && !is_readable(view.address) => Ok(()),
             Place::Host => Err(invalid!("{} is in host memory, but the context is for GPU {ours}", view.name)),
             Place::Gpu(other) if other != ours => {
                 Err(invalid!("{} is on GPU {other}, but the context is for GPU {ours}", view.name))
@@ -41,6 +44,22 @@ impl Device {
             _ => Ok(()),
         })
     }
+
+    fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        let mut status = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self.driver, cuStreamIsCapturing(stream.0, &mut status))? };
+        Ok(status != 0)
+    }
+}
+
+/// The operating system does the reading, so an address that is not mapped gives an error and no fault.
+fn is_readable(address: usize) -> bool {
+    let mut byte = 0u8;
+    let [to, from] =
+        [(&raw mut byte).cast(), address as *mut c_void].map(|iov_base| libc::iovec { iov_base, iov_len: 1 });
+    // SAFETY: only `byte` is written.
+    unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) == 1 }
 }
 
 /// A process that has not loaded and started the driver has no device memory.

@@ -2,6 +2,7 @@
 
 mod device;
 mod driver;
+pub(crate) mod facts;
 mod launch;
 mod memory;
 mod tensor_map;

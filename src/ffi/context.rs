@@ -1,7 +1,7 @@
 use std::ffi::c_char;
 
 use super::boundary::{self, Versioned, fg_status, guard, text_field};
-use crate::context::Context;
+use crate::context::{Context, ContextInfo};
 use crate::types::{Result, invalid};
 
 /// Runs on one GPU, in its primary context: the one that the CUDA runtime and PyTorch use.
@@ -36,7 +36,7 @@ impl Versioned for fg_context_args {
     const FIRST_SIZE: usize = 32;
 }
 
-/// What fg_context_describe fills in.
+/// What fg_context_describe and fg_device_describe fill in.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct fg_context_info {
@@ -98,17 +98,26 @@ pub unsafe extern "C" fn fg_context_destroy(context: *mut fg_context) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fg_context_describe(context: *const fg_context, info: *mut fg_context_info) -> fg_status {
     // SAFETY: the caller's duty.
-    guard("fg_context_describe", || unsafe {
-        let found = borrow(context)?.info();
-        let described = fg_context_info {
-            struct_size: 0,
-            compute_capability: 10 * found.compute_capability.0 + found.compute_capability.1,
-            sm_count: found.sm_count,
-            path: text_field(found.path),
-            name: text_field(&found.name),
-        };
-        boundary::write("info", info, &described)
-    })
+    guard("fg_context_describe", || unsafe { report(&borrow(context)?.info(), info) })
+}
+
+/// Describes a GPU without making a context on it, which would take some of its memory. This starts the driver.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fg_device_describe(device: u32, info: *mut fg_context_info) -> fg_status {
+    // SAFETY: the caller's duty.
+    guard("fg_device_describe", || unsafe { report(&crate::device_info(device)?, info) })
+}
+
+unsafe fn report(found: &ContextInfo, info: *mut fg_context_info) -> Result<()> {
+    let described = fg_context_info {
+        struct_size: 0,
+        compute_capability: 10 * found.compute_capability.0 + found.compute_capability.1,
+        sm_count: found.sm_count,
+        path: text_field(found.path),
+        name: text_field(&found.name),
+    };
+    // SAFETY: the caller's duty.
+    unsafe { boundary::write("info", info, &described) }
 }
 
 /// Loads every kernel now. After this, no call allocates device memory or waits for the GPU. Without it, a kernel

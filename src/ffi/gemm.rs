@@ -14,7 +14,7 @@ use crate::types::Result;
 pub struct fg_gemm_args {
     /// sizeof(fg_gemm_args).
     pub struct_size: u64,
-    /// fg_gemm needs no workspace.
+    /// Operands that the fastest kernels take need no workspace. Without it, the others still run.
     pub options: fg_options,
     /// [M, K], FG_E4M3.
     pub a: fg_operand,
@@ -46,8 +46,9 @@ unsafe fn convert<'a>(args: *const fg_gemm_args) -> Result<Gemm<'a>> {
     })
 }
 
-/// D = A * B^T + bias + C, summed in FP32 and rounded once. Every element of D is written, and nothing else.
-/// With K = 0 the product is zero. The same call gives the same bits every time.
+/// D = A * B^T + bias + C. Every element of D is written, and nothing else. With K = 0 the product is zero.
+/// Each block of 128 products is summed by the tensor cores, which on Hopper keep about 13 bits. Those sums are scaled
+/// and added in FP32, and rounded once more to D's type. The same call gives the same bits every time.
 ///
 /// The fastest kernels need 1x128 scales on A and 128x128 on B, K contiguous in both, and their addresses and other
 /// strides multiples of 16 bytes. Anything else takes a slower kernel, which fg_gemm_query reports.

@@ -26,15 +26,18 @@ pub const FG_PACKING_PLAIN: u32 = 0;
 /// Launch with programmatic stream serialisation: the kernel sets up while the one before it still runs, and waits
 /// for that one's results before it uses any input.
 pub const FG_DEPENDENT_LAUNCH: u32 = 1;
-/// A row's bits do not depend on M, on the other rows or on the SM budget, as long as the operands keep their
-/// alignment. K is then never split, which costs speed where M and N are both small.
+/// A row's bits do not depend on M, on the other rows or on the SM budget, among calls whose query gives the same
+/// `path`. For a row-major A, the path does not depend on M either. K is never split, which costs speed where M and N
+/// are both small.
 pub const FG_BATCH_INVARIANT: u32 = 2;
 /// No kernel that may still be running writes b.data, so a dependent launch starts reading it early.
 pub const FG_CONSTANT_WEIGHTS: u32 = 4;
 /// Do not ask the driver whose memory each pointer is. This allows peer and pinned memory; a wrong pointer faults.
 pub const FG_TRUST_POINTERS: u32 = 8;
 
-/// Describes memory that the caller owns. Extents and strides count logical elements, whatever their size.
+/// Describes memory that the caller owns. Extents and strides count logical elements, whatever their size; elements
+/// smaller than a byte fill it from the low bits up, and rows start on whole bytes. In an operand whose packing is not
+/// FG_PACKING_PLAIN, the strides of all but the last axis count bytes.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct fg_tensor {
@@ -42,7 +45,7 @@ pub struct fg_tensor {
     pub data: *const c_void,
     /// FG_F32, FG_BF16 and so on.
     pub dtype: u32,
-    /// The axes in use, up to 4. 0 means that the tensor is absent.
+    /// The axes in use, up to 4. 0, with `data` NULL, means that the tensor is absent.
     pub rank: u32,
     /// Each at most 2^30.
     pub shape: [i64; 4],
@@ -118,7 +121,8 @@ impl fg_tensor {
     /// `name` and `field` together name the argument.
     pub(super) fn optional(&self, name: &str, field: &str) -> Result<Option<Tensor>> {
         let rank = match self.rank as usize {
-            0 => return Ok(None),
+            0 if self.data.is_null() => return Ok(None),
+            0 => return Err(invalid!("{name}{field} has data but rank 0, which means absent")),
             rank @ ..=MAX_RANK => rank,
             rank => return Err(invalid!("{name}{field} has rank {rank}, but the most is {MAX_RANK}")),
         };
@@ -129,7 +133,8 @@ impl fg_tensor {
             FG_E4M3 => DType::E4M3,
             FG_UE8M0 => DType::UE8M0,
             FG_UE8M0X4 => DType::UE8M0X4,
-            other => return Err(invalid!("{name}{field} has dtype {other}, which is no element type")),
+            0 => return Err(invalid!("{name}{field} has dtype 0, which is no element type")),
+            other => return Err(unsupported!("{name}{field} has dtype {other}, which this version does not know")),
         };
         Ok(Some(Tensor {
             address: self.data.expose_provenance(),

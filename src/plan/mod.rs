@@ -160,6 +160,8 @@ impl Plan {
         Staging {
             // Weights that are read once should not push the tokens out of L2.
             weight_policy: if self.grid.0 == 1 { EVICT_FIRST } else { EVICT_NORMAL },
+            token_policy: EVICT_NORMAL,
+            output_policy: EVICT_NORMAL,
             stages: self.stages,
             ring_offset: self.shared.ring_offset,
             scratch_offset: self.shared.scratch_offset,

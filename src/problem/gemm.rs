@@ -163,8 +163,8 @@ fn obstacle(args: &Gemm, a: &ScaledView, b: &ScaledView) -> Option<Obstacle> {
     }
     // One row has no use for its stride, but the general kernel rounds differently, so it must go where two would.
     let stated_stride = args.a.data.strides[args.a.data.rank - 2];
-    let follows_larger_m =
-        args.options.batch_invariant && stated_stride >= a.data.extents[2] && stated_stride % TMA_ALIGNMENT != 0;
+    let suits_tma = stated_stride >= 0 && (stated_stride < a.data.extents[2] || stated_stride % TMA_ALIGNMENT == 0);
+    let follows_larger_m = args.options.batch_invariant && !suits_tma;
     tma_obstacle('a', &a.data)
         .or(follows_larger_m.then_some(Obstacle::Stride('a')))
         .or_else(|| tma_obstacle('b', &b.data))

@@ -28,6 +28,9 @@ pub(crate) struct ScaledView {
 impl ScaledView {
     pub(super) fn new(side: &Side, operand: &Operand) -> Result<Self> {
         let name = side.name;
+        if matches!(operand.data.dtype, DType::F32 | DType::BF16 | DType::F16) {
+            return Err(unsupported!("{name}.data has type {}, but only E4M3 is supported", operand.data.dtype));
+        }
         let data = View::matrices(side.data, &operand.data, &[DType::E4M3])?;
         let Some(scale_tensor) = &operand.scales else {
             return Err(invalid!("{name}.scales is absent, but E4M3 data needs scales"));

@@ -59,6 +59,10 @@ static void sizes_and_reserved_words(const fg_context* cpu) {
     REFUSED(fg_gemm(cpu, &args, NULL), FG_UNSUPPORTED, "b.reserved");
     args = valid(), args.b.packing = 1000;
     REFUSED(fg_gemm(cpu, &args, NULL), FG_UNSUPPORTED, "b.packing");
+    args = valid(), args.d.dtype = 99;
+    REFUSED(fg_gemm(cpu, &args, NULL), FG_UNSUPPORTED, "d has dtype 99");
+    args = valid(), args.bias.data = &scale;
+    REFUSED(fg_gemm(cpu, &args, NULL), FG_INVALID, "bias has data but rank 0");
     args = valid(), args.c.rank = 5;
     REFUSED(fg_gemm(cpu, &args, NULL), FG_INVALID, "c has rank 5");
     longer.args.struct_size = sizeof longer;

@@ -57,6 +57,8 @@ int cuCtxPushCurrent_v2(intptr_t context) { return stack[++depth] = context, 0; 
 int cuCtxPopCurrent_v2(intptr_t* context) { return *context = stack[depth--], 0; }
 int cuThreadExchangeStreamCaptureMode(void) { return 0; }
 
+int cuStreamIsCapturing(void* stream, int* status) { return (void)stream, *status = 0, 0; }
+
 int cuModuleLoadData(intptr_t* module, const char* image) {
     MAY_FAIL;
     if (memcmp(image, "\177ELF", 4) != 0) return INVALID_VALUE;

@@ -70,6 +70,13 @@ def free(address):
     _driver().cuMemFree_v2(c_uint64(address))
 
 
+@contextlib.contextmanager
+def allocate_on_stream(size, stream):
+    address = create("cuMemAllocAsync", c_size_t(size), c_void_p(stream))
+    yield address.value
+    call("cuMemFreeAsync", address, c_void_p(stream))
+
+
 def synchronize():
     call("cuCtxSynchronize")
 

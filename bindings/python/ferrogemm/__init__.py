@@ -1,6 +1,6 @@
 """Block-scaled FP8 matrix products for LLM engines. Importing this touches no GPU."""
 
-from ._context import Context, ContextInfo, device_count, kernel_names
+from ._context import Context, ContextInfo, device_count, device_info, kernel_names
 from ._errors import (
     DriverError,
     Error,
@@ -32,6 +32,7 @@ __all__ = [
     "Tensor",
     "UnsupportedError",
     "device_count",
+    "device_info",
     "explain_gemm",
     "gemm",
     "kernel_names",

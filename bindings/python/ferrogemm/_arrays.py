@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from . import _dlpack
-from ._errors import InvalidArgumentError
+from ._errors import InvalidArgumentError, UnsupportedError
 from ._tensors import CPU, DType, Tensor
 
 # Plain integers can only be scales: E4M3 data that is kept as bytes has to say so, with Tensor.of.
@@ -29,6 +29,8 @@ def describe(name: str, array: Any, dtype: DType | None = None, stream: int = 0)
     if isinstance(array, Tensor) and dtype is None:
         return array
     if is_torch(array):
+        if array.is_neg():
+            raise InvalidArgumentError(f"{name} is a lazily negated view; call resolve_neg() on it")
         element = _element_type(name, array, array.element_size(), dtype)
         return Tensor(array.data_ptr(), element, tuple(array.shape), array.stride(), array.get_device(), owner=array)
     if interface := getattr(array, "__array_interface__", None):
@@ -41,6 +43,18 @@ def describe(name: str, array: Any, dtype: DType | None = None, stream: int = 0)
         return _dlpack.describe(name, array, _element_type(name, array, array.dtype.itemsize, dtype), stream)
     kind = type(array).__name__
     raise InvalidArgumentError(f"{name} is a {kind}, but must be a torch, NumPy or DLPack array, or a ferrogemm.Tensor")
+
+
+def output_device(name: str, array: Any) -> int:
+    # A DLPack export ties the array to a stream, which is not known yet.
+    if hasattr(array, "__dlpack__") and not is_torch(array) and not hasattr(array, "__array_interface__"):
+        device, writable = _dlpack.device_of(name, array), _dlpack.is_writable(array)
+    else:
+        tensor = describe(name, array)
+        device, writable = tensor.device, tensor.writable
+    if not writable:
+        raise InvalidArgumentError(f"{name} is read-only, but it is the output")
+    return device
 
 
 def current_stream(array: Any, device: int) -> int:
@@ -61,5 +75,6 @@ def _element_type(name: str, array: Any, size: int, wanted: DType | None) -> DTy
         return wanted
     type_name = str(array.dtype).removeprefix("torch.")
     if type_name not in _DTYPES_BY_NAME:
-        raise InvalidArgumentError(f"{name} has type {type_name}, but the types known are {', '.join(_DTYPES_BY_NAME)}")
+        error = UnsupportedError if type_name.startswith(("float8", "float4")) else InvalidArgumentError
+        raise error(f"{name} has type {type_name}, but the types known are {', '.join(_DTYPES_BY_NAME)}")
     return _DTYPES_BY_NAME[type_name]

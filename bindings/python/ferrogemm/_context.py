@@ -5,6 +5,7 @@ import itertools
 import struct
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ._errors import InvalidArgumentError
@@ -29,7 +30,7 @@ class ContextInfo:
 class Context:
     """Where operations run. Make one with `cuda`, `cpu` or `model`; any thread may use it.
 
-    Calls without a context share one for each device. Keep your own alive as long as any graph that captured it.
+    Calls without a context share one for each device. A CUDA context lasts as long as the process.
     """
 
     def __init__(self, backend: int, *, device: int = 0, threads: int = 0, model: str = "") -> None:
@@ -39,8 +40,9 @@ class Context:
         args = _CONTEXT_ARGS.pack(_CONTEXT_ARGS.size, backend, device, threads, 0, ctypes.addressof(name))
         check(library.fg_context_create(args, ctypes.byref(handle)))
         self._handle = handle.value
-        # At exit another thread may still be inside a call.
-        weakref.finalize(self, library.fg_context_destroy, handle).atexit = False
+        # Graphs and queued work use a CUDA context's kernels, so the garbage collector must not decide when they go.
+        if backend != _BACKEND_CUDA:
+            weakref.finalize(self, library.fg_context_destroy, handle).atexit = False
 
     @classmethod
     def cuda(cls, device: int = 0) -> "Context":
@@ -58,10 +60,7 @@ class Context:
         return cls(_BACKEND_MODEL, model=gpu)
 
     def info(self) -> ContextInfo:
-        buffer = ctypes.create_string_buffer(struct.pack("Q", _CONTEXT_INFO.size), _CONTEXT_INFO.size)
-        check(library.fg_context_describe(self._handle, buffer))
-        _, capability, sm_count, path, name = _CONTEXT_INFO.unpack(buffer.raw)
-        return ContextInfo(text(name), text(path), divmod(capability, 10), sm_count)
+        return _describe(library.fg_context_describe, self._handle)
 
     def preload(self) -> None:
         """Loads every kernel now, so that no later call can wait for the GPU."""
@@ -86,6 +85,18 @@ def device_count() -> int:
     count = ctypes.c_uint32()
     check(library.fg_device_count(ctypes.byref(count)))
     return count.value
+
+
+def device_info(device: int = 0) -> ContextInfo:
+    """Describes a GPU without making a context on it. This starts the driver."""
+    return _describe(library.fg_device_describe, device)
+
+
+def _describe(function: Callable[..., int], subject: int | None) -> ContextInfo:
+    buffer = ctypes.create_string_buffer(struct.pack("Q", _CONTEXT_INFO.size), _CONTEXT_INFO.size)
+    check(function(subject, buffer))
+    _, capability, sm_count, path, name = _CONTEXT_INFO.unpack(buffer.raw)
+    return ContextInfo(text(name), text(path), divmod(capability, 10), sm_count)
 
 
 def kernel_names() -> list[str]:

@@ -28,15 +28,25 @@ _open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, c
 )
 
 
-def describe(name: str, array: Any, dtype: DType, stream: int) -> Tensor:
+def device_of(name: str, array: Any) -> int:
     kind, ordinal = map(int, array.__dlpack_device__())
-    if kind in _HOST_DEVICES:
-        device, capsule = CPU, array.__dlpack__()
-    elif kind in _CUDA_DEVICES:
-        device, capsule = ordinal, array.__dlpack__(stream=stream or _LEGACY_DEFAULT_STREAM)
-    else:
+    if kind not in _HOST_DEVICES | _CUDA_DEVICES:
         raise InvalidArgumentError(f"{name} is on a DLPack device of type {kind}, but must be on the CPU or CUDA")
+    return CPU if kind in _HOST_DEVICES else ordinal
+
+
+def is_writable(array: Any) -> bool:
+    """DLPack does not say. CuPy does by another protocol, and JAX's arrays are immutable."""
+    _, read_only = getattr(array, "__cuda_array_interface__", {}).get("data", (0, True))
+    return not read_only
+
+
+def describe(name: str, array: Any, dtype: DType, stream: int) -> Tensor:
+    device = device_of(name, array)
+    capsule = array.__dlpack__() if device == CPU else array.__dlpack__(stream=stream or _LEGACY_DEFAULT_STREAM)
     # The capsule stays unconsumed, so its own destructor gives the memory back.
     found = _open_capsule(capsule, b"dltensor").contents
     strides = found.strides[: found.ndim] if found.strides else None
-    return Tensor(found.data + found.byte_offset, dtype, found.shape[: found.ndim], strides, device, owner=array)
+    return Tensor(
+        found.data + found.byte_offset, dtype, found.shape[: found.ndim], strides, device, is_writable(array), array
+    )

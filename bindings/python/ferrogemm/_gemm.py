@@ -30,7 +30,7 @@ def gemm(
 
     `a` and `b` are (E4M3 data, scales) pairs: [M, K] with [M, ceil(K/128)], and [N, K] with [ceil(N/128),
     ceil(K/128)]. Any of them may have a batch axis in front. The call runs where `d` is, and on a GPU it is queued on
-    `stream`, by default the current one of `d`'s library.
+    `stream`, by default the current one of `d`'s library. Autograd does not see the write.
     """
     device, stream = locate("d", d, stream)
     args = _pack(a, b, d, c, bias, options, device, stream)

@@ -12,6 +12,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "fg_last_error": (c_char_p, []),
     "fg_kernel_name": (c_char_p, [c_uint32]),
     "fg_device_count": (c_int32, [c_void_p]),
+    "fg_device_describe": (c_int32, [c_uint32, c_void_p]),
     "fg_context_create": (c_int32, [c_char_p, c_void_p]),
     "fg_context_destroy": (None, [c_void_p]),
     "fg_context_describe": (c_int32, [c_void_p, c_void_p]),

@@ -3,7 +3,7 @@
 import struct
 from typing import Any
 
-from ._arrays import current_stream, describe, is_torch
+from ._arrays import current_stream, describe, is_torch, output_device
 from ._errors import InvalidArgumentError
 from ._tensors import CPU, Operand
 
@@ -22,13 +22,7 @@ _torch_dtypes: dict[Any, int] = {}
 
 def locate(name: str, output: Any, stream: Any) -> tuple[int, int]:
     """The device and stream of a call, from its output."""
-    if type(output) in _torch_classes:
-        device = output.get_device()
-    else:
-        tensor = describe(name, output)
-        if not tensor.writable:
-            raise InvalidArgumentError(f"{name} is read-only, but it is the output")
-        device = tensor.device
+    device = output.get_device() if type(output) in _torch_classes else output_device(name, output)
     if stream is None:
         return device, current_stream(output, device)
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
@@ -40,7 +34,7 @@ def locate(name: str, output: Any, stream: Any) -> tuple[int, int]:
 
 
 def pack_tensor(name: str, array: Any, device: int, stream: int) -> bytes:
-    if type(array) in _torch_classes and array.get_device() == device:
+    if type(array) in _torch_classes and array.get_device() == device and not array.is_neg():
         shape, dtype = array.shape, _torch_dtypes.get(array.dtype)
         if dtype and 0 < (rank := len(shape)) <= _MAX_RANK:
             return _BY_RANK[rank](array.data_ptr(), dtype, rank, *shape, *array.stride())

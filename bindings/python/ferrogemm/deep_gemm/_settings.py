@@ -1,10 +1,11 @@
 """DeepGEMM's process-wide settings. They become the options of each call, and setting them starts no driver."""
 
 import dataclasses
+import functools
 import sys
 from typing import Any
 
-from .._context import shared_contexts
+from .._context import device_info
 from .._errors import NoDeviceError
 from .._options import Options
 
@@ -31,15 +32,18 @@ def set_num_sms(num_sms: int) -> None:
 
 
 def get_num_sms() -> int:
-    """The limit, or without one the SMs of torch's current GPU. A machine with no GPU counts as 1."""
-    if options.sm_budget:
-        return options.sm_budget
+    """The SMs of torch's current GPU, within the limit. With no GPU it is the limit, or 1."""
     torch = sys.modules.get("torch")
-    device = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
     try:
-        return shared_contexts[device].info().sm_count
+        sms = _sm_count(torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0)
     except NoDeviceError:
-        return 1
+        return options.sm_budget or 1
+    return min(options.sm_budget, sms) or sms
+
+
+@functools.cache
+def _sm_count(device: int) -> int:
+    return device_info(device).sm_count
 
 
 def set_constant_weights(constant: bool) -> None:

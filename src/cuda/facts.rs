@@ -1,0 +1,48 @@
+//! What the driver tells about a card without making a context on it.
+
+use std::ffi::{CStr, c_int};
+
+use cudarc::driver::sys::CUdevice;
+use cudarc::driver::sys::CUdevice_attribute::{self, *};
+
+use super::driver::{Driver, call};
+use crate::types::{Error, ErrorKind, Gpu, Result, invalid};
+
+pub(crate) fn find(ordinal: u32) -> Result<(&'static Driver, CUdevice)> {
+    let driver = Driver::start()?;
+    match driver.device_count()? {
+        0 => return Err(Error::new(ErrorKind::NoDevice, "no usable GPU: the driver reports none")),
+        count if ordinal >= count => return Err(invalid!("device is {ordinal}, but there are only {count} GPUs")),
+        _ => {}
+    }
+    let mut handle = 0;
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(driver, cuDeviceGet(&mut handle, ordinal as c_int))? };
+    Ok((driver, handle))
+}
+
+/// Counting clusters takes a context, so those counts are left at 0.
+pub(crate) fn describe(driver: &Driver, handle: CUdevice) -> Result<Gpu> {
+    let attribute = |attribute: CUdevice_attribute| {
+        let mut value = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(driver, cuDeviceGetAttribute(&mut value, attribute, handle)) }.map(|()| value as u32)
+    };
+    let mut name = [0u8; 128];
+    // SAFETY: the driver is told of one byte less than there is, so the last stays zero.
+    unsafe { call!(driver, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int - 1, handle))? };
+    let sms = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+    let kilohertz = f64::from(attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?);
+    let bus_bytes = f64::from(attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?) / 8.0;
+    Ok(Gpu {
+        name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+        capability: (
+            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        ),
+        sms,
+        shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+        bandwidth: 2.0 * kilohertz * bus_bytes / 1e3,
+        clusters: std::array::from_fn(|size| if size == 1 { sms } else { 0 }),
+    })
+}
