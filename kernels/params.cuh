@@ -8,6 +8,7 @@ enum ElementType : int { FP32, BF16, FP16, UE8M0, UE8M0X4, E4M3 };
 struct View {
     char* base;
     i64 batch_stride, row_stride, column_stride;
+    i64 stride_of_32_rows;  // given, so that no loop multiplies
     ElementType dtype;
     int row_shift;  // scales: log2 of the data rows that share a row here
 
@@ -28,12 +29,13 @@ struct Divisor {
 };
 
 // How the output is cut up. A cluster takes cluster_rows x cluster_columns tiles, or one tile in `splits` runs of K.
-// Those pieces of work are walked batch by batch, band by band, and down each column of a band.
+// Those pieces of work are walked batch by batch, band by band, and down each column of a band. Every other band
+// takes its columns backwards, to start on the weights that are still in L2.
 struct Tiling {
     int m, n, k, k_blocks;
     int cluster_rows, cluster_columns, splits;
     int split_blocks, longer_splits;  // the first `longer_splits` runs have one block more
-    u32 split_reciprocal, work, full_bands;
+    u32 split_reciprocal, work, full_bands, last_column;
     Divisor per_batch, per_band, band_height, last_band_height;
 };
 
@@ -58,6 +60,7 @@ struct Staging {
     int prefetch_end;  // those after them, up to this one, are pulled into L2 meanwhile
     int late_trigger;  // the next kernel may start once the last load is issued, not at once
     Boxes a, b;
+    int token_scale_quads;  // the tokens' scales lie side by side along M, aligned to 16 bytes
 };
 
 struct Params {

@@ -5,7 +5,15 @@ import itertools
 import numpy as np
 import pytest
 from support.formats import E4M3_VALUES, dequantize
-from support.memory import backwards, batch_in_the_middle, column_major, every_other, padded, row_major
+from support.memory import (
+    aligned_column_major,
+    backwards,
+    batch_in_the_middle,
+    column_major,
+    every_other,
+    padded,
+    row_major,
+)
 from support.products import Product
 
 from ferrogemm import CPU, DType
@@ -47,7 +55,7 @@ def test_c_may_be_d(device, size, output):
 @pytest.mark.parametrize("size", ONE_FOR_EACH_FAMILY)
 @pytest.mark.parametrize(("a_type", "b_type"), list(itertools.product(SCALES, SCALES)))
 def test_scale_types(device, size, a_type, b_type):
-    for layout in (row_major, column_major, backwards):
+    for layout in (row_major, column_major, aligned_column_major, backwards):
         layouts = {"a_scales": layout, "b_scales": layout}
         Product(device, *size, types={"a_scales": a_type, "b_scales": b_type}, layouts=layouts).check()
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from support.memory import column_major
+from support.memory import aligned_column_major
 from support.products import Product
 
 import ferrogemm
@@ -20,7 +20,7 @@ MIXED_TYPES = {"d": DType.F32, "c": DType.BF16, "bias": DType.F16, "a_scales": D
 def product(gpu):
     @functools.cache
     def make(m, n, k, mixed=False, batch=()):
-        layouts = {} if mixed else {"a_scales": column_major}
+        layouts = {"a_scales": aligned_column_major} if k % 256 else {}
         return Product(gpu, m, n, k, batch=batch, types=MIXED_TYPES if mixed else {}, layouts=layouts)
 
     return make
@@ -28,7 +28,7 @@ def product(gpu):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_ragged_edges(product, kernel):
-    for size in [(1, 8, 16), (77, 200, 128), (130, 72, 272), (389, 1000, 896)]:
+    for size in [(1, 8, 16), (77, 200, 128), (130, 72, 272), (389, 1000, 896), (389, 200, 512)]:
         product(*size).check(kernel=kernel)
     product(389, 1001, 640, mixed=True).check(kernel=kernel)
     product(70, 136, 384, batch=(3,)).check(kernel=kernel)

@@ -1,7 +1,12 @@
 // The warp that puts each stage's scales beside it, as FP32, from any format and strides.
+//
+// It shares a scheduler with math warps, and what it does for each stage shows: four 4-byte copies, their addresses
+// worked out with 64-bit multiplies, slowed a 128x256 tile by 8%. So its loops only add, and copy 16 bytes if they can.
 #pragma once
 #include "format/scales.cuh"
 #include "hopper/pipeline.cuh"
+
+enum class ScalePath { QUADS, WORDS, WIDENED };
 
 // Walks along K through the scales of rows lane, lane + 32, ... that are below `live`.
 template <int ROWS>
@@ -11,22 +16,20 @@ struct ScaleStream {
     const char* at;
     int live;
 
-    DEVICE bool has(int i) const { return 32 * i + lane_index() < live; }
-    // Hidden from the compiler, which would otherwise keep an offset for each row in registers that this warp lacks.
-    DEVICE void step_down(const char*& from) const {
-        asm volatile("mad.lo.s64 %0, %1, 32, %0;" : "+l"(from) : "l"(scales.row_stride));
-    }
-    static DEVICE u32 target(u32 to, int i) { return to + (32 * i + lane_index()) * sizeof(float); }
-
-    template <int COUNT>
-    DEVICE void copy_rows(u32 to, int first, const char*& from) const {
-#pragma unroll
-        for (int i = first; i < first + COUNT; ++i, step_down(from)) copy_word_async_if(has(i), target(to, i), from);
-    }
-
-    DEVICE void copy(u32 to) {
+    DEVICE void copy_words(u32 to) {
         const char* from = at;
         copy_rows<PER_LANE>(to, 0, from);
+        at += scales.column_stride;
+    }
+
+    // The rows lie side by side in memory, and `at` is that of row 4 * lane.
+    DEVICE void copy_quads(u32 to) {
+#pragma unroll
+        for (int first = 0; first < ROWS; first += 128) {
+            const int row = first + 4 * lane_index();
+            copy_quad_async(to + row * sizeof(float), at + first * sizeof(float),
+                            smaller(live - row, 4) * int(sizeof(float)));
+        }
         at += scales.column_stride;
     }
 
@@ -49,6 +52,21 @@ struct ScaleStream {
         }
         at += scale_step(scales, k_block);
     }
+
+   private:
+    DEVICE bool has(int i) const { return 32 * i + lane_index() < live; }
+    static DEVICE u32 target(u32 to, int i) { return to + (32 * i + lane_index()) * sizeof(float); }
+
+    // Hidden from the compiler, which would otherwise keep an offset for each row in registers that this warp lacks.
+    DEVICE void step_down(const char*& from) const {
+        asm volatile("add.s64 %0, %0, %1;" : "+l"(from) : "l"(scales.stride_of_32_rows));
+    }
+
+    template <int COUNT>
+    DEVICE void copy_rows(u32 to, int first, const char*& from) const {
+#pragma unroll
+        for (int i = first; i < first + COUNT; ++i, step_down(from)) copy_word_async_if(has(i), target(to, i), from);
+    }
 };
 
 DEVICE void arrive_after_stores(u32 barrier) {
@@ -57,11 +75,11 @@ DEVICE void arrive_after_stores(u32 barrier) {
 }
 
 // Dead rows keep whatever the stage held: a scale reaches only its own row, which is never stored.
-template <class Shape, bool ALL_FP32>
+template <class Shape, ScalePath PATH>
 DEVICE void load_tile_scales(const Params& params, const Tile& tile, const char* weight_row, StageRing<Shape>& ring) {
     const View &a = params.a_scales, &b = params.b_scales;
-    ScaleStream<Shape::ROWS> tokens{a, a.row(tile.batch, tile.m0 + lane_index()) + scale_offset(a, tile.k_begin),
-                                    tile.rows};
+    const int first_row = tile.m0 + lane_index() * (PATH == ScalePath::QUADS ? 4 : 1);
+    ScaleStream<Shape::ROWS> tokens{a, a.row(tile.batch, first_row) + scale_offset(a, tile.k_begin), tile.rows};
     ScaleStream<Shape::SCALE_RUNS> weights{b, weight_row + scale_offset(b, tile.k_begin), Shape::SCALE_RUNS};
     const int k_end = smaller(tile.k_begin + tile.k_blocks, params.tiling.k_blocks);
     // As late as can be, with the addresses worked out. After the first tile it returns at once.
@@ -70,16 +88,15 @@ DEVICE void load_tile_scales(const Params& params, const Tile& tile, const char*
 #pragma unroll 1
     for (int k = tile.k_begin; k < k_end; ++k, ring.advance()) {
         ring.wait_until_empty();
-        if constexpr (ALL_FP32) {
-            tokens.copy(ring.token_scales());
-            weights.copy(ring.weight_scales());
-            barrier_arrive_after_copies(ring.full());
-        } else {
+        if constexpr (PATH == ScalePath::WIDENED) {
             tokens.copy_or_widen(ring.token_scales(), k);
             weights.copy_or_widen(ring.weight_scales(), k);
-            barrier_arrive_after_copies(ring.full());
             arrive_after_stores(ring.full());
+        } else {
+            PATH == ScalePath::QUADS ? tokens.copy_quads(ring.token_scales()) : tokens.copy_words(ring.token_scales());
+            weights.copy_words(ring.weight_scales());
         }
+        barrier_arrive_after_copies(ring.full());
     }
 }
 
@@ -107,10 +124,12 @@ DEVICE void load_scales(const Params& params) {
         prefetch_to_l2(weight_row(tile) + scale_offset(params.b_scales, tile.k_begin + lane));
 
     for (StageRing<Shape> ring{params.staging}; tile.k_blocks; tile = queue.take()) {
-        if (all_scales_are_fp32(params))
-            load_tile_scales<Shape, true>(params, tile, weight_row(tile), ring);
+        if (!all_scales_are_fp32(params))
+            load_tile_scales<Shape, ScalePath::WIDENED>(params, tile, weight_row(tile), ring);
+        else if (Shape::ROWS > 32 && params.staging.token_scale_quads && uniform(tile.m0) % 4 == 0)
+            load_tile_scales<Shape, ScalePath::QUADS>(params, tile, weight_row(tile), ring);
         else
-            load_tile_scales<Shape, false>(params, tile, weight_row(tile), ring);
+            load_tile_scales<Shape, ScalePath::WORDS>(params, tile, weight_row(tile), ring);
         if (Shape::MIN_K_BLOCKS > 1 && params.tiling.k_blocks == 1) stage_zero_scales(params, ring);
     }
 }

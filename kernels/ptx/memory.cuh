@@ -78,6 +78,12 @@ DEVICE void copy_word_async_if(bool wanted, u32 to, const void* from) {
                  "r"(to), "l"(from)
                  : "memory");
 }
+// Reads only `bytes` of the 16, and writes zeros for the rest. It does nothing unless `bytes` is positive.
+DEVICE void copy_quad_async(u32 to, const void* from, int bytes) {
+    asm volatile("{.reg .pred p; setp.gt.s32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2;}" ::"r"(to),
+                 "l"(from), "r"(bytes)
+                 : "memory");
+}
 DEVICE u32 load_half_or_byte(bool half, bool byte, const void* from) {
     u32 bits = 0;
     asm volatile(

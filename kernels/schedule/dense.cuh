@@ -16,7 +16,8 @@ DEVICE void for_each_dense_tile(const Tiling& t, Worker worker, Visit visit) {
         tile.batch = tile.group = t.per_batch.take_from(rest);
         const u32 band = t.per_band.take_from(rest);
         const Divisor height = band < t.full_bands ? t.band_height : t.last_band_height;
-        const u32 column = height.take_from(rest), row = band * t.band_height.value + rest;
+        const u32 step = height.take_from(rest), column = band % 2 ? t.last_column - step : step;
+        const u32 row = band * t.band_height.value + rest;
         tile.m0 = (row * t.cluster_rows + (t.cluster_rows > 1 ? worker.rank : 0)) * ROWS;
         tile.n0 = (column * t.cluster_columns + (t.cluster_columns > 1 ? worker.rank : 0)) * COLUMNS;
         tile.rows = tile.m0 < t.m ? smaller(t.m - tile.m0, ROWS) : 0;

@@ -19,21 +19,28 @@ macro_rules! mirrored {
 }
 
 mirrored! {
-    struct View { base: u64, batch_stride: i64, row_stride: i64, column_stride: i64, dtype: u32, row_shift: u32 }
+    struct View {
+        base: u64, batch_stride: i64, row_stride: i64, column_stride: i64, stride_of_32_rows: i64,
+        dtype: u32, row_shift: u32,
+    }
     struct Divisor { value: u32, multiplier: u32, shift: u32 }
     struct Tiling {
         m: u32, n: u32, k: u32, k_blocks: u32,
         cluster_rows: u32, cluster_columns: u32, splits: u32, split_blocks: u32, longer_splits: u32,
-        split_reciprocal: u32, work: u32, full_bands: u32,
+        split_reciprocal: u32, work: u32, full_bands: u32, last_column: u32,
         per_batch: Divisor, per_band: Divisor, band_height: Divisor, last_band_height: Divisor,
     }
     struct Epilogue { plain: u32, tma_store: u32, d: View, c: View, bias: View, vector: u32 }
     struct Boxes { short_rows: u32, batched: u32 }
     struct Staging {
-        token_policy: u64, weight_policy: u64, output_policy: u64, stages: u32, ring_offset: u32, scratch_offset: u32,
-        early_blocks: u32, prefetch_end: u32, late_trigger: u32, a: Boxes, b: Boxes,
+        token_policy: u64, weight_policy: u64, output_policy: u64,
+        stages: u32, ring_offset: u32, scratch_offset: u32,
+        early_blocks: u32, prefetch_end: u32, late_trigger: u32,
+        a: Boxes, b: Boxes, token_scale_quads: u32,
     }
-    struct Params { staging: Staging, tiling: Tiling, a: View, b: View, a_scales: View, b_scales: View, epilogue: Epilogue }
+    struct Params {
+        staging: Staging, tiling: Tiling, a: View, b: View, a_scales: View, b_scales: View, epilogue: Epilogue,
+    }
 }
 
 impl Divisor {

@@ -111,9 +111,14 @@ impl Device {
 fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -> Params {
     let scales =
         |operand: &ScaledView| params::View { row_shift: operand.block_rows.ilog2(), ..view_of(&operand.scales) };
+    let mut staging = plan.staging(request);
+    [staging.a.batched, staging.b.batched] =
+        [&problem.a, &problem.b].map(|operand| (operand.data.strides[0] != 0).into());
+    let View { address, strides: [batch_stride, row_stride, k_stride], .. } = problem.a.scales;
+    staging.token_scale_quads = (row_stride == 4 && (address as i64 | batch_stride | k_stride) % 16 == 0).into();
     Params {
         tiling: plan.tiling(&problem.shape),
-        staging: plan.staging(request, [&problem.a, &problem.b].map(|operand| operand.data.strides[0] != 0)),
+        staging,
         a: view_of(&problem.a.data),
         b: view_of(&problem.b.data),
         a_scales: scales(&problem.a),
@@ -144,6 +149,7 @@ fn view_of(view: &View) -> params::View {
         batch_stride,
         row_stride,
         column_stride,
+        stride_of_32_rows: 32 * row_stride,
         dtype: dtype as u32,
         row_shift: 0,
     }

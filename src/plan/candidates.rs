@@ -4,12 +4,20 @@ use super::spec::Spec;
 use super::{Cluster, Plan, Request};
 use crate::catalog::kernel::{Family, KERNELS, Kernel};
 use crate::catalog::memory::{MAX_STAGES, SharedLayout};
+use crate::problem::GemmShape;
 use crate::types::{Gpu, MAX_CLUSTER};
 
 /// The shared memory that the system takes for each block.
 pub(super) const BLOCK_OVERHEAD: u32 = 1024;
 /// Token rows whose tiles run together, so that they find each other's weights in L2.
 const BAND_ROWS: u32 = 2048;
+/// What one operand can count on keeping in L2, whose two halves each hold a copy of what all SMs read.
+pub(super) const L2_SHARE_BYTES: u64 = 16 << 20;
+
+/// Then it is better to walk whole rows of tiles, and so read each token once.
+pub(super) fn weights_stay_in_l2(shape: &GemmShape) -> bool {
+    shape.m > shape.n && u64::from(shape.n) * u64::from(shape.k) <= L2_SHARE_BYTES
+}
 
 pub(super) fn for_each(request: &Request, gpu: &Gpu, spec: &Spec, mut visit: impl FnMut(Plan)) {
     let shared = [Cluster::Alone, Cluster::ShareWeights, Cluster::ShareTokens];
@@ -127,7 +135,8 @@ impl<'a> Arrangement<'a> {
     }
 
     fn plan(&self, blocks: u32, per_sm: u32, stages: u32, shared: SharedLayout) -> Plan {
-        let band = self.spec.band.unwrap_or(BAND_ROWS / (self.kernel().rows.max(64) * self.cluster.tiles().0));
+        let rows = self.kernel().rows.max(64) * self.cluster.tiles().0;
+        let band = self.spec.band.unwrap_or(if weights_stay_in_l2(&self.request.shape) { 1 } else { BAND_ROWS / rows });
         let (early, late_trigger) = self.head_start(blocks, per_sm, stages);
         Plan {
             kernel_index: self.kernel_index,

@@ -139,6 +139,7 @@ impl Plan {
             longer_splits: shape.k_blocks() % splits,
             split_reciprocal: (1 << 16) / splits + 1,
             work: shape.batches * rows * columns,
+            last_column: columns - 1,
             full_bands: rows / self.band,
             per_batch: Divisor::new(rows * columns),
             per_band: Divisor::new(self.band * columns),
@@ -153,15 +154,19 @@ impl Plan {
         [(kernel.rows / across, shape.m), (kernel.columns / down, shape.n)].map(|(full, extent)| (full, extent % full))
     }
 
-    /// `batched` says whether A and B step from batch to batch.
-    pub fn staging(&self, request: &Request, batched: [bool; 2]) -> Staging {
-        let rows = self.box_rows(&request.shape);
-        let [a, b] = [0, 1].map(|side| Boxes { short_rows: rows[side].1, batched: batched[side].into() });
+    /// What depends on the tensors' layouts is left at zero.
+    pub fn staging(&self, request: &Request) -> Staging {
+        let shape = &request.shape;
+        let [a, b] = self.box_rows(shape).map(|(_, short_rows)| Boxes { short_rows, batched: 0 });
+        let output_bytes =
+            u64::from(shape.batches) * u64::from(shape.m) * u64::from(shape.n) * shape.output.bytes() as u64;
+        // What is used once, or cannot stay anyway, should not push the rest out of L2.
+        let policy = |passes_through: bool| if passes_through { EVICT_FIRST } else { EVICT_NORMAL };
         Staging {
-            // Weights that are read once should not push the tokens out of L2.
-            weight_policy: if self.grid.0 == 1 { EVICT_FIRST } else { EVICT_NORMAL },
-            token_policy: EVICT_NORMAL,
-            output_policy: EVICT_NORMAL,
+            token_policy: policy(self.band == 1 && candidates::weights_stay_in_l2(shape)),
+            weight_policy: policy(self.grid.0 == 1),
+            output_policy: policy(output_bytes > candidates::L2_SHARE_BYTES),
+            token_scale_quads: 0,
             stages: self.stages,
             ring_offset: self.shared.ring_offset,
             scratch_offset: self.shared.scratch_offset,

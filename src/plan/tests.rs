@@ -44,7 +44,7 @@ fn assert_fits_the_card(plan: &Plan, request: &Request, gpu: &Gpu) {
 fn assert_follows_the_kernels_rules(plan: &Plan, request: &Request) {
     let (kernel, tiling, shared) = (plan.kernel(), plan.tiling(&request.shape), plan.shared);
     assert!((2..=MAX_STAGES).contains(&plan.stages));
-    assert!(plan.staging(request, [false; 2]).early_blocks <= if request.constant_weights { plan.stages } else { 0 });
+    assert!(plan.staging(request).early_blocks <= if request.constant_weights { plan.stages } else { 0 });
 
     let ring_end = shared.ring_offset + plan.stages * kernel.stage_bytes();
     assert!(CONTROL_BYTES + plan.stages * kernel.scale_bytes() <= shared.ring_offset);

@@ -24,7 +24,7 @@ static void check(int batches, Tiling t, int band, int clusters) {
     const int rows = ceil_div(t.m, ROWS * t.cluster_rows), columns = ceil_div(t.n, COLUMNS * t.cluster_columns);
     band = smaller(band, rows);
     t.split_blocks = t.k_blocks / t.splits, t.longer_splits = t.k_blocks % t.splits;
-    t.work = batches * rows * columns, t.full_bands = rows / band;
+    t.work = batches * rows * columns, t.full_bands = rows / band, t.last_column = columns - 1;
     t.per_batch = divisor(rows * columns), t.per_band = divisor(band * columns);
     t.band_height = divisor(band), t.last_band_height = divisor(rows % band ? rows % band : 1);
 

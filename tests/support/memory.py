@@ -31,6 +31,12 @@ def column_major(shape):
     return (shape[-2] * shape[-1], 1, shape[-2])[-len(shape) :]
 
 
+def aligned_column_major(shape):
+    """DeepGEMM's layout of the tokens' scales."""
+    pitch = -(-shape[-2] // 4) * 4
+    return (pitch * shape[-1], 1, pitch)[-len(shape) :]
+
+
 def batch_in_the_middle(shape):
     return (shape[2], shape[0] * shape[2], 1)
 
