@@ -1,7 +1,7 @@
 // The warp that puts each stage's scales beside it, as FP32, from any format and strides.
 //
-// It shares a scheduler with math warps, and what it does for each stage shows: four 4-byte copies, their addresses
-// worked out with 64-bit multiplies, slowed a 128x256 tile by 8%. So its loops only add, and copy 16 bytes if they can.
+// It shares a scheduler with math warps, and a 64-bit multiply (IMAD.WIDE) there holds up the tensor core: three for
+// each stage slow a 128x256 tile by 8%. So its loops only add.
 #pragma once
 #include "format/scales.cuh"
 #include "hopper/pipeline.cuh"
