@@ -3,6 +3,7 @@
 #[allow(dead_code, reason = "the library uses the rest")]
 #[path = "../src/catalog"]
 mod catalog {
+    pub mod cast;
     pub mod kernel;
     pub mod memory;
     pub mod params;
@@ -14,7 +15,6 @@ mod source;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use catalog::kernel::{KERNELS, Kernel};
 use nvrtc::Nvrtc;
 use rayon::prelude::*;
 
@@ -45,12 +45,11 @@ fn compile_all(out: &Path) -> Result<Vec<PathBuf>> {
     let headers = source::headers(Path::new("kernels"))?;
     let header_parts = headers.iter().flat_map(|(name, text)| [name.as_str(), text.as_str()]);
     let shared_inputs = cache::digest(header_parts.chain(OPTIONS).chain([nvrtc.version.as_str()]));
-    let compile_one = |kernel: &Kernel| -> Result<PathBuf> {
-        let entry = source::entry_point(kernel);
+    let compile_one = |(kernel, entry): &(String, String)| -> Result<PathBuf> {
         // For cuobjdump, also when the kernel is refused.
         let keep_readable = |cubin: &[u8]| fs::write(out.join(format!("{kernel}.cubin")), cubin);
-        let cubin = cache::get_or_make(&cache::digest([shared_inputs.as_str(), &entry]), || {
-            let (cubin, log) = nvrtc.compile(&entry, &headers, &OPTIONS).map_err(|log| format!("{kernel}: {log}"))?;
+        let cubin = cache::get_or_make(&cache::digest([shared_inputs.as_str(), entry]), || {
+            let (cubin, log) = nvrtc.compile(entry, &headers, &OPTIONS).map_err(|log| format!("{kernel}: {log}"))?;
             keep_readable(&cubin)?;
             refuse_slow_code(kernel, &log)?;
             Ok(cubin)
@@ -60,13 +59,13 @@ fn compile_all(out: &Path) -> Result<Vec<PathBuf>> {
         fs::write(&path, miniz_oxide::deflate::compress_to_vec_zlib(&cubin, 6))?;
         Ok(path)
     };
-    let results: Vec<_> = KERNELS.par_iter().map(compile_one).collect();
+    let results: Vec<_> = source::entry_points().par_iter().map(compile_one).collect();
     let failures: Vec<_> = results.iter().filter_map(|result| result.as_ref().err().map(ToString::to_string)).collect();
     if failures.is_empty() { results.into_iter().collect() } else { Err(failures.join("\n").into()) }
 }
 
 /// Spills and serialised wgmmas (C75xx) are the large slowdowns, and ptxas reports them only as information.
-fn refuse_slow_code(kernel: &Kernel, log: &str) -> Result<()> {
+fn refuse_slow_code(kernel: &str, log: &str) -> Result<()> {
     let uses_stack =
         |line: &str| line.contains("bytes spill") && !line.contains(" 0 bytes stack frame, 0 bytes spill stores");
     match log.lines().find(|line| line.contains("(C75") || uses_stack(line)) {

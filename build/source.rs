@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use crate::Result;
+use crate::catalog::cast::{CAST_KERNELS, CAST_THREADS};
 use crate::catalog::kernel::{Family, KERNELS, Kernel};
 use crate::catalog::memory::{CONTROL_BYTES, MAX_STAGES};
 use crate::catalog::params::LAYOUTS;
@@ -26,14 +27,32 @@ pub fn headers(root: &Path) -> Result<Vec<(String, String)>> {
     Ok(found)
 }
 
-pub fn entry_point(kernel: &Kernel) -> String {
+/// The name and source of each kernel: those for products, then the casts.
+pub fn entry_points() -> Vec<(String, String)> {
+    let products = KERNELS.iter().map(|kernel| (kernel.to_string(), product_entry(kernel)));
+    let casts = CAST_KERNELS.map(|name| (name.to_owned(), cast_entry(name)));
+    products.chain(casts).map(|(name, source)| (name, source + &layout_assertions())).collect()
+}
+
+fn cast_entry(name: &str) -> String {
+    format!(
+        "#include \"quantize/{name}.cuh\"
+         static_assert(CAST_THREADS == {CAST_THREADS});
+         extern \"C\" __global__ __launch_bounds__(CAST_THREADS) void fg_{name}(const __grid_constant__ Cast cast) {{
+             wait_for_prior_kernel();
+             {name}(cast);
+         }}"
+    )
+}
+
+fn product_entry(kernel: &Kernel) -> String {
     let signature = format!(
         "extern \"C\" __global__ __launch_bounds__({}, {}) void fg_{kernel}",
         kernel.threads(),
         kernel.resident
     );
     let (warpgroups, width) = (kernel.warpgroups(), kernel.mma_width());
-    let body = match kernel.family {
+    match kernel.family {
         Family::General => format!(
             "#include \"general/general.cuh\"
              static_assert(General::SIDE == {} && General::SIDE == {});
@@ -46,8 +65,7 @@ pub fn entry_point(kernel: &Kernel) -> String {
             let math_type = format!("Wide<{warpgroups}, {width}, {}, {math}, {helper}>", kernel.pieces());
             hopper_entry(kernel, &signature, "wide", &math_type)
         }
-    };
-    body + &layout_assertions()
+    }
 }
 
 fn hopper_entry(kernel: &Kernel, signature: &str, header: &str, math_type: &str) -> String {

@@ -24,6 +24,17 @@
 // Answers queries as a card of a named model would, and runs nothing. It needs no driver.
 #define FG_BACKEND_MODEL 2
 
+// The layout is [M]: the group of each row. A row whose id is no group's, such as -1, is dead. Any order gives the
+// right result, but each run of equal ids takes its own tiles.
+#define FG_ROW_IDS 1
+
+// The layout is [G]: the row where each group ends. A group starts at the furthest end before it, rounded up to the
+// alignment; the first starts at 0.
+#define FG_ROW_ENDS 2
+
+// The layout is [G + 1]: group g has the rows from the furthest of offsets 0 to g, up to offset g + 1.
+#define FG_ROW_OFFSETS 3
+
 // IEEE single precision.
 #define FG_F32 1
 
@@ -42,6 +53,12 @@
 // A 32-bit word of four FG_UE8M0 scales that follow each other along K, the first in the lowest byte.
 // The word is the element: extents and strides count words.
 #define FG_UE8M0X4 6
+
+// 32-bit signed integer.
+#define FG_I32 7
+
+// 4-bit float with the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Its last axis is contiguous and of even extent.
+#define FG_E2M1 8
 
 // Elements lie where the strides say.
 #define FG_PACKING_PLAIN 0
@@ -66,36 +83,6 @@ typedef struct fg_context fg_context;
 
 // What a call returns. Unless it is FG_OK, nothing was launched or written, and fg_last_error says why.
 typedef int32_t fg_status;
-
-// The arguments of fg_context_create.
-typedef struct fg_context_args {
-    // sizeof(fg_context_args).
-    uint64_t struct_size;
-    // An FG_BACKEND_ constant.
-    uint32_t backend;
-    // FG_BACKEND_CUDA: the GPU's ordinal.
-    uint32_t device;
-    // FG_BACKEND_CPU: the most threads that a call uses; 0 for one on each core.
-    uint32_t threads;
-    // Must be 0.
-    uint32_t reserved;
-    // FG_BACKEND_MODEL: "h100" or "h200".
-    const char *model;
-} fg_context_args;
-
-// What fg_context_describe and fg_device_describe fill in.
-typedef struct fg_context_info {
-    // Set it to sizeof(fg_context_info) before the call.
-    uint64_t struct_size;
-    // 10 x major + minor; 0 for the CPU.
-    uint32_t compute_capability;
-    // 0 for the CPU.
-    uint32_t sm_count;
-    // The best kernels it has: "hopper", "cpu", or "none" for a card that is not supported.
-    char path[16];
-    // The card's name, or "CPU".
-    char name[128];
-} fg_context_info;
 
 // Settings that travel with a call.
 typedef struct fg_options {
@@ -130,16 +117,16 @@ typedef struct fg_tensor {
     int64_t strides[4];
 } fg_tensor;
 
-// An input of a product. A value is its element of `data` times its block's element of `scales`.
+// Quantised data. A value is its element of `data` times its block's element of `scales`.
 typedef struct fg_operand {
     // [rows, K], after an optional batch axis.
     struct fg_tensor data;
     // [ceil(rows / block_rows), ceil(K / block_k)], after the same batch axis, in any strides.
     // FG_F32, FG_BF16, FG_UE8M0 or FG_UE8M0X4.
     struct fg_tensor scales;
-    // 1 or 128. 0 is the default: 1 for A, and 128 for B.
+    // Products take 1 or 128. 0 is the default: 128 for B, and otherwise 1.
     uint32_t block_rows;
-    // 128. 0 is the default, 128.
+    // Products take 128. 0 is the default, 128.
     uint32_t block_k;
     // An FG_PACKING_ constant.
     uint32_t packing;
@@ -147,24 +134,22 @@ typedef struct fg_operand {
     uint32_t reserved[5];
 } fg_operand;
 
-// The arguments of fg_gemm. Each tensor may have a batch axis in front. An input without one, or with one of
-// extent 1, serves every batch of `d`.
-typedef struct fg_gemm_args {
-    // sizeof(fg_gemm_args).
+// The arguments of fg_quantize.
+typedef struct fg_quantize_args {
+    // sizeof(fg_quantize_args).
     uint64_t struct_size;
-    // Operands that the fastest kernels take need no workspace. Without it, the others still run.
+    // It needs no workspace, and its kernel cannot be forced.
     struct fg_options options;
-    // [M, K], FG_E4M3.
-    struct fg_operand a;
-    // [N, K], FG_E4M3.
-    struct fg_operand b;
-    // The output: [M, N], FG_BF16, FG_F16 or FG_F32. It may share no memory with an input, except as `c`.
-    struct fg_tensor d;
-    // Optional: [M, N], of any type that `d` can have. It may be exactly `d`.
-    struct fg_tensor c;
-    // Optional: [N], of any type that `d` can have.
-    struct fg_tensor bias;
-} fg_gemm_args;
+    // [rows, K], after an optional batch axis: FG_BF16, FG_F16 or FG_F32.
+    struct fg_tensor values;
+    // FG_E4M3 or FG_E2M1 data of the same shape, and FG_F32, FG_UE8M0 or FG_UE8M0X4 scales. The block may have any
+    // size: 1x128, the default, is per token; 128x128 per block; 128x1 per channel.
+    struct fg_operand output;
+    // Unless 0, FG_F32 scales are rounded up to powers of two, as the other types always are.
+    uint32_t power_of_two_scales;
+    // Must be 0.
+    uint32_t reserved;
+} fg_quantize_args;
 
 // What a query fills in.
 typedef struct fg_plan_info {
@@ -185,6 +170,127 @@ typedef struct fg_plan_info {
     // The plan in words.
     char text[1024];
 } fg_plan_info;
+
+// The arguments of fg_dequantize.
+typedef struct fg_dequantize_args {
+    // sizeof(fg_dequantize_args).
+    uint64_t struct_size;
+    // As for fg_quantize.
+    struct fg_options options;
+    // As the output of fg_quantize. The scales may also be FG_BF16.
+    struct fg_operand input;
+    // The output, of the data's shape: FG_BF16, FG_F16 or FG_F32.
+    struct fg_tensor values;
+} fg_dequantize_args;
+
+// The arguments of fg_convert_scales.
+typedef struct fg_convert_scales_args {
+    // sizeof(fg_convert_scales_args).
+    uint64_t struct_size;
+    // As for fg_quantize.
+    struct fg_options options;
+    // [rows, blocks], after an optional batch axis, of any type that scales can have.
+    struct fg_tensor input;
+    // FG_F32, FG_UE8M0 or FG_UE8M0X4, in any strides. The spare bytes of a row's last word are zeroed.
+    struct fg_tensor output;
+    // Row i of the output is row i / repeat_rows of the input. 0 counts as 1.
+    uint32_t repeat_rows;
+    // Must be 0.
+    uint32_t reserved;
+} fg_convert_scales_args;
+
+// The arguments of fg_context_create.
+typedef struct fg_context_args {
+    // sizeof(fg_context_args).
+    uint64_t struct_size;
+    // An FG_BACKEND_ constant.
+    uint32_t backend;
+    // FG_BACKEND_CUDA: the GPU's ordinal.
+    uint32_t device;
+    // FG_BACKEND_CPU: the most threads that a call uses; 0 for one on each core.
+    uint32_t threads;
+    // Must be 0.
+    uint32_t reserved;
+    // FG_BACKEND_MODEL: "h100" or "h200".
+    const char *model;
+} fg_context_args;
+
+// What fg_context_describe and fg_device_describe fill in.
+typedef struct fg_context_info {
+    // Set it to sizeof(fg_context_info) before the call.
+    uint64_t struct_size;
+    // 10 x major + minor; 0 for the CPU.
+    uint32_t compute_capability;
+    // 0 for the CPU.
+    uint32_t sm_count;
+    // The best kernels it has: "hopper", "cpu", or "none" for a card that is not supported.
+    char path[16];
+    // The card's name, or "CPU".
+    char name[128];
+} fg_context_info;
+
+// The arguments of fg_gemm. Each tensor may have a batch axis in front. An input without one, or with one of
+// extent 1, serves every batch of `d`.
+typedef struct fg_gemm_args {
+    // sizeof(fg_gemm_args).
+    uint64_t struct_size;
+    // Operands that the fastest kernels take need no workspace. Without it, the others still run.
+    struct fg_options options;
+    // [M, K], FG_E4M3.
+    struct fg_operand a;
+    // [N, K], FG_E4M3.
+    struct fg_operand b;
+    // The output: [M, N], FG_BF16, FG_F16 or FG_F32. It may share no memory with an input, except as `c`.
+    struct fg_tensor d;
+    // Optional: [M, N], of any type that `d` can have. It may be exactly `d`.
+    struct fg_tensor c;
+    // Optional: [N], of any type that `d` can have.
+    struct fg_tensor bias;
+} fg_gemm_args;
+
+// The arguments of fg_grouped_gemm.
+typedef struct fg_grouped_gemm_args {
+    // sizeof(fg_grouped_gemm_args).
+    uint64_t struct_size;
+    // As for fg_gemm.
+    struct fg_options options;
+    // [M, K].
+    struct fg_operand a;
+    // [G, N, K], with G at most 16384.
+    struct fg_operand b;
+    // The output: [M, N].
+    struct fg_tensor d;
+    // FG_I32, on the context's device. Ends and offsets are clamped to [0, M].
+    struct fg_tensor layout;
+    // FG_ROW_IDS, FG_ROW_ENDS or FG_ROW_OFFSETS.
+    uint32_t layout_kind;
+    // Of the groups' first rows; 0 is the default, 128. FG_ROW_OFFSETS has none.
+    uint32_t alignment;
+    // Unless 0, dead rows that share an aligned block with a live row are zeroed.
+    uint32_t zero_padding;
+    // The rows of a typical group, or 0. It only guides the choice of kernel.
+    uint32_t expected_rows;
+} fg_grouped_gemm_args;
+
+// The arguments of fg_masked_gemm.
+typedef struct fg_masked_gemm_args {
+    // sizeof(fg_masked_gemm_args).
+    uint64_t struct_size;
+    // As for fg_gemm.
+    struct fg_options options;
+    // [G, capacity, K].
+    struct fg_operand a;
+    // [G, N, K], with G at most 16384.
+    struct fg_operand b;
+    // The output: [G, capacity, N].
+    struct fg_tensor d;
+    // [G], FG_I32, on the context's device. They are clamped to [0, capacity].
+    struct fg_tensor counts;
+    // A typical count, or 0. It only guides the choice of kernel.
+    uint32_t expected_rows;
+    // Must be 0.
+    uint32_t reserved;
+} fg_masked_gemm_args;
 
 // Success.
 #define FG_OK 0
@@ -210,6 +316,27 @@ extern "C" {
 
 // The message of this thread's latest failed call, or "". It stays valid until the thread's next failure.
 const char *fg_last_error(void);
+
+// Gives each block the scale s = max(largest magnitude, 1e-4) / 448, or / 6 for FG_E2M1, and each value the code
+// nearest to value * (1 / s). FG_E4M3 rounds ties to even; FG_E2M1 rounds them towards zero and has no -0.
+// A block of zeros gives zeros. A block with a NaN or an infinity gets a NaN scale, so that all of it reads as NaN.
+fg_status fg_quantize(const struct fg_context *context, const struct fg_quantize_args *args, void *stream);
+
+// As fg_gemm_query.
+fg_status fg_quantize_query(const struct fg_context *context,
+                            const struct fg_quantize_args *args,
+                            struct fg_plan_info *info);
+
+// Writes each code times its block's scale, multiplied in FP32.
+fg_status fg_dequantize(const struct fg_context *context, const struct fg_dequantize_args *args, void *stream);
+
+// Copies scales into another type or layout: it packs, unpacks and transposes. No product here needs that.
+// In UE8M0, zero becomes the smallest scale, and any other value that is no power of two becomes NaN.
+fg_status fg_convert_scales(const struct fg_context *context, const struct fg_convert_scales_args *args, void *stream);
+
+// The smallest extent from `extent` up whose elements fill a multiple of 16 bytes: the pitch that TMA needs.
+// It is -1 unless `extent` is from 0 to 2^62 and `element_bytes` is 1, 2, 4, 8 or 16.
+int64_t fg_tma_aligned_size(int64_t extent, uint32_t element_bytes);
 
 // Makes a context, which the caller frees with fg_context_destroy. `*context` is set only on success.
 // A card without kernels still gets one: its queries and operations answer FG_UNSUPPORTED.
@@ -240,6 +367,24 @@ fg_status fg_gemm(const struct fg_context *context, const struct fg_gemm_args *a
 // Returns FG_OK if fg_gemm supports these arguments, and fills `info`, unless that is NULL, with the workspace
 // size and the plan. The tensors' pointers may be NULL, which counts as aligned.
 fg_status fg_gemm_query(const struct fg_context *context, const struct fg_gemm_args *args, struct fg_plan_info *info);
+
+// Multiplies each live row of A by its group's matrix of B, with the types and rounding of fg_gemm. Dead rows of A
+// and of its scales may hold any bits, and those of D are not written. The layout is read when the kernel runs, so
+// it may change between replays of a graph; no content of it can cause a fault.
+fg_status fg_grouped_gemm(const struct fg_context *context, const struct fg_grouped_gemm_args *args, void *stream);
+
+// As fg_gemm_query.
+fg_status fg_grouped_gemm_query(const struct fg_context *context,
+                                const struct fg_grouped_gemm_args *args,
+                                struct fg_plan_info *info);
+
+// Multiplies the first counts[g] rows of A[g] by B[g]. Later rows are dead, as for fg_grouped_gemm.
+fg_status fg_masked_gemm(const struct fg_context *context, const struct fg_masked_gemm_args *args, void *stream);
+
+// As fg_gemm_query.
+fg_status fg_masked_gemm_query(const struct fg_context *context,
+                               const struct fg_masked_gemm_args *args,
+                               struct fg_plan_info *info);
 
 // The library's version, such as "0.1.0". The string is static.
 const char *fg_version(void);

@@ -80,12 +80,35 @@ inline fg_operand operand(const fg_tensor& data, const fg_tensor& scales, uint32
 
 // D = A * B^T. Set `c`, `bias` and `options` afterwards as needed.
 struct Gemm : fg_gemm_args {
-    Gemm(const fg_operand& tokens, const fg_operand& weights, const fg_tensor& output) : fg_gemm_args{} {
-        struct_size = sizeof(fg_gemm_args);
-        a = tokens;
-        b = weights;
-        d = output;
-    }
+    Gemm(const fg_operand& tokens, const fg_operand& weights, const fg_tensor& output)
+        : fg_gemm_args{sizeof(fg_gemm_args), {}, tokens, weights, output, {}, {}} {}
+};
+
+// Each row of `tokens` meets its group's matrix of `weights`. `kind` is FG_ROW_IDS, FG_ROW_ENDS or FG_ROW_OFFSETS.
+struct GroupedGemm : fg_grouped_gemm_args {
+    GroupedGemm(const fg_operand& tokens, const fg_operand& weights, const fg_tensor& output, const fg_tensor& rows,
+                uint32_t kind)
+        : fg_grouped_gemm_args{sizeof(fg_grouped_gemm_args), {}, tokens, weights, output, rows, kind, 0, 0, 0} {}
+};
+
+struct MaskedGemm : fg_masked_gemm_args {
+    MaskedGemm(const fg_operand& tokens, const fg_operand& weights, const fg_tensor& output, const fg_tensor& live_rows)
+        : fg_masked_gemm_args{sizeof(fg_masked_gemm_args), {}, tokens, weights, output, live_rows, 0, 0} {}
+};
+
+struct Quantize : fg_quantize_args {
+    Quantize(const fg_tensor& from, const fg_operand& to)
+        : fg_quantize_args{sizeof(fg_quantize_args), {}, from, to, 0, 0} {}
+};
+
+struct Dequantize : fg_dequantize_args {
+    Dequantize(const fg_operand& from, const fg_tensor& to)
+        : fg_dequantize_args{sizeof(fg_dequantize_args), {}, from, to} {}
+};
+
+struct ConvertScales : fg_convert_scales_args {
+    ConvertScales(const fg_tensor& from, const fg_tensor& to)
+        : fg_convert_scales_args{sizeof(fg_convert_scales_args), {}, from, to, 0, 0} {}
 };
 
 // Owns an fg_context. It can be moved, and shared between threads by reference.
@@ -105,12 +128,24 @@ class Context {
     }
 
     void run(const fg_gemm_args& args, void* stream = nullptr) const { check(fg_gemm(get(), &args, stream)); }
-
-    fg_plan_info explain(const fg_gemm_args& args) const {
-        auto result = sized<fg_plan_info>();
-        check(fg_gemm_query(get(), &args, &result));
-        return result;
+    void run(const fg_grouped_gemm_args& args, void* stream = nullptr) const {
+        check(fg_grouped_gemm(get(), &args, stream));
     }
+    void run(const fg_masked_gemm_args& args, void* stream = nullptr) const {
+        check(fg_masked_gemm(get(), &args, stream));
+    }
+    void run(const fg_quantize_args& args, void* stream = nullptr) const { check(fg_quantize(get(), &args, stream)); }
+    void run(const fg_dequantize_args& args, void* stream = nullptr) const {
+        check(fg_dequantize(get(), &args, stream));
+    }
+    void run(const fg_convert_scales_args& args, void* stream = nullptr) const {
+        check(fg_convert_scales(get(), &args, stream));
+    }
+
+    fg_plan_info explain(const fg_gemm_args& args) const { return ask(fg_gemm_query, args); }
+    fg_plan_info explain(const fg_grouped_gemm_args& args) const { return ask(fg_grouped_gemm_query, args); }
+    fg_plan_info explain(const fg_masked_gemm_args& args) const { return ask(fg_masked_gemm_query, args); }
+    fg_plan_info explain(const fg_quantize_args& args) const { return ask(fg_quantize_query, args); }
 
     // Invalid arguments still throw.
     template <class Args>
@@ -132,6 +167,13 @@ class Context {
     static Struct sized() {
         Struct result{};
         result.struct_size = sizeof(Struct);
+        return result;
+    }
+
+    template <class Query, class Args>
+    fg_plan_info ask(Query query, const Args& args) const {
+        auto result = sized<fg_plan_info>();
+        check(query(get(), &args, &result));
         return result;
     }
 

@@ -2,7 +2,7 @@
 #pragma once
 #include "base.cuh"
 
-enum ElementType : int { FP32, BF16, FP16, UE8M0, UE8M0X4, E4M3 };
+enum ElementType : int { FP32, BF16, FP16, UE8M0, UE8M0X4, E4M3, E2M1, INT32 };
 
 // A stack of matrices. Strides are in bytes, and 0 broadcasts.
 struct View {
@@ -36,7 +36,18 @@ struct Tiling {
     int cluster_rows, cluster_columns, splits;
     int split_blocks, longer_splits;  // the first `longer_splits` runs have one block more
     u32 split_reciprocal, work, full_bands, last_column;
-    Divisor per_batch, per_band, band_height, last_band_height;
+    Divisor per_batch, per_band, band_height, last_band_height, cluster_height;
+};
+
+enum GroupKind : int { UNGROUPED, ROW_IDS, ENDS, OFFSETS, COUNTS };
+
+// Which rows belong to which matrix of B.
+struct Groups {
+    const char* layout;  // 32-bit integers
+    i64 stride;
+    GroupKind kind;
+    int count, zero_padding;
+    Divisor alignment;
 };
 
 struct Epilogue {
@@ -66,6 +77,18 @@ struct Staging {
 struct Params {
     Staging staging;
     Tiling tiling;
+    Groups groups;
     View a, b, a_scales, b_scales;
     Epilogue epilogue;
+};
+
+constexpr int CAST_THREADS = 256;
+
+// Of the kernels in quantize/. Each says what its pieces of work are; they are numbered by batch, row and place in row.
+struct Cast {
+    View values, data, scales;
+    int rows, columns;
+    Divisor block_rows, block_columns, per_batch, per_row;
+    u32 work;
+    int power_of_two, vector, tile_columns, row_threads_log2;
 };

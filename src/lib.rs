@@ -34,5 +34,5 @@ pub use context::{Context, ContextInfo, Explanation, device_count, device_info, 
 pub use cuda::Stream;
 #[cfg(feature = "tuning")]
 pub use plan::tuning;
-pub use problem::Gemm;
+pub use problem::{ConvertScales, Dequantize, Gemm, GroupedGemm, MaskedGemm, Quantize, RowLayout};
 pub use types::{DType, Error, ErrorKind, Operand, Options, Result, Tensor};

@@ -12,13 +12,17 @@ struct SlabStore {
     static constexpr int BOX_COLUMNS = SWIZZLED ? 64 : WIDTH, BOX_BYTES = 16 * BOX_COLUMNS * 2;
     u32 staging;
 
-    // 16-bit output. It returns while TMA still reads the staging memory.
-    DEVICE void by_tma(const TensorMap& map, ElementType type, Corner corner, u64 policy, const float* sum) const {
+    // The first step for 16-bit output.
+    DEVICE void stage(ElementType type, const float* sum) const {
         wait_until_free();
         if (type == BF16)
             stage_halves<BF16>(sum);
         else
             stage_halves<FP16>(sum);
+    }
+
+    // It returns while TMA still reads the staging memory.
+    DEVICE void by_tma(const TensorMap& map, Corner corner, u64 policy) const {
         fence_for_tma();
         __syncwarp();
         if (lane_index() == 0) {
@@ -29,6 +33,20 @@ struct SlabStore {
             tma_store_commit();
         }
         __syncwarp();
+    }
+
+    // Only the first `rows` are live. TMA clips at a tensor's edge, but not at a group's.
+    DEVICE void by_rows(const Params& params, Corner corner, int rows) const {
+        const View& d = params.epilogue.d;
+        const int lane = lane_index_afresh(), column = corner.column + 8 * lane;
+        __syncwarp();
+        char* to = d.row(corner.batch, corner.row) + column * sizeof(u16);
+        const bool wanted = lane < WIDTH / 8 && column < params.tiling.n;
+#pragma unroll 1
+        for (int row = 0; row < rows; ++row, to += d.row_stride) {
+            const u32 offset = SWIZZLED ? lane / 8 * BOX_BYTES + (lane ^ row) % 8 * 16 : lane * 16;
+            copy_out_if(wanted, to, staging + row * BOX_COLUMNS * 2 + offset);
+        }
     }
 
     // Any epilogue, for the PIECES slabs side by side from `row` of the tile. The staging memory holds half a slab in

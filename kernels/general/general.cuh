@@ -2,9 +2,12 @@
 // for mma.sync, and relies on several resident blocks in place of a pipeline.
 #pragma once
 #include "epilogue/fragment.cuh"
+#include "epilogue/padding.cuh"
 #include "format/scales.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/warp.cuh"
 #include "schedule/dense.cuh"
+#include "schedule/grouped.cuh"
 
 struct General {
     static constexpr int SIDE = 64, THREADS = 128, WORDS = BLOCK_K / 4;
@@ -30,13 +33,15 @@ struct General {
     static DEVICE void load_block(Block& to, const View& view, int batch, int first_row, int rows, int k0, int k_end) {
         constexpr int WARPS = THREADS / 32;
         u32 words[SIDE / WARPS];
+        const int warp = threadIdx.x / 32;
+        const char* row = view.row(batch, first_row + warp);
 #pragma unroll
-        for (int i = 0; i < SIDE / WARPS; ++i) {
-            const int row = i * WARPS + threadIdx.x / 32;
-            words[i] = row < rows ? load_word(view, view.row(batch, first_row + row), k0 + 4 * lane_index(), k_end) : 0;
+        for (int i = 0; i < SIDE / WARPS; ++i, row += WARPS * view.row_stride) {
+            pin(row);  // or the compiler keeps every row's address for the whole tile
+            words[i] = i * WARPS + warp < rows ? load_word(view, row, k0 + 4 * lane_index(), k_end) : 0;
         }
 #pragma unroll
-        for (int i = 0; i < SIDE / WARPS; ++i) to[i * WARPS + threadIdx.x / 32][lane_index()] = words[i];
+        for (int i = 0; i < SIDE / WARPS; ++i) to[i * WARPS + warp][lane_index()] = words[i];
     }
 
     static DEVICE void load_stage(Shared& shared, const Params& params, const Tile& tile, int k_block) {
@@ -90,10 +95,23 @@ struct General {
     }
 };
 
+DEVICE u32 unread_shared_word() {
+    __shared__ u32 word;
+    return shared_address(&word);
+}
+
 DEVICE void run_general_kernel(const Params& params) {
     __shared__ General::Shared shared;
     wait_for_prior_kernel();
     const Worker worker = {int(blockIdx.x), int(gridDim.x), 0};
-    for_each_dense_tile<General::SIDE, General::SIDE>(
-        params.tiling, worker, [&](const Tile& tile) { General::multiply_tile(shared, params, tile); });
+    const auto multiply = [&](const Tile& tile) { General::multiply_tile(shared, params, tile); };
+    if (params.groups.kind == UNGROUPED)
+        return for_each_dense_tile<General::SIDE, General::SIDE>(params.tiling, worker, multiply);
+    // Each warp works the schedule out for itself.
+    for_each_grouped_tile<General::SIDE, General::SIDE>(
+        params.tiling, params.groups, worker, [&](const Tile& tile, int before, int after) {
+            multiply(tile);
+            if (threadIdx.x < 32) zero_padding<General::SIDE>(params, tile, before, after);
+        });
+    finish_warming();
 }

@@ -4,9 +4,14 @@
 // `Math` is a TileShape with MIN_K_BLOCKS, MAY_SHARE (by multicast), MATH_REGISTERS and HELPER_REGISTERS (0 to keep the
 // launch's share), Sum (its ClusterSum) and multiply_tiles.
 #pragma once
+#include "epilogue/padding.cuh"
 #include "hopper/load_operands.cuh"
 #include "hopper/load_scales.cuh"
+#include "ptx/warp.cuh"
 #include "schedule/dense.cuh"
+#include "schedule/grouped.cuh"
+
+DEVICE u32 unread_shared_word() { return shared_base() + control::UNREAD; }
 
 template <class Sum>
 DEVICE Sum cluster_sum_of(const Params& params) {
@@ -64,10 +69,21 @@ DEVICE void schedule_tiles(const Params& params) {
     TileQueue queue;
     const auto join = [&] { open_block(params); };
     const Worker worker = {cluster_index(), cluster_count(), cluster_rank()};
-    for_each_dense_tile<Math::ROWS, Math::COLUMNS>(params.tiling, worker, [&](Tile tile) {
+    const auto push = [&](Tile tile) {
         tile.k_blocks = max(tile.k_blocks, Math::MIN_K_BLOCKS);
         queue.push(tile, join);
-    });
+    };
+    if (params.groups.kind == UNGROUPED) {
+        for_each_dense_tile<Math::ROWS, Math::COLUMNS>(params.tiling, worker, push);
+    } else {
+        wait_for_prior_kernel();
+        for_each_grouped_tile<Math::ROWS, Math::COLUMNS>(params.tiling, params.groups, worker,
+                                                         [&](const Tile& tile, int before, int after) {
+                                                             push(tile);
+                                                             zero_padding<Math::COLUMNS>(params, tile, before, after);
+                                                         });
+        finish_warming();
+    }
     queue.push({}, join);
 }
 

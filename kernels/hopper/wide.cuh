@@ -119,7 +119,12 @@ struct Wide : TileShape<64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS> {
 
     DEVICE void store_piece(int piece) {
         const Corner corner = {tile.n0 + piece * WIDTH, tile.m0 + 16 * warp, tile.batch};
-        slab.by_tma(maps.d, params.epilogue.d.dtype, corner, params.staging.output_policy, sum + piece * PIECE_VALUES);
+        const int rows = uniform(tile.rows) - 16 * warp;
+        slab.stage(params.epilogue.d.dtype, sum + piece * PIECE_VALUES);
+        if (rows >= 16 || params.groups.kind == UNGROUPED)
+            slab.by_tma(maps.d, corner, params.staging.output_policy);
+        else
+            slab.by_rows(params, corner, rows);
     }
 
     DEVICE void store_last_piece() {

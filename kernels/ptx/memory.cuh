@@ -73,6 +73,13 @@ DEVICE void store_word_if(bool wanted, void* to, u32 word) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u32 [%1], %2;}" ::"r"(int(wanted)), "l"(to),
                  "r"(word));
 }
+DEVICE void copy_out_if(bool wanted, void* global, u32 shared) {
+    asm volatile(
+        "{.reg .pred p; .reg .b32 a, b, c, d; setp.ne.b32 p, %0, 0;"
+        " @p ld.shared.v4.b32 {a, b, c, d}, [%2]; @p st.global.v4.b32 [%1], {a, b, c, d};}" ::"r"(int(wanted)),
+        "l"(global), "r"(shared)
+        : "memory");
+}
 DEVICE void copy_word_async_if(bool wanted, u32 to, const void* from) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4;}" ::"r"(int(wanted)),
                  "r"(to), "l"(from)

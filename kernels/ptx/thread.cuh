@@ -5,6 +5,12 @@
 constexpr u32 ALL_LANES = ~0u;
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
+// For a rare path: what is worked out from this stays there, and holds no register in the main loop.
+DEVICE int lane_index_afresh() {
+    int lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane;
+}
 // Lets ptxas prove that a branch on the value is uniform, without which it serialises every wgmma.
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 DEVICE bool elect_one() {

@@ -30,7 +30,7 @@ const fn narrow(rows: u32, columns: u32, resident: u32) -> Kernel {
 }
 
 pub const KERNELS: &[Kernel] = &[
-    Kernel { family: Family::General, rows: 64, columns: 64, resident: 4 },
+    Kernel { family: Family::General, rows: 64, columns: 64, resident: 3 },
     narrow(8, 64, 4),
     narrow(16, 64, 4),
     narrow(32, 64, 3),
@@ -94,6 +94,11 @@ impl Kernel {
             (Family::Wide, 3) if self.columns > 64 => Some((160, 32)),
             _ => None,
         }
+    }
+
+    /// The rows that a grouped tile loads if no more are live.
+    pub fn short_tail_rows(&self) -> u32 {
+        if self.family == Family::Narrow { (self.rows / 4).max(8) } else { (self.rows - 64).max(32) }
     }
 
     pub fn threads(&self) -> u32 {

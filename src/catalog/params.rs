@@ -29,7 +29,9 @@ mirrored! {
         cluster_rows: u32, cluster_columns: u32, splits: u32, split_blocks: u32, longer_splits: u32,
         split_reciprocal: u32, work: u32, full_bands: u32, last_column: u32,
         per_batch: Divisor, per_band: Divisor, band_height: Divisor, last_band_height: Divisor,
+        cluster_height: Divisor,
     }
+    struct Groups { layout: u64, stride: i64, kind: u32, count: u32, zero_padding: u32, alignment: Divisor }
     struct Epilogue { plain: u32, tma_store: u32, d: View, c: View, bias: View, vector: u32 }
     struct Boxes { short_rows: u32, batched: u32 }
     struct Staging {
@@ -39,7 +41,13 @@ mirrored! {
         a: Boxes, b: Boxes, token_scale_quads: u32,
     }
     struct Params {
-        staging: Staging, tiling: Tiling, a: View, b: View, a_scales: View, b_scales: View, epilogue: Epilogue,
+        staging: Staging, tiling: Tiling, groups: Groups,
+        a: View, b: View, a_scales: View, b_scales: View, epilogue: Epilogue,
+    }
+    struct Cast {
+        values: View, data: View, scales: View, rows: u32, columns: u32,
+        block_rows: Divisor, block_columns: Divisor, per_batch: Divisor, per_row: Divisor,
+        work: u32, power_of_two: u32, vector: u32, tile_columns: u32, row_threads_log2: u32,
     }
 }
 
@@ -61,6 +69,8 @@ pub enum ElementType {
     Ue8m0,
     Ue8m0x4,
     E4m3,
+    E2m1,
+    Int32,
 }
 
 /// L2 cache hints for TMA.

@@ -1,9 +1,10 @@
 //! What the library tells about itself, a context and a plan.
 
 use super::Context;
+use crate::catalog::cast::{CAST_KERNELS, CastKernel};
 use crate::catalog::kernel::Family;
 use crate::cuda::{Driver, facts};
-use crate::plan::{self, Plan, Request};
+use crate::plan::{self, CastPlan, Plan, Request};
 use crate::types::{Gpu, Result};
 
 pub(super) const CPU_PATH: &str = "cpu";
@@ -85,6 +86,16 @@ impl Explanation {
 
     pub(super) fn of_nothing() -> Self {
         Self::new(NO_PATH, NO_PATH.to_owned(), "The output is empty, so nothing is launched.".to_owned())
+    }
+
+    pub(super) fn of_cast(plan: &CastPlan) -> Self {
+        let name = CAST_KERNELS[plan.kernel as usize].to_owned();
+        if plan.kernel == CastKernel::QuantizeRows {
+            return Self::new(TUNED_PATH, name, "It reads each value once.".to_owned());
+        }
+        let text =
+            "It reads each value twice. One pass takes aligned, contiguous rows in blocks of 1x8, 1x16, ... or 1x256.";
+        Self { slow: true, ..Self::new(GENERAL_PATH, name, text.to_owned()) }
     }
 
     pub(super) fn of_plan(plan: &Plan, request: &Request) -> Self {

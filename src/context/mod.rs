@@ -1,18 +1,18 @@
 //! The public API: a context for one device, and the operations on it.
 
 mod cache;
+mod casts;
 mod info;
+mod products;
 
 use std::num::NonZeroUsize;
 
 use cache::PlanCache;
 pub use info::{ContextInfo, Explanation, device_count, device_info, driver_version};
 
-use crate::cpu;
-use crate::cuda::{self, Device, Stream};
-use crate::plan::{self, Plan, Request};
-use crate::problem::{Gemm, GemmProblem};
-use crate::types::{Gpu, Options, Result, invalid, unsupported};
+use crate::cuda::Device;
+use crate::plan;
+use crate::types::{Error, Gpu, Options, Result, invalid, unsupported};
 
 /// Where operations run: one GPU, or the CPU. Any thread may use it at any time.
 pub struct Context(Backend);
@@ -48,53 +48,17 @@ impl Context {
         }
     }
 
-    /// D = A·Bᵀ + bias + C. A CUDA context queues it on `stream`; a CPU context returns when it is done.
-    ///
-    /// # Safety
-    /// Each tensor must describe memory that stays valid until the work is done. Nothing else may write the inputs
-    /// or use `d` meanwhile. `stream` must be a live stream of this GPU's primary context.
-    pub unsafe fn gemm(&self, args: &Gemm, stream: Stream) -> Result<()> {
-        let (problem, options) = (GemmProblem::new(args)?, &args.options);
-        problem.check_addresses()?;
-        let to_locate = problem.touched().filter(|_| !options.trust_pointers);
-        match &self.0 {
-            Backend::Cuda { device, plans } => {
-                plan::check_card(&device.gpu)?;
-                if problem.shape.is_empty() {
-                    return Ok(());
-                }
-                let request = Request::new(problem.shape, options, &device.gpu);
-                let choose = || Plan::choose(&request, &device.gpu, options.kernel);
-                let plan = if options.kernel.is_some() { choose()? } else { plans.get_or_plan(&request, choose)? };
-                // SAFETY: the caller's duty.
-                unsafe { device.launch(&problem, &plan, &request, to_locate, stream) }
-            }
-            Backend::Cpu { threads } => {
-                check_cpu_options(options)?;
-                cuda::check_host_memory(to_locate)?;
-                // SAFETY: the caller's duty.
-                unsafe { cpu::gemm(&problem, *threads) };
-                Ok(())
-            }
-            Backend::Model(gpu) => {
-                Err(invalid!("the context is a model of an {}, which only answers queries", gpu.name))
-            }
-        }
-    }
-
-    /// Says whether [`gemm`](Self::gemm) supports these arguments, what workspace it needs and how it would run.
-    /// The pointers may be null, which counts as aligned.
-    pub fn explain_gemm(&self, args: &Gemm) -> Result<Explanation> {
-        let shape = GemmProblem::new(args)?.shape;
+    fn explain(
+        &self,
+        options: &Options,
+        is_empty: bool,
+        on_gpu: impl FnOnce(&Gpu) -> Result<Explanation>,
+    ) -> Result<Explanation> {
         let Some(gpu) = self.gpu() else {
-            return check_cpu_options(&args.options).map(|()| Explanation::of_cpu());
+            return check_cpu_options(options).map(|()| Explanation::of_cpu());
         };
         plan::check_card(gpu)?;
-        if shape.is_empty() {
-            return Ok(Explanation::of_nothing());
-        }
-        let request = Request::new(shape, &args.options, gpu);
-        Ok(Explanation::of_plan(&Plan::choose(&request, gpu, args.options.kernel)?, &request))
+        if is_empty { Ok(Explanation::of_nothing()) } else { on_gpu(gpu) }
     }
 
     fn gpu(&self) -> Option<&Gpu> {
@@ -104,6 +68,10 @@ impl Context {
             Backend::Cpu { .. } => None,
         }
     }
+}
+
+fn runs_nothing(gpu: &Gpu) -> Error {
+    invalid!("the context is a model of an {}, which only answers queries", gpu.name)
 }
 
 fn check_cpu_options(options: &Options) -> Result<()> {

@@ -20,6 +20,8 @@ static E4M3: [f32; 256] = {
     values
 };
 
+static E2M1: [f32; 16] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
+
 /// Code 0 is 2^-127, which FP32 holds as a subnormal.
 fn widen_ue8m0(code: u8) -> f32 {
     match code {
@@ -44,7 +46,9 @@ pub(super) unsafe fn load(view: &View, batch: usize, row: usize, column: usize) 
             DType::F16 => read::<f16>(address(column)).to_f32(),
             DType::E4M3 => E4M3[usize::from(read::<u8>(address(column)))],
             DType::UE8M0 => widen_ue8m0(read(address(column))),
-            // Here `column` counts scales, not words.
+            DType::I32 => read::<i32>(address(column)) as f32,
+            // For these two, `column` counts values, not the words or bytes that hold them.
+            DType::E2M1 => E2M1[usize::from(read::<u8>(address(column / 2)) >> (column % 2 * 4) & 15)],
             DType::UE8M0X4 => widen_ue8m0(read::<u32>(address(column / 4)).to_le_bytes()[column % 4]),
         }
     }
@@ -65,5 +69,19 @@ pub(super) unsafe fn store(view: &View, batch: usize, row: usize, column: usize,
             DType::F16 => to.cast::<f16>().write(f16::from_f32(value)),
             _ => to.cast::<f32>().write(value),
         }
+    }
+}
+
+pub(super) unsafe fn load_integer(view: &View, index: usize) -> i32 {
+    // SAFETY: the caller's duty.
+    unsafe { read(view.address_of(0, 0, index)) }
+}
+
+/// Leaves the bits in `kept` as they are.
+pub(super) unsafe fn store_byte(address: usize, kept: u8, bits: u8) {
+    // SAFETY: the caller's duty.
+    unsafe {
+        let old = if kept == 0 { 0 } else { read::<u8>(address) & kept };
+        ptr::with_exposed_provenance_mut::<u8>(address).write(old | bits);
     }
 }

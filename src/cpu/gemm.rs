@@ -1,8 +1,9 @@
-//! The dense product. An output's sum is in the same order whatever the shape and the thread count.
+//! The products. An output's sum is in the same order whatever the shape and the thread count.
 
 use std::ops::Range;
 
 use super::element::{load, load_scale, store};
+use super::segments::{Segment, padding, segments};
 use super::threads::for_each_task;
 use crate::problem::{BLOCK_K, GemmProblem, ScaledView};
 
@@ -20,20 +21,38 @@ struct Run {
 /// # Safety
 /// The problem's views must be live host memory that nothing else writes meanwhile.
 pub(crate) unsafe fn gemm(problem: &GemmProblem, threads: usize) {
-    let [batches, m, n] = problem.d.extents.map(|extent| extent as usize);
-    let (down, across) = (m.div_ceil(SIDE), n.div_ceil(SIDE));
-    let range = |tile: usize, extent: usize| tile * SIDE..extent.min((tile + 1) * SIDE);
-    for_each_task(batches * down * across, threads, |task| {
+    if problem.shape.is_empty() {
+        return;
+    }
+    let (m, n) = (problem.shape.m as usize, problem.shape.n as usize);
+    // SAFETY: the caller's duty.
+    let segments = unsafe { segments(problem) };
+    let cut = |rows: &Range<usize>, start: usize| start..rows.end.min(start + SIDE);
+    let strips: Vec<_> = segments
+        .iter()
+        .flat_map(|s| s.rows.clone().step_by(SIDE).map(|top| Segment { rows: cut(&s.rows, top), ..*s }))
+        .collect();
+    let across = n.div_ceil(SIDE);
+    for_each_task(strips.len() * across, threads, |task| {
         // SAFETY: the caller's duty; tasks write different tiles, and D's elements do not overlap.
-        unsafe { multiply_tile(problem, task / across / down, range(task / across % down, m), range(task % across, n)) }
+        unsafe { multiply_tile(problem, &strips[task / across], cut(&(0..n), task % across * SIDE)) }
     });
+    if let Some(groups) = problem.groups.filter(|groups| groups.zero_padding) {
+        for row in padding(&segments, groups.alignment as usize, m).into_iter().flatten() {
+            // SAFETY: the row is inside D.
+            (0..n).for_each(|column| unsafe { store(&problem.d, 0, row, column, 0.0) });
+        }
+    }
 }
 
-unsafe fn multiply_tile(problem: &GemmProblem, batch: usize, rows: Range<usize>, columns: Range<usize>) {
+unsafe fn multiply_tile(problem: &GemmProblem, strip: &Segment, columns: Range<usize>) {
+    let (batch, rows) = (strip.batch, strip.rows.clone());
     let mut sums = [[0f32; SIDE]; SIDE];
     let (mut tokens, mut weights) = (Vec::with_capacity(SIDE), Vec::with_capacity(SIDE));
     for k_block in 0..problem.shape.k_blocks() as usize {
-        for (runs, operand, range) in [(&mut tokens, &problem.a, &rows), (&mut weights, &problem.b, &columns)] {
+        for (runs, operand, batch, range) in
+            [(&mut tokens, &problem.a, batch, &rows), (&mut weights, &problem.b, strip.group, &columns)]
+        {
             runs.clear();
             // SAFETY: the row and the block are inside the operand.
             runs.extend(range.clone().map(|row| unsafe { load_run(operand, batch, row, k_block) }));

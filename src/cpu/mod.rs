@@ -2,6 +2,9 @@
 
 mod element;
 mod gemm;
+mod quantize;
+mod segments;
 mod threads;
 
 pub(crate) use gemm::gemm;
+pub(crate) use quantize::cast;

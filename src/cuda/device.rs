@@ -10,10 +10,11 @@ use once_cell::sync::OnceCell;
 use super::driver::{Driver, call};
 use super::facts::{describe, find};
 use super::launch::Grid;
+use crate::catalog::cast::CAST_KERNELS;
 use crate::catalog::kernel::{Family, KERNELS};
 use crate::types::{Error, ErrorKind, Gpu, MAX_CLUSTER, Result, unsupported};
 
-/// The catalogue's cubins, compressed; none without the `kernels` feature.
+/// The cubins of the products and then the casts, compressed; none without the `kernels` feature.
 static IMAGES: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
 
 pub(crate) struct Device {
@@ -39,7 +40,7 @@ impl Device {
         let (gpu, mut context) = (describe(driver, handle)?, ptr::null_mut());
         // SAFETY: the pointer is to a local, and `drop` releases the context.
         unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut context, handle))? };
-        let loaded = KERNELS.iter().map(|_| OnceCell::new()).collect();
+        let loaded = IMAGES.iter().map(|_| OnceCell::new()).collect();
         let mut device = Self { driver, ordinal, gpu, handle, context, loaded };
         if device.gpu.is_hopper() {
             device.gpu.clusters = device.count_clusters()?;
@@ -49,7 +50,7 @@ impl Device {
 
     pub fn preload(&self) -> Result<()> {
         let _current = self.make_current()?;
-        (0..KERNELS.len()).try_for_each(|index| self.function(index).map(drop))
+        (0..IMAGES.len()).try_for_each(|index| self.function(index).map(drop))
     }
 
     /// Makes our context current until the guard drops, and then restores the caller's.
@@ -82,7 +83,8 @@ impl Device {
     }
 
     fn load(&self, index: usize) -> Result<(CUmodule, CUfunction)> {
-        let (kernel, driver) = (&KERNELS[index], self.driver);
+        let (product, driver) = (KERNELS.get(index), self.driver);
+        let kernel = product.map_or_else(|| CAST_KERNELS[index - KERNELS.len()].to_owned(), ToString::to_string);
         let corrupt = || Error::new(ErrorKind::Internal, format!("the embedded kernel {kernel} is corrupt"));
         let cubin = miniz_oxide::inflate::decompress_to_vec_zlib(IMAGES[index]).map_err(|_| corrupt())?;
         let name = CString::new(format!("fg_{kernel}")).map_err(|_| corrupt())?;
@@ -92,7 +94,7 @@ impl Device {
             call!(driver, cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
             let mut prepare = || {
                 call!(driver, cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
-                if kernel.family == Family::General {
+                if product.is_none_or(|kernel| kernel.family == Family::General) {
                     return Ok(());
                 }
                 let most = self.gpu.shared_bytes as c_int;

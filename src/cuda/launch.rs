@@ -4,16 +4,20 @@ use std::ffi::c_void;
 use std::ptr;
 
 use cudarc::driver::sys::CUlaunchAttributeID::*;
-use cudarc::driver::sys::{CUlaunchAttribute, CUlaunchAttributeID, CUlaunchAttributeValue, CUlaunchConfig, CUstream};
+use cudarc::driver::sys::{
+    CUfunction, CUlaunchAttribute, CUlaunchAttributeID, CUlaunchAttributeValue, CUlaunchConfig, CUstream,
+};
 
+use super::arguments::{params_of, view_of};
 use super::driver::call;
 use super::tensor_map::TensorMap;
 use super::{Device, Stream};
-use crate::catalog::kernel::Family;
-use crate::catalog::params::{self, ElementType, Epilogue, Params};
-use crate::plan::{Plan, Request};
-use crate::problem::{BLOCK_K, GemmProblem, ScaledView, View};
-use crate::types::{DType, Result};
+use crate::catalog::cast::CAST_THREADS;
+use crate::catalog::kernel::{Family, KERNELS};
+use crate::catalog::params::Cast;
+use crate::plan::{CastPlan, Plan, Request};
+use crate::problem::{BLOCK_K, CastProblem, GemmProblem, View};
+use crate::types::Result;
 
 pub(super) struct Grid {
     pub blocks: u32,
@@ -76,6 +80,37 @@ impl Device {
             shared_bytes: plan.shared.bytes,
             dependent: request.dependent_launch,
         };
+        // SAFETY: the caller's duty.
+        unsafe { self.start(function, &grid, &arguments, stream) }
+    }
+
+    /// # Safety
+    /// As for `launch`.
+    pub unsafe fn launch_cast<'a>(
+        &self,
+        problem: &CastProblem,
+        plan: &CastPlan,
+        dependent: bool,
+        to_locate: impl Iterator<Item = &'a View>,
+        stream: Stream,
+    ) -> Result<()> {
+        let _current = self.make_current()?;
+        self.check_own_memory(to_locate, stream)?;
+        let function = self.function(KERNELS.len() + plan.kernel as usize)?;
+        let data = problem.data.as_ref().map(view_of).unwrap_or_default();
+        let cast = Cast { values: view_of(&problem.values), data, scales: view_of(&problem.scales), ..plan.params };
+        let grid = Grid { blocks: plan.blocks, threads: CAST_THREADS, cluster: 1, shared_bytes: 0, dependent };
+        // SAFETY: the caller's duty.
+        unsafe { self.start(function, &grid, &[ptr::from_ref(&cast).cast()], stream) }
+    }
+
+    unsafe fn start(
+        &self,
+        function: CUfunction,
+        grid: &Grid,
+        arguments: &[*const c_void],
+        stream: Stream,
+    ) -> Result<()> {
         // SAFETY: the build checked the arguments' layout against the kernel's, and the driver copies them.
         grid.with_config(stream.0.cast(), |config| unsafe {
             call!(self.driver, cuLaunchKernelEx(config, function, arguments.as_ptr(), ptr::null_mut()))
@@ -105,52 +140,5 @@ impl Device {
             maps[4] = TensorMap::new(self.driver, &problem.d, 16, kernel.store_box_columns())?;
         }
         Ok(maps)
-    }
-}
-
-fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -> Params {
-    let scales =
-        |operand: &ScaledView| params::View { row_shift: operand.block_rows.ilog2(), ..view_of(&operand.scales) };
-    let mut staging = plan.staging(request);
-    [staging.a.batched, staging.b.batched] =
-        [&problem.a, &problem.b].map(|operand| (operand.data.strides[0] != 0).into());
-    let View { address, strides: [batch_stride, row_stride, k_stride], .. } = problem.a.scales;
-    staging.token_scale_quads = (row_stride == 4 && (address as i64 | batch_stride | k_stride) % 16 == 0).into();
-    Params {
-        tiling: plan.tiling(&problem.shape),
-        staging,
-        a: view_of(&problem.a.data),
-        b: view_of(&problem.b.data),
-        a_scales: scales(&problem.a),
-        b_scales: scales(&problem.b),
-        epilogue: Epilogue {
-            plain: problem.shape.plain_output.into(),
-            tma_store: plan.stores_by_tma(&problem.shape).into(),
-            d: view_of(&problem.d),
-            c: problem.c.as_ref().map(view_of).unwrap_or_default(),
-            bias: problem.bias.as_ref().map(view_of).unwrap_or_default(),
-            vector: problem.has_vector_epilogue().into(),
-        },
-    }
-}
-
-fn view_of(view: &View) -> params::View {
-    let dtype = match view.dtype {
-        DType::F32 => ElementType::Fp32,
-        DType::BF16 => ElementType::Bf16,
-        DType::F16 => ElementType::Fp16,
-        DType::E4M3 => ElementType::E4m3,
-        DType::UE8M0 => ElementType::Ue8m0,
-        DType::UE8M0X4 => ElementType::Ue8m0x4,
-    };
-    let [batch_stride, row_stride, column_stride] = view.strides;
-    params::View {
-        base: view.address as u64,
-        batch_stride,
-        row_stride,
-        column_stride,
-        stride_of_32_rows: 32 * row_stride,
-        dtype: dtype as u32,
-        row_shift: 0,
     }
 }

@@ -1,5 +1,6 @@
 //! Driver calls: finding the card, loading kernels, launching plans.
 
+mod arguments;
 mod device;
 mod driver;
 pub(crate) mod facts;

@@ -2,7 +2,9 @@
 #![allow(non_camel_case_types, clippy::missing_safety_doc, reason = "C names; the header states the rules once")]
 
 mod boundary;
+mod cast;
 mod context;
 mod gemm;
+mod grouped;
 mod library;
 mod tensor;

@@ -19,6 +19,10 @@ pub const FG_UE8M0: u32 = 5;
 /// A 32-bit word of four FG_UE8M0 scales that follow each other along K, the first in the lowest byte.
 /// The word is the element: extents and strides count words.
 pub const FG_UE8M0X4: u32 = 6;
+/// 32-bit signed integer.
+pub const FG_I32: u32 = 7;
+/// 4-bit float with the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Its last axis is contiguous and of even extent.
+pub const FG_E2M1: u32 = 8;
 
 /// Elements lie where the strides say.
 pub const FG_PACKING_PLAIN: u32 = 0;
@@ -53,7 +57,7 @@ pub struct fg_tensor {
     pub strides: [i64; 4],
 }
 
-/// An input of a product. A value is its element of `data` times its block's element of `scales`.
+/// Quantised data. A value is its element of `data` times its block's element of `scales`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct fg_operand {
@@ -62,9 +66,9 @@ pub struct fg_operand {
     /// [ceil(rows / block_rows), ceil(K / block_k)], after the same batch axis, in any strides.
     /// FG_F32, FG_BF16, FG_UE8M0 or FG_UE8M0X4.
     pub scales: fg_tensor,
-    /// 1 or 128. 0 is the default: 1 for A, and 128 for B.
+    /// Products take 1 or 128. 0 is the default: 128 for B, and otherwise 1.
     pub block_rows: u32,
-    /// 128. 0 is the default, 128.
+    /// Products take 128. 0 is the default, 128.
     pub block_k: u32,
     /// An FG_PACKING_ constant.
     pub packing: u32,
@@ -133,6 +137,8 @@ impl fg_tensor {
             FG_E4M3 => DType::E4M3,
             FG_UE8M0 => DType::UE8M0,
             FG_UE8M0X4 => DType::UE8M0X4,
+            FG_I32 => DType::I32,
+            FG_E2M1 => DType::E2M1,
             0 => return Err(invalid!("{name}{field} has dtype 0, which is no element type")),
             other => return Err(unsupported!("{name}{field} has dtype {other}, which this version does not know")),
         };

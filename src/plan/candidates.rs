@@ -16,7 +16,7 @@ pub(super) const L2_SHARE_BYTES: u64 = 16 << 20;
 
 /// Then it is better to walk whole rows of tiles, and so read each token once.
 pub(super) fn weights_stay_in_l2(shape: &GemmShape) -> bool {
-    shape.m > shape.n && u64::from(shape.n) * u64::from(shape.k) <= L2_SHARE_BYTES
+    shape.grouping.is_none() && shape.m > shape.n && u64::from(shape.n) * u64::from(shape.k) <= L2_SHARE_BYTES
 }
 
 pub(super) fn for_each(request: &Request, gpu: &Gpu, spec: &Spec, mut visit: impl FnMut(Plan)) {
@@ -25,7 +25,7 @@ pub(super) fn for_each(request: &Request, gpu: &Gpu, spec: &Spec, mut visit: imp
         let tuned = kernel.family != Family::General;
         let eligible = match spec.kernel {
             Some(forced) => forced == kernel_index && !(tuned && request.shape.obstacle.is_some()),
-            None => tuned == request.shape.obstacle.is_none(),
+            None => tuned == request.shape.obstacle.is_none() && can_take_a_hot_group(kernel, &request.shape),
         };
         if eligible {
             for cluster in shared.into_iter().chain((2..=MAX_CLUSTER).map(Cluster::Split)) {
@@ -37,13 +37,19 @@ pub(super) fn for_each(request: &Request, gpu: &Gpu, spec: &Spec, mut visit: imp
     }
 }
 
+/// One group with far more rows than expected would read its weights too often in a very low tile.
+fn can_take_a_hot_group(kernel: &Kernel, shape: &GemmShape) -> bool {
+    shape.grouping.is_none() || kernel.rows >= shape.m.min(32)
+}
+
 fn can_cooperate(kernel: &Kernel, cluster: Cluster, request: &Request) -> bool {
     match cluster {
         Cluster::Alone => true,
         Cluster::ShareWeights | Cluster::ShareTokens => kernel.family == Family::Wide,
         Cluster::Split(splits) => {
             let least_k_blocks = if kernel.family == Family::Wide { 2 * splits } else { splits };
-            kernel.family != Family::General && !request.batch_invariant && request.shape.k_blocks() >= least_k_blocks
+            let may_split = !request.batch_invariant && request.shape.grouping.is_none();
+            kernel.family != Family::General && may_split && request.shape.k_blocks() >= least_k_blocks
         }
     }
 }
@@ -61,7 +67,10 @@ struct Arrangement<'a> {
 impl<'a> Arrangement<'a> {
     fn new(kernel_index: usize, cluster: Cluster, request: &'a Request, gpu: &'a Gpu, spec: &'a Spec) -> Self {
         let (kernel, (down, across)) = (&KERNELS[kernel_index], cluster.tiles());
-        let grid = (request.shape.m.div_ceil(kernel.rows * down), request.shape.n.div_ceil(kernel.columns * across));
+        let grid = (
+            request.shape.row_tiles(kernel.rows * down).round() as u32,
+            request.shape.n.div_ceil(kernel.columns * across),
+        );
         Self { kernel_index, cluster, grid, request, gpu, spec }
     }
 
@@ -70,8 +79,13 @@ impl<'a> Arrangement<'a> {
     }
 
     fn for_each(&self, visit: &mut impl FnMut(Plan)) {
-        let work = u64::from(self.request.shape.batches) * u64::from(self.grid.0) * u64::from(self.grid.1);
-        let Some(work) = u32::try_from(work).ok().filter(|&work| work < 1 << 31) else { return };
+        let shape = &self.request.shape;
+        // With groups, every one may end in a tile of its own, and a band may be higher than the group.
+        let spare_rows = shape.grouping.map_or(0, |grouping| u64::from(grouping.groups) + 64);
+        let rows = u64::from(shape.m.div_ceil(self.kernel().rows * self.cluster.tiles().0));
+        let most_work = (u64::from(shape.batches) * rows + spare_rows).saturating_mul(self.grid.1.into());
+        let work = u64::from(shape.matrices()) * u64::from(self.grid.0) * u64::from(self.grid.1);
+        let (Ok(_), Ok(work)) = (i32::try_from(most_work), i32::try_from(work).map(i32::cast_unsigned)) else { return };
         let size = self.cluster.size();
         let side_by_side = self.gpu.clusters[size as usize].min(self.request.sms / size);
         // More blocks than the budget would spread over SMs outside it.
@@ -84,7 +98,9 @@ impl<'a> Arrangement<'a> {
             if fits && is_needed && self.spec.per_sm.is_none_or(|wanted| wanted == per_sm) {
                 // Equal shares finish together, and leave spare SMs to the next kernel.
                 let rounds = work.div_ceil(capacity);
-                self.for_each_depth(work.div_ceil(rounds) * size, per_sm, rounds, visit);
+                // Groups get the whole card, whatever is expected of them.
+                let clusters = if shape.grouping.is_some() { capacity } else { work.div_ceil(rounds) };
+                self.for_each_depth(clusters * size, per_sm, rounds, visit);
             }
         }
     }
@@ -120,7 +136,7 @@ impl<'a> Arrangement<'a> {
         let all_weights = microseconds(f64::from(shape.batches) * f64::from(shape.n), shape.k);
         let one_k_block = microseconds(f64::from(blocks * self.kernel().columns), 128);
         let is_short = all_weights < 4.0;
-        if !request.dependent_launch || self.grid.0 > 2 {
+        if !request.dependent_launch || self.grid.0 > 2 || shape.grouping.is_some() {
             (0, false)
         } else if all_weights < 1.3 {
             // More prefetches would hold up the real loads where there is no prior kernel to wait for.
@@ -146,7 +162,7 @@ impl<'a> Arrangement<'a> {
             per_sm,
             stages,
             shared,
-            band: band.min(self.grid.0),
+            band: if self.request.shape.grouping.is_some() { band } else { band.min(self.grid.0) },
             early: self.spec.early.unwrap_or(early),
             late_trigger: self.spec.late_trigger.map_or(late_trigger, |late| late == 1),
             microseconds: 0.0,

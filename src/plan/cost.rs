@@ -95,8 +95,11 @@ pub(super) struct Load<'a> {
 
 impl<'a> Load<'a> {
     pub fn new(plan: &'a Plan, request: &'a Request, gpu: &'a Gpu) -> Self {
-        let tiles = f64::from(request.shape.batches * plan.grid.0 * plan.grid.1) * f64::from(plan.cluster.size());
-        let rounds = (tiles / f64::from(plan.blocks)).ceil();
+        let row_tiles = request.shape.row_tiles(plan.kernel().rows * plan.cluster.tiles().0);
+        let tiles = f64::from(request.shape.matrices()) * row_tiles * f64::from(plan.grid.1 * plan.cluster.size());
+        let share = tiles / f64::from(plan.blocks);
+        // The groups' sizes are a guess, and so is how full the last round is.
+        let rounds = if request.shape.grouping.is_some() { (share + 0.4).max(1.0) } else { share.ceil() };
         let k_blocks = f64::from(request.shape.k_blocks().div_ceil(plan.cluster.splits()));
         Self {
             plan,
@@ -112,7 +115,7 @@ impl<'a> Load<'a> {
 
     pub fn microseconds(&self, c: &Constants) -> f64 {
         let (shape, is_wide) = (&self.request.shape, self.kernel.family == Family::Wide);
-        let [batches, m, n, k] = [shape.batches, shape.m, shape.n, shape.k].map(f64::from);
+        let [batches, m, n, k] = [shape.matrices(), shape.typical_rows(), shape.n, shape.k].map(f64::from);
         let output = m * n * shape.output.bytes() as f64;
         let memory = batches * (c.memory_read * (m + n) * k + c.memory_write * output) / self.gpu.bandwidth;
         let per_tile = c.tile_change
@@ -176,17 +179,21 @@ impl<'a> Load<'a> {
     }
 
     fn live_warpgroups(&self, c: &Constants) -> f64 {
-        let (all, slabs) = (f64::from(self.kernel.warpgroups()), f64::from(self.request.shape.m.div_ceil(64)));
+        let (all, slabs) = (f64::from(self.kernel.warpgroups()), self.request.shape.row_tiles(64));
         if self.kernel.family != Family::Wide || self.plan.cluster.splits() > 1 {
             return all;
         }
-        let (most, mean) = (all.min(slabs), slabs / f64::from(self.plan.grid.0 * self.plan.cluster.tiles().0));
+        let (down, _) = self.plan.cluster.tiles();
+        let (most, mean) =
+            (all.min(slabs), slabs / f64::from(down) / self.request.shape.row_tiles(self.kernel.rows * down));
         most - (most - mean).max(0.0) * c.idle_recovered.min(1.0) * (1.0 - 1.0 / self.rounds)
     }
 
     /// Of one stage: what a block fetches for itself alone, and what it gets by multicast.
     fn fetched_kb(&self) -> (f64, f64) {
-        let tokens = f64::from(self.kernel.rows.min(self.request.shape.m)) / 8.0;
+        let tokens = f64::from(
+            self.kernel.rows.min(self.request.shape.typical_rows().max(self.plan.box_rows(&self.request.shape)[0].1)),
+        ) / 8.0;
         let weights = f64::from(self.kernel.columns.min(self.request.shape.n)) / 8.0;
         match self.plan.cluster {
             Cluster::ShareWeights => (tokens, weights),

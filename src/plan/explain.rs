@@ -5,10 +5,16 @@ use crate::catalog::kernel::Family;
 
 pub(crate) fn describe(plan: &Plan, request: &Request) -> String {
     let (kernel, shape) = (plan.kernel(), &request.shape);
-    let tiles = u64::from(shape.batches)
-        * u64::from(shape.m.div_ceil(kernel.rows))
-        * u64::from(shape.n.div_ceil(kernel.columns));
+    let tiles =
+        (f64::from(shape.matrices()) * shape.row_tiles(kernel.rows) * f64::from(shape.n.div_ceil(kernel.columns)))
+            .round();
     let mut lines = vec![format!("Tiles of {}x{}: {tiles}, on {} blocks.", kernel.rows, kernel.columns, plan.blocks)];
+    if let Some(grouping) = shape.grouping {
+        lines.push(format!(
+            "That is for {} groups of about {} rows; the device counts the real ones.",
+            grouping.groups, grouping.expected_rows
+        ));
+    }
     if kernel.family == Family::General {
         let reason = shape.obstacle.map_or_else(|| "it was forced".to_owned(), |obstacle| obstacle.to_string());
         lines.push(format!("This is the slower general kernel, because {reason}."));

@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod candidates;
+mod cast;
 mod cost;
 mod explain;
 mod spec;
@@ -10,6 +11,7 @@ mod tests;
 #[cfg(feature = "tuning")]
 pub mod tuning;
 
+pub(crate) use cast::CastPlan;
 pub(crate) use explain::describe;
 use spec::Spec;
 
@@ -75,7 +77,7 @@ pub(crate) struct Plan {
     /// An index into the catalogue.
     pub kernel_index: usize,
     pub cluster: Cluster,
-    /// The output's rows and columns, counted in clusters.
+    /// The output's rows and columns, counted in clusters. With groups, those of a typical one.
     pub grid: (u32, u32),
     pub blocks: u32,
     /// Blocks on the busiest SM, if they spread evenly.
@@ -138,7 +140,8 @@ impl Plan {
             split_blocks: shape.k_blocks() / splits,
             longer_splits: shape.k_blocks() % splits,
             split_reciprocal: (1 << 16) / splits + 1,
-            work: shape.batches * rows * columns,
+            work: shape.matrices() * rows * columns,
+            cluster_height: Divisor::new(self.kernel().rows * cluster_rows),
             last_column: columns - 1,
             full_bands: rows / self.band,
             per_batch: Divisor::new(rows * columns),
@@ -151,15 +154,24 @@ impl Plan {
     /// The rows of the full and of the short TMA box, for A and for B. The short one fits the operand's last rows.
     pub fn box_rows(&self, shape: &GemmShape) -> [(u32, u32); 2] {
         let (kernel, (down, across)) = (self.kernel(), self.cluster.tiles());
-        [(kernel.rows / across, shape.m), (kernel.columns / down, shape.n)].map(|(full, extent)| (full, extent % full))
+        let (tokens, weights) = (kernel.rows / across, kernel.columns / down);
+        // A group's last rows are not known here, so they get a box that spares the loads of most short tails.
+        let tail = if shape.grouping.is_some() && shape.m >= tokens {
+            kernel.short_tail_rows().min(tokens - 8)
+        } else {
+            shape.m % tokens
+        };
+        [(tokens, tail), (weights, shape.n % weights)]
     }
 
     /// What depends on the tensors' layouts is left at zero.
     pub fn staging(&self, request: &Request) -> Staging {
         let shape = &request.shape;
         let [a, b] = self.box_rows(shape).map(|(_, short_rows)| Boxes { short_rows, batched: 0 });
-        let output_bytes =
-            u64::from(shape.batches) * u64::from(shape.m) * u64::from(shape.n) * shape.output.bytes() as u64;
+        let output_bytes = u64::from(shape.matrices())
+            * u64::from(shape.typical_rows())
+            * u64::from(shape.n)
+            * shape.output.bytes() as u64;
         // What is used once, or cannot stay anyway, should not push the rest out of L2.
         let policy = |passes_through: bool| if passes_through { EVICT_FIRST } else { EVICT_NORMAL };
         Staging {

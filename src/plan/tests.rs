@@ -6,6 +6,7 @@ use proptest::test_runner::RngSeed;
 use super::candidates::BLOCK_OVERHEAD;
 use super::*;
 use crate::catalog::memory::{CONTROL_BYTES, MAX_STAGES};
+use crate::problem::Grouping;
 use crate::types::DType;
 
 fn cards() -> impl Strategy<Value = Gpu> {
@@ -23,10 +24,12 @@ prop_compose! {
     fn requests()(
         gpu in cards(),
         (batches, m, n, k) in (prop_oneof![Just(1), extent(7)], extent(17), extent(17), extent(17)),
+        groups in prop::option::of((extent(8), extent(12))),
         sm_budget in prop_oneof![Just(0), 1..140u32],
         [batch_invariant, dependent_launch, constant_weights, plain_output] in any::<[bool; 4]>(),
     ) -> (Request, Gpu) {
-        let shape = GemmShape { batches, m, n, k, output: DType::BF16, plain_output, obstacle: None };
+        let grouping = groups.map(|(groups, rows)| Grouping { groups, expected_rows: rows.min(m) });
+        let shape = GemmShape { batches, m, n, k, output: DType::BF16, plain_output, obstacle: None, grouping };
         let options = Options { sm_budget, batch_invariant, dependent_launch, constant_weights, ..Options::default() };
         (Request::new(shape, &options, &gpu), gpu)
     }
@@ -56,7 +59,7 @@ fn assert_follows_the_kernels_rules(plan: &Plan, request: &Request) {
         assert!(full <= 256 && full.is_multiple_of(8) && short < full);
     }
     if tiling.splits > 1 {
-        assert!(!request.batch_invariant);
+        assert!(!request.batch_invariant && request.shape.grouping.is_none());
         assert_eq!(plan.blocks, tiling.work * tiling.splits);
         assert!(tiling.split_blocks >= if kernel.family == Family::Wide { 2 } else { 1 });
     }

@@ -18,7 +18,8 @@ impl Case {
     /// `size` is M, N and K.
     pub fn new(gpu: &str, size: [u32; 3]) -> Result<Self> {
         let (gpu, [m, n, k]) = (Gpu::model(gpu)?, size);
-        let shape = GemmShape { batches: 1, m, n, k, output: DType::BF16, plain_output: true, obstacle: None };
+        let shape =
+            GemmShape { batches: 1, m, n, k, output: DType::BF16, plain_output: true, obstacle: None, grouping: None };
         let options = Options { dependent_launch: true, ..Options::default() };
         Ok(Self { request: Request::new(shape, &options, &gpu), gpu })
     }

@@ -1,7 +1,7 @@
 use std::fmt;
 
 use super::operand::{self, BLOCK_K, ScaledView};
-use super::{View, overlap};
+use super::{Grouping, Groups, View, overlap};
 use crate::types::{DType, Operand, Options, Result, Tensor, invalid};
 
 const OUTPUT_TYPES: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
@@ -68,6 +68,8 @@ pub(crate) struct GemmShape {
     /// The output is 16-bit, TMA can address it, and nothing is added to it.
     pub plain_output: bool,
     pub obstacle: Option<Obstacle>,
+    /// With groups, `m` is only the capacity.
+    pub grouping: Option<Grouping>,
 }
 
 impl GemmShape {
@@ -76,7 +78,28 @@ impl GemmShape {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.batches == 0 || self.m == 0 || self.n == 0
+        self.matrices() == 0 || self.m == 0 || self.n == 0
+    }
+
+    /// The separate products: batches, or groups.
+    pub fn matrices(&self) -> u32 {
+        self.grouping.map_or(self.batches, |grouping| grouping.groups)
+    }
+
+    /// The rows of one of them.
+    pub fn typical_rows(&self) -> u32 {
+        self.grouping.map_or(self.m, |grouping| grouping.expected_rows)
+    }
+
+    /// The tiles of this height that those rows take. Groups are taken to lie within 30% of what is expected.
+    pub fn row_tiles(&self, height: u32) -> f64 {
+        let tiles =
+            |share: f64| ((share * f64::from(self.typical_rows())).min(self.m.into()) / f64::from(height)).ceil();
+        if self.grouping.is_none() {
+            tiles(1.0)
+        } else {
+            [0.75, 0.85, 0.95, 1.05, 1.15, 1.25].map(tiles).iter().sum::<f64>() / 6.0
+        }
     }
 }
 
@@ -88,12 +111,18 @@ pub(crate) struct GemmProblem {
     pub d: View,
     pub c: Option<View>,
     pub bias: Option<View>,
+    pub groups: Option<Groups>,
     pub shape: GemmShape,
 }
 
 impl GemmProblem {
     /// Needs no pointers: a null one counts as aligned.
     pub fn new(args: &Gemm) -> Result<Self> {
+        let problem = Self::with_any_batches_in_b(args)?;
+        problem.b.data.check_batches(problem.d.extents[0]).map(|()| problem)
+    }
+
+    pub(super) fn with_any_batches_in_b(args: &Gemm) -> Result<Self> {
         let (a, b) = (ScaledView::new(&operand::A, &args.a)?, ScaledView::new(&operand::B, &args.b)?);
         let d = View::matrices("d", &args.d, &OUTPUT_TYPES)?;
         let c = args.c.as_ref().map(|c| View::matrices("c", c, &OUTPUT_TYPES)).transpose()?;
@@ -112,7 +141,7 @@ impl GemmProblem {
         if let Some(shape) = args.bias.as_ref().map(Tensor::shape).filter(|shape| !shape.ends_with(&[n])) {
             return Err(invalid!("bias has shape {shape:?}, but N = {n} needs [{n}]"));
         }
-        [Some(&a.data), Some(&b.data), c.as_ref(), bias.as_ref()]
+        [Some(&a.data), c.as_ref(), bias.as_ref()]
             .into_iter()
             .flatten()
             .try_for_each(|view| view.check_batches(batches))?;
@@ -123,21 +152,29 @@ impl GemmProblem {
         let plain_output =
             d.dtype.bytes() == 2 && c.is_none() && bias.is_none() && n % 8 == 0 && tma_obstacle('d', &d).is_none();
         let [batches, m, n, k] = [batches, m, n, k].map(|extent| extent as u32);
-        let shape = GemmShape { batches, m, n, k, output: d.dtype, plain_output, obstacle: obstacle(args, &a, &b) };
-        Ok(Self { a, b, d, c, bias, shape })
+        let shape = GemmShape {
+            batches,
+            m,
+            n,
+            k,
+            output: d.dtype,
+            plain_output,
+            obstacle: obstacle(args, &a, &b),
+            grouping: None,
+        };
+        Ok(Self { a, b, d, c, bias, groups: None, shape })
     }
 
     /// The views that the call reads or writes.
     pub fn touched(&self) -> impl Iterator<Item = &View> {
         let always = [&self.d, &self.a.data, &self.a.scales, &self.b.data, &self.b.scales];
-        always.into_iter().chain(&self.c).chain(&self.bias).filter(|view| !view.is_empty() && !self.d.is_empty())
+        let optional = self.c.iter().chain(&self.bias).chain(self.groups.as_ref().map(|groups| &groups.layout));
+        always.into_iter().chain(optional).filter(|view| !view.is_empty() && !self.shape.is_empty())
     }
 
     /// The checks that a query leaves out.
     pub fn check_addresses(&self) -> Result<()> {
-        if let Some(view) = self.touched().find(|view| view.address == 0) {
-            return Err(invalid!("{} is a null pointer, but is not empty", view.name));
-        }
+        self.touched().try_for_each(View::check_not_null)?;
         let d = &self.d;
         let is_d = |view: &View| {
             (view.address, view.dtype, view.extents, view.strides) == (d.address, d.dtype, d.extents, d.strides)

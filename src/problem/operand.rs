@@ -3,7 +3,7 @@ use crate::types::{DType, Operand, Result, invalid, unsupported};
 
 /// The K extent of a scale block.
 pub(crate) const BLOCK_K: u32 = 128;
-const SCALE_TYPES: [DType; 4] = [DType::F32, DType::BF16, DType::UE8M0, DType::UE8M0X4];
+pub(super) const SCALE_TYPES: [DType; 4] = [DType::F32, DType::BF16, DType::UE8M0, DType::UE8M0X4];
 
 /// What differs between the two operands of a product.
 pub(super) struct Side {
@@ -28,7 +28,7 @@ pub(crate) struct ScaledView {
 impl ScaledView {
     pub(super) fn new(side: &Side, operand: &Operand) -> Result<Self> {
         let name = side.name;
-        if matches!(operand.data.dtype, DType::F32 | DType::BF16 | DType::F16) {
+        if matches!(operand.data.dtype, DType::F32 | DType::BF16 | DType::F16 | DType::E2M1) {
             return Err(unsupported!("{name}.data has type {}, but only E4M3 is supported", operand.data.dtype));
         }
         let data = View::matrices(side.data, &operand.data, &[DType::E4M3])?;

@@ -31,7 +31,7 @@ pub(super) fn check_apart(output: &View, input: &View) -> Result<()> {
         return Ok(());
     }
     Err(invalid!(
-        "{} overlaps {} in memory; only c may share memory with d, by being exactly d",
+        "{} overlaps {} in memory; an output may share none, except that c may be exactly d",
         output.name,
         input.name
     ))

@@ -108,6 +108,10 @@ impl View {
         (self.address as i64 | self.strides[0] | self.strides[1]) & (bytes - 1) == 0
     }
 
+    pub fn check_not_null(&self) -> Result<()> {
+        if self.address == 0 { Err(invalid!("{} is a null pointer, but is not empty", self.name)) } else { Ok(()) }
+    }
+
     /// Checks that the view has `batches` matrices, or one that they all share.
     pub fn check_batches(&self, batches: i64) -> Result<()> {
         match self.extents[0] {

@@ -16,20 +16,25 @@ pub enum DType {
     UE8M0,
     /// A 32-bit word of four UE8M0 scales that follow each other along K, the first in the lowest byte.
     UE8M0X4,
+    /// 32-bit signed integer.
+    I32,
+    /// 4-bit float with the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6. An even column is in the low bits of its byte.
+    E2M1,
 }
 
 impl DType {
     /// The size of one element.
     pub const fn bits(self) -> u32 {
         match self {
-            Self::F32 | Self::UE8M0X4 => 32,
+            Self::F32 | Self::UE8M0X4 | Self::I32 => 32,
             Self::BF16 | Self::F16 => 16,
             Self::E4M3 | Self::UE8M0 => 8,
+            Self::E2M1 => 4,
         }
     }
 
     pub(crate) const fn bytes(self) -> i64 {
-        self.bits() as i64 / 8
+        self.bits().div_ceil(8) as i64
     }
 }
 

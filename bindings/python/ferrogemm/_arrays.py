@@ -1,5 +1,6 @@
 """Reads address, type and layout from the arrays of other libraries, without importing any of them."""
 
+import dataclasses
 import sys
 from typing import Any
 
@@ -7,7 +8,7 @@ from . import _dlpack
 from ._errors import InvalidArgumentError, UnsupportedError
 from ._tensors import CPU, DType, Tensor
 
-# Plain integers can only be scales: E4M3 data that is kept as bytes has to say so, with Tensor.of.
+# Plain integers are scales, or as int8 pairs of E2M1: E4M3 data that is kept as bytes has to say so, with Tensor.of.
 _DTYPES_BY_NAME = {
     "float32": DType.F32,
     "bfloat16": DType.BF16,
@@ -17,6 +18,8 @@ _DTYPES_BY_NAME = {
     "uint8": DType.UE8M0,
     "int32": DType.UE8M0X4,
     "uint32": DType.UE8M0X4,
+    "int8": DType.E2M1,
+    "float4_e2m1fn_x2": DType.E2M1,
 }
 
 
@@ -28,6 +31,16 @@ def describe(name: str, array: Any, dtype: DType | None = None, stream: int = 0)
     """`stream` is where the array will be used, for the libraries that want to know."""
     if isinstance(array, Tensor) and dtype is None:
         return array
+    tensor = _describe_storage(name, array, dtype, stream)
+    if tensor.dtype != DType.E2M1 or not tensor.shape:
+        return tensor
+    *outer, last = tensor.element_strides()
+    return dataclasses.replace(
+        tensor, shape=(*tensor.shape[:-1], 2 * tensor.shape[-1]), strides=(*(2 * stride for stride in outer), last)
+    )
+
+
+def _describe_storage(name: str, array: Any, dtype: DType | None, stream: int) -> Tensor:
     if is_torch(array):
         if array.is_neg():
             raise InvalidArgumentError(f"{name} is a lazily negated view; call resolve_neg() on it")
@@ -70,7 +83,7 @@ def current_stream(array: Any, device: int) -> int:
 
 def _element_type(name: str, array: Any, size: int, wanted: DType | None) -> DType:
     if wanted is not None:
-        if wanted.bits != 8 * size:
+        if max(wanted.bits, 8) != 8 * size:
             raise InvalidArgumentError(f"{name} has {8 * size}-bit elements, so it cannot be read as {wanted.name}")
         return wanted
     type_name = str(array.dtype).removeprefix("torch.")

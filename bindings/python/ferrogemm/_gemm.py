@@ -1,17 +1,16 @@
 """The dense product, and its queries."""
 
-import struct
 from typing import Any, TypeVar
 
-from ._context import Context, shared_contexts
+from ._call import argument_struct, explain, run
+from ._context import Context
 from ._errors import UnsupportedError
-from ._library import check, library
-from ._options import DEFAULT_OPTIONS, OPTIONS, Explanation, Options, query
-from ._packing import OPERAND_BYTES, TENSOR_BYTES, locate, pack_operand, pack_tensor
+from ._library import library
+from ._options import DEFAULT_OPTIONS, Explanation, Options
+from ._packing import locate, pack_operand, pack_tensor
 
 Output = TypeVar("Output")
 
-_STRUCT_SIZE = struct.pack("Q", 8 + OPTIONS.size + 2 * OPERAND_BYTES + 3 * TENSOR_BYTES)
 _A, _B = ("a", "a.data", "a.scales"), ("b", "b.data", "b.scales")
 
 
@@ -34,7 +33,7 @@ def gemm(
     """
     device, stream = locate("d", d, stream)
     args = _pack(a, b, d, c, bias, options, device, stream)
-    check(library.fg_gemm((context or shared_contexts[device])._handle, args, stream))
+    run(library.fg_gemm, context, device, args, stream)
     return d
 
 
@@ -51,7 +50,7 @@ def explain_gemm(
     """Says how `gemm` would run, and what workspace it needs. It reads no data, so addresses may be 0."""
     device, stream = locate("d", d, None)
     args = _pack(a, b, d, c, bias, options, device, stream)
-    return query(library.fg_gemm_query, (context or shared_contexts[device])._handle, args)
+    return explain(library.fg_gemm_query, context, device, args)
 
 
 def supports_gemm(a: Any, b: Any, d: Any, **keywords: Any) -> bool:
@@ -63,15 +62,12 @@ def supports_gemm(a: Any, b: Any, d: Any, **keywords: Any) -> bool:
     return True
 
 
-def _pack(a: Any, b: Any, d: Any, c: Any, bias: Any, options: Options, device: int, stream: int) -> bytes:
-    return b"".join(
-        (
-            _STRUCT_SIZE,
-            options._packed,
-            pack_operand(_A, a, device, stream),
-            pack_operand(_B, b, device, stream),
-            pack_tensor("d", d, device, stream),
-            pack_tensor("c", c, device, stream),
-            pack_tensor("bias", bias, device, stream),
-        )
+def pack_product(a: Any, b: Any, d: Any, device: int, stream: int) -> bytes:
+    return (
+        pack_operand(_A, a, device, stream) + pack_operand(_B, b, device, stream) + pack_tensor("d", d, device, stream)
     )
+
+
+def _pack(a: Any, b: Any, d: Any, c: Any, bias: Any, options: Options, device: int, stream: int) -> bytes:
+    addends = pack_tensor("c", c, device, stream) + pack_tensor("bias", bias, device, stream)
+    return argument_struct(options, pack_product(a, b, d, device, stream), addends)

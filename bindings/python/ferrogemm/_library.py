@@ -1,7 +1,7 @@
 """Loads the C library. Argument structs are passed as packed bytes, which is ten times quicker than Structures."""
 
 import ctypes
-from ctypes import c_char_p, c_int32, c_uint32, c_void_p
+from ctypes import c_char_p, c_int32, c_int64, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,13 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "fg_context_destroy": (None, [c_void_p]),
     "fg_context_describe": (c_int32, [c_void_p, c_void_p]),
     "fg_preload": (c_int32, [c_void_p]),
-    "fg_gemm": (c_int32, [c_void_p, c_char_p, c_void_p]),
-    "fg_gemm_query": (c_int32, [c_void_p, c_char_p, c_void_p]),
+    "fg_tma_aligned_size": (c_int64, [c_int64, c_uint32]),
 }
+_OPERATIONS = ("fg_gemm", "fg_grouped_gemm", "fg_masked_gemm", "fg_quantize")
+_SIGNATURES |= dict.fromkeys(
+    (*_OPERATIONS, *(f"{name}_query" for name in _OPERATIONS), "fg_dequantize", "fg_convert_scales"),
+    (c_int32, [c_void_p, c_char_p, c_void_p]),
+)
 
 
 def _load() -> ctypes.CDLL:

@@ -5,15 +5,13 @@ from typing import Any
 
 from ._arrays import current_stream, describe, is_torch, output_device
 from ._errors import InvalidArgumentError
-from ._tensors import CPU, Operand
+from ._tensors import CPU, DType, Operand
 
 _MAX_RANK = 4
 _BY_RANK = [struct.Struct("QII" + 2 * f"{rank}q{8 * (_MAX_RANK - rank)}x").pack for rank in range(_MAX_RANK + 1)]
 _OPERAND_TAIL = struct.Struct("II24x")
 _DEFAULT_TAIL = bytes(_OPERAND_TAIL.size)
 ABSENT = _BY_RANK[0](0, 0, 0)
-TENSOR_BYTES = len(ABSENT)
-OPERAND_BYTES = 2 * TENSOR_BYTES + _OPERAND_TAIL.size
 
 # Filled as torch's tensor classes and element types are met.
 _torch_classes: set[type] = set()
@@ -41,6 +39,12 @@ def pack_tensor(name: str, array: Any, device: int, stream: int) -> bytes:
     return ABSENT if array is None else _pack_any(name, array, device, stream)
 
 
+def pack_integers(name: str, array: Any, device: int, stream: int) -> bytes:
+    """Elsewhere, 32-bit integers are packed scales."""
+    packed = pack_tensor(name, array, device, stream)
+    return packed[:8] + bytes([DType.I32]) + packed[9:] if packed[8] == DType.UE8M0X4 else packed
+
+
 def pack_operand(names: tuple[str, str, str], operand: Any, device: int, stream: int) -> bytes:
     """`names` are those of the operand, its data and its scales."""
     if isinstance(operand, Operand):
@@ -59,7 +63,7 @@ def pack_operand(names: tuple[str, str, str], operand: Any, device: int, stream:
 
 def _pack_any(name: str, array: Any, device: int, stream: int) -> bytes:
     tensor = describe(name, array, stream=stream)
-    if is_torch(array):
+    if is_torch(array) and tensor.dtype != DType.E2M1:
         _torch_classes.add(type(array))
         _torch_dtypes[array.dtype] = int(tensor.dtype)
     if tensor.device != device:

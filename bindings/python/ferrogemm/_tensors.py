@@ -19,10 +19,14 @@ class DType(enum.IntEnum):
     E4M3 = 4
     UE8M0 = 5
     UE8M0X4 = 6
+    I32 = 7
+    E2M1 = 8
 
     @property
     def bits(self) -> int:
-        return {DType.F32: 32, DType.UE8M0X4: 32, DType.BF16: 16, DType.F16: 16}.get(self, 8)
+        return {DType.F32: 32, DType.UE8M0X4: 32, DType.I32: 32, DType.E2M1: 4, DType.BF16: 16, DType.F16: 16}.get(
+            self, 8
+        )
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Tensor:
 
     @staticmethod
     def of(array: Any, dtype: DType | None = None) -> "Tensor":
-        """Describes an array. `dtype` reads its bits as a type of the same size: NumPy uint8 as E4M3, say."""
+        """Describes an array. `dtype` reads its bits as a type of the same size, or its bytes as pairs of E2M1."""
         from ._arrays import describe  # noqa: PLC0415 (it needs this module)
 
         return describe("the array", array, dtype)

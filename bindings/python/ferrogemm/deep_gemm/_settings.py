@@ -6,10 +6,11 @@ import sys
 from typing import Any
 
 from .._context import device_info
-from .._errors import NoDeviceError
+from .._errors import InvalidArgumentError, NoDeviceError
 from .._options import Options
 
 options = Options()
+_alignment = 128
 
 
 def _change(**changes: Any) -> None:
@@ -49,3 +50,22 @@ def _sm_count(device: int) -> int:
 def set_constant_weights(constant: bool) -> None:
     """Not in DeepGEMM. Promises that no running kernel writes B, so that with `set_pdl` it is read early."""
     _change(constant_weights=bool(constant))
+
+
+def get_mk_alignment_for_contiguous_layout() -> int:
+    return _alignment
+
+
+def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:
+    """The multiple at which each group of a contiguous product starts. It is 128 at first."""
+    global _alignment  # noqa: PLW0603
+    if not isinstance(new_value, int) or new_value <= 0:
+        raise InvalidArgumentError(f"the alignment is {new_value!r}, but must be a positive integer")
+    _alignment = new_value
+
+
+def get_theoretical_mk_alignment_for_contiguous_layout(
+    expected_m: int | None = None, num_groups: int | None = None
+) -> int:
+    """The smallest alignment that runs well. A tile starts wherever its group does, so the sizes do not matter."""
+    return 16

@@ -1,24 +1,11 @@
 // Runs the kernels' own schedule on the host: every K block of every tile comes up once, and cluster peers agree.
-#include <cstdio>
-#include <cstdlib>
 #include <map>
 #include <random>
 #include <tuple>
 #include <vector>
 
 #include "schedule/dense.cuh"
-
-#define REQUIRE(condition) ((condition) ? void() : (std::printf("line %d: %s\n", __LINE__, #condition), std::exit(1)))
-
-constexpr int ROWS = 64, COLUMNS = 48;
-
-static int ceil_div(int a, int b) { return (a + b - 1) / b; }
-
-static Divisor divisor(u32 value) {
-    u32 shift = 0;
-    while (1u << shift < value) ++shift;
-    return {value, u32((u64((1u << shift) - value) << 32) / value + 1), shift};
-}
+#include "schedule_support.h"
 
 static void check(int batches, Tiling t, int band, int clusters) {
     const int rows = ceil_div(t.m, ROWS * t.cluster_rows), columns = ceil_div(t.n, COLUMNS * t.cluster_columns);

@@ -1,0 +1,110 @@
+"""The scale layouts that DeepGEMM's kernels require. Ours require none, but engines ask for them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..._casts import convert_scales, tma_aligned_size
+from ..._errors import InvalidArgumentError, UnsupportedError
+from .. import _settings
+from .._settings import (
+    get_mk_alignment_for_contiguous_layout,
+    get_theoretical_mk_alignment_for_contiguous_layout,
+    set_mk_alignment_for_contiguous_layout,
+)
+from ._torch import torch
+from .math import ceil_div
+
+__all__ = [
+    "get_k_alignment_for_contiguous_layout",
+    "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor",
+    "get_m_alignment_for_contiguous_layout",
+    "get_mk_alignment_for_contiguous_layout",
+    "get_mn_major_tma_aligned_packed_ue8m0_tensor",
+    "get_mn_major_tma_aligned_tensor",
+    "get_theoretical_mk_alignment_for_contiguous_layout",
+    "get_tma_aligned_size",
+    "set_mk_alignment_for_contiguous_layout",
+    "transform_sf_into_required_layout",
+]
+
+get_m_alignment_for_contiguous_layout = get_k_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
+
+
+def get_tma_aligned_size(mn: int, element_size: int) -> int:
+    return tma_aligned_size(mn, element_size)
+
+
+def get_mn_major_tma_aligned_tensor(sf: Any) -> Any:
+    """FP32 scales with the same shape, column-major with aligned columns. It is `sf` itself if that is so already."""
+    wanted = _mn_major_strides(sf, sf.shape[-1] if sf.dim() else 0)
+    if sf.dtype == torch.float32 and all(
+        extent <= 1 or have == want for extent, have, want in zip(sf.shape, sf.stride(), wanted, strict=True)
+    ):
+        return sf
+    return convert_scales(sf, sf.new_empty_strided(sf.shape, wanted, dtype=torch.float32), options=_settings.options)
+
+
+def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Any, psum_layout: Any = None) -> Any:
+    """The same layout, of words with four scales each. Dead rows are packed like the rest, so the layout is unused."""
+    words = ceil_div(sf.shape[-1], 4) if sf.dim() else 0
+    strides = _mn_major_strides(sf, words)
+    return convert_scales(
+        sf, sf.new_empty_strided((*sf.shape[:-1], words), strides, dtype=torch.int32), options=_settings.options
+    )
+
+
+def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
+    sf: Any,
+    grouped_layout: Any,
+    ks: Sequence[int] | None,
+    gran_k: int = 128,
+    k_alignment: int | None = None,
+    use_psum_layout: bool = False,
+    use_padded_sf_layout: bool = False,
+) -> Any:
+    """Packs [K blocks, MN] scales along the first axis, each group of `ks` from a word of its own."""
+    if ks is None or use_psum_layout or use_padded_sf_layout:
+        raise UnsupportedError(
+            "the K-grouped packed layout takes the sizes in `ks`, and no prefix sums or padded layout"
+        )
+    blocks = [ceil_div(k, gran_k) for k in ks] if gran_k > 0 and min(ks, default=0) >= 0 else None
+    if blocks is None or sf.dim() != 2 or len(sf) != sum(blocks):
+        raise InvalidArgumentError(
+            f"sf has shape {list(sf.shape)}, but needs a row for each {gran_k} of the sizes {list(ks)}"
+        )
+    words = [ceil_div(count, 4) for count in blocks]
+    packed = sf.new_empty(sum(words), sf.shape[1], dtype=torch.int32)
+    for source, target in zip(sf.split(blocks), packed.split(words), strict=True) if ks else ():
+        convert_scales(source.T, target.T, options=_settings.options)
+    return packed
+
+
+def transform_sf_into_required_layout(
+    sf: Any,
+    mn: int,
+    k: int,
+    recipe: Sequence[int],
+    num_groups: int | None = None,
+    is_sfa: bool | None = None,
+    disable_ue8m0_cast: bool = False,
+) -> Any:
+    """Checks the shape, and makes FP32 scales of single rows column-major. Nothing is ever rounded."""
+    if len(recipe) not in (2, 3) or min(recipe) <= 0 or (len(recipe) == 2 and is_sfa is not None):
+        raise InvalidArgumentError(
+            f"recipe is {recipe} and is_sfa {is_sfa}, but give three sizes, or two without is_sfa"
+        )
+    block_rows, per_element = recipe[0 if is_sfa else -2], 4 if sf.dtype == torch.int32 else 1
+    groups = [] if num_groups is None else [num_groups]
+    needed = [*groups, ceil_div(mn, block_rows), ceil_div(k, recipe[-1] * per_element)]
+    if list(sf.shape) != needed:
+        raise InvalidArgumentError(
+            f"sf has shape {list(sf.shape)}, but {mn}x{k} with the recipe {recipe} needs {needed}"
+        )
+    return get_mn_major_tma_aligned_tensor(sf) if block_rows == 1 and sf.dtype == torch.float32 else sf
+
+
+def _mn_major_strides(sf: Any, columns: int) -> tuple[int, ...]:
+    if sf.dim() not in (2, 3):
+        raise InvalidArgumentError(f"sf has shape {list(sf.shape)}, but must have 2 or 3 axes")
+    pitch = tma_aligned_size(sf.shape[-2], 4)
+    return (pitch * columns, 1, pitch)[-sf.dim() :]

@@ -1,0 +1,41 @@
+// The rule that turns a block's values into a scale and codes. src/cpu/quantize.rs follows it bit for bit.
+#pragma once
+#include "format/scales.cuh"
+
+constexpr u32 INFINITY_BITS = 0x7F800000, NAN_BITS = 0x7FC00000, MANTISSA = 0x7FFFFF;
+
+// These order as the magnitudes do, with NaN above all.
+DEVICE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7FFFFFFF; }
+
+DEVICE float block_scale(const Cast& cast, u32 largest) {
+    if (largest >= INFINITY_BITS) return __uint_as_float(NAN_BITS);
+    const float scale = __fdiv_rn(fmaxf(__uint_as_float(largest), 1e-4f), cast.data.dtype == E4M3 ? 448.0f : 6.0f);
+    return cast.power_of_two ? __uint_as_float((__float_as_uint(scale) + MANTISSA) & ~MANTISSA) : scale;
+}
+
+// What is no power of two becomes NaN, and not a scale that is silently wrong. Zero counts as the smallest scale.
+DEVICE u32 ue8m0_code(float scale) {
+    const u32 bits = __float_as_uint(scale);
+    return bits == 1 << 22 ? 0 : bits & MANTISSA || bits >= INFINITY_BITS ? 255 : bits >> 23;
+}
+
+// The last scale of a row also clears the rest of its packed word.
+DEVICE void store_scale(const View& scales, int batch, int row, int block, bool is_last, float scale) {
+    char* to = scales.row(batch, row) + scale_offset(scales, block);
+    if (scales.dtype == FP32) return void(*(float*)to = scale);
+    *to = ue8m0_code(scale);
+    if (scales.dtype == UE8M0X4 && is_last)
+        for (int spare = 3 - block % 4; spare > 0; --spare) to[spare] = 0;
+}
+
+// Ties go towards zero, and there is no negative zero.
+DEVICE u32 e2m1_code(float value) {
+    const float x = fabsf(value);
+    const u32 code = (x > 0.25f) + (x > 0.75f) + (x > 1.25f) + (x > 1.75f) + (x > 2.5f) + (x > 3.5f) + (x > 5.0f);
+    return code && value < 0 ? code | 8 : code;
+}
+
+DEVICE float widen_e2m1(u32 code) {
+    const float magnitude = (0xC8643210 >> (code & 7) * 4 & 15) * 0.5f;
+    return code & 8 ? -magnitude : magnitude;
+}

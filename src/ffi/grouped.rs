@@ -1,0 +1,148 @@
+use std::ffi::c_void;
+
+use super::boundary::{self, Versioned, fg_status, guard};
+use super::context::{borrow, fg_context};
+use super::tensor::{fg_operand, fg_options, fg_plan_info, fg_tensor, report};
+use crate::cuda::Stream;
+use crate::problem::{GroupedGemm, MaskedGemm, RowLayout};
+use crate::types::{Result, invalid, unsupported};
+
+/// The layout is [M]: the group of each row. A row whose id is no group's, such as -1, is dead. Any order gives the
+/// right result, but each run of equal ids takes its own tiles.
+pub const FG_ROW_IDS: u32 = 1;
+/// The layout is [G]: the row where each group ends. A group starts at the furthest end before it, rounded up to the
+/// alignment; the first starts at 0.
+pub const FG_ROW_ENDS: u32 = 2;
+/// The layout is [G + 1]: group g has the rows from the furthest of offsets 0 to g, up to offset g + 1.
+pub const FG_ROW_OFFSETS: u32 = 3;
+
+/// The arguments of fg_grouped_gemm.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fg_grouped_gemm_args {
+    /// sizeof(fg_grouped_gemm_args).
+    pub struct_size: u64,
+    /// As for fg_gemm.
+    pub options: fg_options,
+    /// [M, K].
+    pub a: fg_operand,
+    /// [G, N, K], with G at most 16384.
+    pub b: fg_operand,
+    /// The output: [M, N].
+    pub d: fg_tensor,
+    /// FG_I32, on the context's device. Ends and offsets are clamped to [0, M].
+    pub layout: fg_tensor,
+    /// FG_ROW_IDS, FG_ROW_ENDS or FG_ROW_OFFSETS.
+    pub layout_kind: u32,
+    /// Of the groups' first rows; 0 is the default, 128. FG_ROW_OFFSETS has none.
+    pub alignment: u32,
+    /// Unless 0, dead rows that share an aligned block with a live row are zeroed.
+    pub zero_padding: u32,
+    /// The rows of a typical group, or 0. It only guides the choice of kernel.
+    pub expected_rows: u32,
+}
+
+impl Versioned for fg_grouped_gemm_args {
+    const FIRST_SIZE: usize = 632;
+}
+
+/// The arguments of fg_masked_gemm.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fg_masked_gemm_args {
+    /// sizeof(fg_masked_gemm_args).
+    pub struct_size: u64,
+    /// As for fg_gemm.
+    pub options: fg_options,
+    /// [G, capacity, K].
+    pub a: fg_operand,
+    /// [G, N, K], with G at most 16384.
+    pub b: fg_operand,
+    /// The output: [G, capacity, N].
+    pub d: fg_tensor,
+    /// [G], FG_I32, on the context's device. They are clamped to [0, capacity].
+    pub counts: fg_tensor,
+    /// A typical count, or 0. It only guides the choice of kernel.
+    pub expected_rows: u32,
+    /// Must be 0.
+    pub reserved: u32,
+}
+
+impl Versioned for fg_masked_gemm_args {
+    const FIRST_SIZE: usize = 624;
+}
+
+unsafe fn convert_grouped<'a>(args: *const fg_grouped_gemm_args) -> Result<GroupedGemm<'a>> {
+    // SAFETY: the caller's duty.
+    let (args, options) = unsafe { boundary::read("args", args).and_then(|args| Ok((args, args.options.convert()?)))? };
+    let kind = match args.layout_kind {
+        FG_ROW_IDS => RowLayout::Ids,
+        FG_ROW_ENDS => RowLayout::Ends,
+        FG_ROW_OFFSETS => RowLayout::Offsets,
+        0 => return Err(invalid!("layout_kind is 0, but must be FG_ROW_IDS, FG_ROW_ENDS or FG_ROW_OFFSETS")),
+        other => return Err(unsupported!("layout_kind is {other}, which this version does not know")),
+    };
+    let (a, b, d, layout) =
+        (args.a.convert("a")?, args.b.convert("b")?, args.d.required("d", "")?, args.layout.required("layout", "")?);
+    let (alignment, zero_padding, expected_rows) = (args.alignment, args.zero_padding != 0, args.expected_rows);
+    Ok(GroupedGemm { alignment, zero_padding, expected_rows, options, ..GroupedGemm::new(a, b, d, layout, kind) })
+}
+
+unsafe fn convert_masked<'a>(args: *const fg_masked_gemm_args) -> Result<MaskedGemm<'a>> {
+    // SAFETY: the caller's duty.
+    let (args, options) = unsafe { boundary::read("args", args).and_then(|args| Ok((args, args.options.convert()?)))? };
+    boundary::check_reserved("args", &[args.reserved])?;
+    let (a, b, d, counts) =
+        (args.a.convert("a")?, args.b.convert("b")?, args.d.required("d", "")?, args.counts.required("counts", "")?);
+    Ok(MaskedGemm { a, b, d, counts, expected_rows: args.expected_rows, options })
+}
+
+/// Multiplies each live row of A by its group's matrix of B, with the types and rounding of fg_gemm. Dead rows of A
+/// and of its scales may hold any bits, and those of D are not written. The layout is read when the kernel runs, so
+/// it may change between replays of a graph; no content of it can cause a fault.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fg_grouped_gemm(
+    context: *const fg_context,
+    args: *const fg_grouped_gemm_args,
+    stream: *mut c_void,
+) -> fg_status {
+    // SAFETY: the caller's duty.
+    guard("fg_grouped_gemm", || unsafe { borrow(context)?.grouped_gemm(&convert_grouped(args)?, Stream(stream)) })
+}
+
+/// As fg_gemm_query.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fg_grouped_gemm_query(
+    context: *const fg_context,
+    args: *const fg_grouped_gemm_args,
+    info: *mut fg_plan_info,
+) -> fg_status {
+    // SAFETY: the caller's duty.
+    guard("fg_grouped_gemm_query", || unsafe {
+        report(&borrow(context)?.explain_grouped_gemm(&convert_grouped(args)?)?, info)
+    })
+}
+
+/// Multiplies the first counts[g] rows of A[g] by B[g]. Later rows are dead, as for fg_grouped_gemm.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fg_masked_gemm(
+    context: *const fg_context,
+    args: *const fg_masked_gemm_args,
+    stream: *mut c_void,
+) -> fg_status {
+    // SAFETY: the caller's duty.
+    guard("fg_masked_gemm", || unsafe { borrow(context)?.masked_gemm(&convert_masked(args)?, Stream(stream)) })
+}
+
+/// As fg_gemm_query.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fg_masked_gemm_query(
+    context: *const fg_context,
+    args: *const fg_masked_gemm_args,
+    info: *mut fg_plan_info,
+) -> fg_status {
+    // SAFETY: the caller's duty.
+    guard("fg_masked_gemm_query", || unsafe {
+        report(&borrow(context)?.explain_masked_gemm(&convert_masked(args)?)?, info)
+    })
+}

@@ -1,0 +1,76 @@
+//! Picks the kernel of a cast, and cuts up its work. kernels/quantize says what a piece of work is for each.
+
+use crate::catalog::cast::{CAST_THREADS, CastKernel};
+use crate::catalog::params::{Cast, Divisor};
+use crate::problem::{CastKind, CastProblem};
+use crate::types::{Gpu, Options, Result, unsupported};
+
+/// Enough to keep every SM busy while blocks come and go.
+const BLOCKS_PER_SM: u32 = 64;
+
+pub(crate) struct CastPlan {
+    pub kernel: CastKernel,
+    pub blocks: u32,
+    /// Without the views.
+    pub params: Cast,
+}
+
+impl CastPlan {
+    /// For a problem that is not empty.
+    pub fn new(problem: &CastProblem, options: &Options, gpu: &Gpu) -> Result<Self> {
+        if let Some(kernel) = options.kernel {
+            return Err(unsupported!("the kernel {kernel:?} is forced, but only a product's kernel can be"));
+        }
+        let ([batches, rows, columns], (block_rows, block_columns)) = (problem.extents, problem.block);
+        let row_threads: u32 = if block_rows >= 4 { 4 } else { 1 };
+        let tile_columns = block_columns * (2 * CAST_THREADS / row_threads / block_columns).max(1);
+        let (kernel, per_batch, per_row, per_block) = match problem.kind {
+            CastKind::Quantize { .. } if has_aligned_runs(problem) => {
+                (CastKernel::QuantizeRows, rows, columns.next_multiple_of(block_columns) / 8, 4 * CAST_THREADS)
+            }
+            CastKind::Quantize { .. } => {
+                (CastKernel::QuantizeBlocks, rows.div_ceil(block_rows), columns.div_ceil(tile_columns), 1)
+            }
+            CastKind::Dequantize => (CastKernel::Dequantize, rows, columns.div_ceil(4), CAST_THREADS),
+            CastKind::ConvertScales => (CastKernel::ConvertScales, columns, rows, CAST_THREADS),
+        };
+        let work =
+            batches.checked_mul(per_batch).and_then(|work| work.checked_mul(per_row)).filter(|&work| work <= 1 << 30);
+        let work = work.ok_or_else(|| {
+            unsupported!("{:?} is too large for one call; pass fewer rows at a time", problem.extents)
+        })?;
+        let most_blocks =
+            if (1..gpu.sms).contains(&options.sm_budget) { options.sm_budget } else { gpu.sms * BLOCKS_PER_SM };
+        let values = &problem.values;
+        let params = Cast {
+            rows,
+            columns,
+            block_rows: Divisor::new(block_rows),
+            block_columns: Divisor::new(block_columns),
+            per_batch: Divisor::new(per_batch),
+            per_row: Divisor::new(per_row),
+            work,
+            power_of_two: (problem.kind == CastKind::Quantize { power_of_two: true }).into(),
+            vector: (columns.is_multiple_of(4)
+                && values.rows_are_contiguous()
+                && values.rows_are_aligned(4 * values.dtype.bytes()))
+            .into(),
+            tile_columns,
+            row_threads_log2: row_threads.ilog2(),
+            ..Cast::default()
+        };
+        Ok(Self { kernel, blocks: work.div_ceil(per_block).min(most_blocks), params })
+    }
+}
+
+fn has_aligned_runs(problem: &CastProblem) -> bool {
+    let (values, (block_rows, block_columns)) = (&problem.values, problem.block);
+    let block_fits = block_rows == 1 && block_columns.is_power_of_two() && (8..=256).contains(&block_columns);
+    let data_fits =
+        problem.data.is_some_and(|data| data.rows_are_contiguous() && data.rows_are_aligned(data.dtype.bits().into()));
+    block_fits
+        && data_fits
+        && problem.extents[2].is_multiple_of(8)
+        && values.rows_are_contiguous()
+        && values.rows_are_aligned(16)
+}

@@ -1,0 +1,220 @@
+//! Quantising, its inverse, and copying scales into another type or layout.
+
+use super::operand::SCALE_TYPES;
+use super::{View, overlap};
+use crate::types::{DType, Operand, Options, Result, Tensor, invalid, unsupported};
+
+const VALUE_TYPES: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
+const WRITTEN_SCALE_TYPES: [DType; 3] = [DType::F32, DType::UE8M0, DType::UE8M0X4];
+const MAX_BLOCK_SIDE: u32 = 1 << 30;
+
+/// The arguments of quantising `values` into `output`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Quantize<'a> {
+    /// `[rows, K]`, after an optional batch axis.
+    pub values: Tensor,
+    /// E4M3 or E2M1 data of the same shape, and its scales. The block may have any size; by default it is 1x128.
+    pub output: Operand,
+    /// Round FP32 scales up to powers of two, as UE8M0 ones always are.
+    pub power_of_two_scales: bool,
+    /// Settings for this call.
+    pub options: Options<'a>,
+}
+
+impl Quantize<'_> {
+    /// With default settings.
+    pub fn new(values: Tensor, output: Operand) -> Self {
+        Self { values, output, power_of_two_scales: false, options: Options::default() }
+    }
+}
+
+/// The arguments of writing the values of `input` into `values`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Dequantize<'a> {
+    /// As the output of [`Quantize`].
+    pub input: Operand,
+    /// The output, of the data's shape.
+    pub values: Tensor,
+    /// Settings for this call.
+    pub options: Options<'a>,
+}
+
+impl Dequantize<'_> {
+    /// With default settings.
+    pub fn new(input: Operand, values: Tensor) -> Self {
+        Self { input, values, options: Options::default() }
+    }
+}
+
+/// The arguments of copying scales into another type or layout.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ConvertScales<'a> {
+    /// `[rows, blocks]`, after an optional batch axis.
+    pub input: Tensor,
+    /// Row i is row i / `repeat_rows` of the input.
+    pub output: Tensor,
+    /// 0 counts as 1.
+    pub repeat_rows: u32,
+    /// Settings for this call.
+    pub options: Options<'a>,
+}
+
+impl ConvertScales<'_> {
+    /// With default settings.
+    pub fn new(input: Tensor, output: Tensor) -> Self {
+        Self { input, output, repeat_rows: 0, options: Options::default() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CastKind {
+    Quantize { power_of_two: bool },
+    Dequantize,
+    ConvertScales,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CastProblem {
+    pub kind: CastKind,
+    /// For a conversion of scales, its input.
+    pub values: View,
+    /// E2M1 is seen as bytes. A conversion of scales has none.
+    pub data: Option<View>,
+    pub scales: View,
+    /// Batches, rows, and values or scales in a row.
+    pub extents: [u32; 3],
+    pub block: (u32, u32),
+}
+
+impl CastProblem {
+    pub fn quantize(args: &Quantize) -> Result<Self> {
+        let is_fp32 = args.output.scales.is_some_and(|scales| scales.dtype == DType::F32);
+        let kind = CastKind::Quantize { power_of_two: args.power_of_two_scales || !is_fp32 };
+        let problem =
+            Self::between(kind, &args.values, &args.output, ["output.data", "output.scales"], &WRITTEN_SCALE_TYPES)?;
+        match problem.block.1 {
+            width if args.output.data.dtype == DType::E2M1 && width > 1 && width % 2 == 1 => {
+                Err(unsupported!("output.block_k is {width}, but two E2M1 codes share a byte, so it must be 1 or even"))
+            }
+            _ => Ok(problem),
+        }
+    }
+
+    pub fn dequantize(args: &Dequantize) -> Result<Self> {
+        Self::between(CastKind::Dequantize, &args.values, &args.input, ["input.data", "input.scales"], &SCALE_TYPES)
+    }
+
+    fn between(
+        kind: CastKind,
+        tensor: &Tensor,
+        operand: &Operand,
+        names: [&'static str; 2],
+        scale_types: &[DType],
+    ) -> Result<Self> {
+        let (values, data) = (View::matrices("values", tensor, &VALUE_TYPES)?, codes(names[0], &operand.data)?);
+        if tensor.shape() != operand.data.shape() {
+            return Err(invalid!(
+                "{} has shape {:?}, but values has {:?}",
+                names[0],
+                operand.data.shape(),
+                tensor.shape()
+            ));
+        }
+        let scale_tensor =
+            operand.scales.as_ref().ok_or_else(|| invalid!("{} is absent, but is required", names[1]))?;
+        let scales = View::matrices(names[1], scale_tensor, scale_types)?;
+        let side = |stated: u32, default: u32| if stated == 0 { default } else { stated.min(MAX_BLOCK_SIDE) };
+        let (block, extents) =
+            ((side(operand.block_rows, 1), side(operand.block_k, 128)), values.extents.map(|x| x as u32));
+        let needed = [extents[0], extents[1].div_ceil(block.0), stored(scales.dtype, extents[2].div_ceil(block.1))];
+        if scales.extents != needed.map(i64::from) {
+            return Err(invalid!(
+                "{} has shape {:?}, but {:?} in {}x{} blocks needs {:?} of {}",
+                names[1],
+                scale_tensor.shape(),
+                tensor.shape(),
+                block.0,
+                block.1,
+                &needed[3 - tensor.rank..],
+                scales.dtype
+            ));
+        }
+        Self { kind, values, data: Some(data), scales, extents, block }.with_distinct_outputs()
+    }
+
+    pub fn convert_scales(args: &ConvertScales) -> Result<Self> {
+        let values = View::matrices("input", &args.input, &SCALE_TYPES)?;
+        let scales = View::matrices("output", &args.output, &WRITTEN_SCALE_TYPES)?;
+        let ([batches, rows, written], repeat) =
+            (scales.extents.map(|x| x as u32), args.repeat_rows.clamp(1, MAX_BLOCK_SIDE));
+        let blocks = match (values.dtype, scales.dtype) {
+            (DType::UE8M0X4, DType::UE8M0X4) => written.saturating_mul(4),
+            (_, DType::UE8M0X4) => values.extents[2] as u32,
+            _ => written,
+        };
+        let needed = [batches, rows.div_ceil(repeat), stored(values.dtype, blocks)];
+        if values.extents != needed.map(i64::from) || written != stored(scales.dtype, blocks) {
+            return Err(invalid!(
+                "output has shape {:?} of {}, which does not fit an input of {:?} of {} with each row taken {repeat} times",
+                args.output.shape(),
+                scales.dtype,
+                args.input.shape(),
+                values.dtype
+            ));
+        }
+        let (extents, block) = ([batches, rows, blocks], (repeat, 1));
+        Self { kind: CastKind::ConvertScales, values, data: None, scales, extents, block }.with_distinct_outputs()
+    }
+
+    fn with_distinct_outputs(self) -> Result<Self> {
+        self.touched().filter(|view| self.writes(view)).try_for_each(overlap::check_distinct_elements)?;
+        Ok(self)
+    }
+
+    fn writes(&self, view: &View) -> bool {
+        (view.name == self.values.name) == (self.kind == CastKind::Dequantize)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.extents.contains(&0)
+    }
+
+    /// The views that the call reads or writes.
+    pub fn touched(&self) -> impl Iterator<Item = &View> {
+        [&self.values, &self.scales].into_iter().chain(&self.data).filter(|_| !self.is_empty())
+    }
+
+    /// The checks that a query leaves out.
+    pub fn check_addresses(&self) -> Result<()> {
+        self.touched().try_for_each(View::check_not_null)?;
+        self.touched().filter(|view| self.writes(view)).try_for_each(|output| {
+            self.touched()
+                .filter(|other| other.name != output.name)
+                .try_for_each(|other| overlap::check_apart(output, other))
+        })
+    }
+}
+
+/// The elements that hold so many scales.
+fn stored(dtype: DType, scales: u32) -> u32 {
+    if dtype == DType::UE8M0X4 { scales.div_ceil(4) } else { scales }
+}
+
+fn codes(name: &'static str, tensor: &Tensor) -> Result<View> {
+    let mut bytes = *tensor;
+    if tensor.dtype == DType::E2M1 {
+        let (last, shape, strides) = (tensor.rank - 1, tensor.shape(), tensor.strides());
+        let starts_mid_byte = (0..last).any(|axis| shape[axis] > 1 && strides[axis] % 2 != 0);
+        if shape[last] % 2 != 0 || (shape[last] > 0 && strides[last] != 1) || starts_mid_byte {
+            return Err(invalid!(
+                "{name} has shape {shape:?} and strides {strides:?}, but rows of E2M1 must be whole, contiguous bytes"
+            ));
+        }
+        bytes.shape[last] /= 2;
+        bytes.strides[..last].iter_mut().for_each(|stride| *stride /= 2);
+    }
+    View::matrices(name, &bytes, &[DType::E4M3, DType::E2M1])
+}

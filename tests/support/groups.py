@@ -1,0 +1,74 @@
+"""Grouped products with exact results, whose dead rows hold garbage."""
+
+import numpy as np
+
+import ferrogemm
+from ferrogemm import DType, Options
+
+from .formats import decode, dequantize, encode
+from .memory import POISON, Placed, aligned_column_major, row_major
+from .products import Product
+
+DEAD = -1
+
+
+def integers(device, values, layout=row_major):
+    return Placed(device, np.asarray(values, np.int64).astype(np.int32).view(np.uint32), DType.I32, layout)
+
+
+def ids_of(sizes, alignment=1):
+    return np.array([row for group, size in enumerate(sizes) for row in [group] * size + [DEAD] * (-size % alignment)])
+
+
+def ends_of(sizes, alignment):
+    padded = -(-np.array(sizes) // alignment) * alignment
+    return np.cumsum(padded) - padded + sizes
+
+
+class Grouped:
+    """`ids` is the truth: the group of each row, [M] or for a masked product [G, capacity]."""
+
+    def __init__(self, device, ids, groups, n, k, *, output=DType.BF16, layouts=(), types=()):
+        self.device, self.ids, self.output = device, np.asarray(ids), output
+        *batch, m = self.ids.shape
+        layouts = {"a_scales": aligned_column_major} | dict(layouts)
+        self.tokens = Product(device, m, 0, k, batch=batch, layouts=layouts, types=types)
+        self.weights = Product(device, 0, n, k, batch=(groups,), layouts=layouts, types=types)
+        for name in ("a", "a_scales"):
+            placed = self.tokens.placed[name]
+            garbage = np.iinfo(placed.bits_type).max
+            placed.write(np.where(self.ids[..., None] == DEAD, garbage, placed.bits()))
+        self.d = Placed(device, encode(np.zeros((*batch, m, n)), output), output, layouts.get("d", row_major))
+        a = dequantize(self.tokens.values["a"], self.tokens.values["a_scales"], 1)
+        b = dequantize(self.weights.values["b"], self.weights.values["b_scales"], 128)
+        self.exact = np.zeros((*batch, m, n))
+        for group in np.unique(self.ids[self.ids != DEAD]):
+            self.exact[self.ids == group] = a[self.ids == group] @ b[group].T
+
+    @classmethod
+    def masked(cls, device, counts, capacity, n, k, **keywords):
+        ids = np.where(np.arange(capacity) < np.array(counts)[:, None], np.arange(len(counts))[:, None], DEAD)
+        return cls(device, ids, len(counts), n, k, **keywords)
+
+    def arguments(self):
+        return self.tokens.arguments()["a"], self.weights.arguments()["b"], self.d.tensor
+
+    def launch(self, kind, layout, *, options=(), **keywords):
+        operation = ferrogemm.masked_gemm if kind == "counts" else ferrogemm.grouped_gemm
+        operation(*self.arguments(), **{kind: layout.tensor}, options=Options(**dict(options)), **keywords)
+
+    def verify(self, zeroed_alignment=None, label=""):
+        written = live = self.ids != DEAD
+        if zeroed_alignment:
+            blocks = np.arange(len(live)) // zeroed_alignment
+            written = np.isin(blocks, blocks[live])
+        bits = self.d.bits()
+        assert (bits[~written].view(np.uint8) == POISON).all(), f"dead rows were written {label}"
+        expected = decode(encode(self.exact[written], self.output), self.output)
+        np.testing.assert_array_equal(decode(bits[written], self.output), expected, err_msg=label)
+
+    def check(self, kind, values, **keywords):
+        layout = integers(self.device, values)
+        self.d.poison()
+        self.launch(kind, layout, **keywords)
+        self.verify(keywords.get("alignment", 128) if keywords.get("zero_padding") else None, f"{kind} {keywords}")
