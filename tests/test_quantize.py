@@ -97,12 +97,12 @@ def random_values(*shape):
 
 
 @pytest.mark.parametrize(
-    "block", [(1, 128), (1, 32), (1, 8), (1, 256), (1, 48), (1, 1000), (128, 128), (32, 32), (128, 1), (3, 6)]
+    "block", [(1, 128), (1, 32), (1, 16), (1, 512), (1, 48), (1, 1000), (128, 128), (32, 32), (128, 1), (3, 6)]
 )
 @pytest.mark.parametrize("codes", [DType.E4M3, DType.E2M1])
 @pytest.mark.parametrize("scale_type", [DType.F32, DType.UE8M0, DType.UE8M0X4])
 def test_blocks(device, block, codes, scale_type):
-    for shape in [(130, 680), (2, 5, 262)]:
+    for shape in [(130, 688), (2, 5, 262)]:
         Quantized(device, random_values(*shape), block, codes=codes, scale_type=scale_type).check()
 
 

@@ -1,8 +1,18 @@
 // Zeroes the dead rows above and below a grouped tile, in its columns. One warp does it.
 #pragma once
 #include "params.cuh"
+#include "ptx/memory.cuh"
 #include "ptx/thread.cuh"
 #include "schedule/tile.cuh"
+
+template <class Bits, int UNROLL>
+DEVICE void zero_column(char* to, i64 stride, int rows) {
+#pragma unroll UNROLL
+    for (int row = 0; row < rows; ++row, to += stride) {
+        pin(to);  // adding, since a multiply would hold up the tensor core
+        __stcs((Bits*)to, Bits{});
+    }
+}
 
 template <int COLUMNS>
 DEVICE void zero_rows(const Params& params, int first_row, int rows, int n0) {
@@ -11,15 +21,12 @@ DEVICE void zero_rows(const Params& params, int first_row, int rows, int n0) {
 #pragma unroll 1
     for (int column = n0 + lane_index() * per_lane; column < end; column += 32 * per_lane) {
         char* to = d.row(0, first_row) + column * d.column_stride;
-#pragma unroll 1
-        for (int row = 0; row < rows; ++row, to += d.row_stride) {
-            if (params.epilogue.plain)
-                *(uint4*)to = {};
-            else if (d.dtype == FP32)
-                *(u32*)to = 0;
-            else
-                *(u16*)to = 0;
-        }
+        if (params.epilogue.plain)
+            zero_column<uint4, 4>(to, d.row_stride, rows);
+        else if (d.dtype == FP32)
+            zero_column<u32, 1>(to, d.row_stride, rows);
+        else
+            zero_column<u16, 1>(to, d.row_stride, rows);
     }
     __syncwarp();
 }

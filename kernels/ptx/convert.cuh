@@ -24,6 +24,11 @@ DEVICE float widen_fp16(u16 bits) {
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
 }
+DEVICE u32 larger_halves(u32 first, u32 second) {
+    u32 pair;
+    asm("max.u16x2 %0, %1, %2;" : "=r"(pair) : "r"(first), "r"(second));
+    return pair;
+}
 // Saturates at 448.
 DEVICE u16 pack_e4m3(float low, float high) {
     u16 pair;

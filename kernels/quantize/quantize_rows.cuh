@@ -1,66 +1,88 @@
-// The quick quantiser, for aligned rows with a scale for each 8, 16, ... or 256 values. It reads each value once:
-// a thread holds 8, and the threads of a block find their largest by shuffles.
+// The quick quantiser, for aligned rows with a scale for each 16, 32, ... or 512 values. It reads each value once:
+// a thread holds 16, and the threads of a block find their largest by shuffles.
 #pragma once
 #include "epilogue/quad.cuh"
 #include "quantize/formats.cuh"
 
-// `work` counts runs of 8, and `per_row` has a whole number of blocks.
-struct RunOfEight {
+// `work` counts runs, and `per_row` has a whole number of blocks.
+template <ElementType TYPE>
+struct Run {
+    static constexpr int LENGTH = 16, WORDS = TYPE == FP32 ? 16 : 8;
     u32 batch, row, column;
     bool live;
-    uint4 bits[2] = {};
+    u32 words[WORDS] = {};
 
-    template <ElementType TYPE>
     DEVICE void load(const Cast& cast, u32 index) {
         live = index < cast.work;
-        row = cast.per_row.take_from(index), batch = cast.per_batch.take_from(row), column = 8 * index;
+        row = cast.per_row.take_from(index), batch = cast.per_batch.take_from(row), column = LENGTH * index;
         live = live && column < cast.columns;
-        const uint4* from = (const uint4*)(cast.values.row(batch, row) + column * cast.values.column_stride);
-        if (live) bits[0] = from[0];
-        if (live && TYPE == FP32) bits[1] = from[1];
+        const uint4* from = (const uint4*)cast.values.row(batch, row) + index * (WORDS / 4);
+#pragma unroll
+        for (int i = 0; i < WORDS; i += 4)
+            if (live) {
+                const uint4 quad = from[i / 4];
+                words[i] = quad.x, words[i + 1] = quad.y, words[i + 2] = quad.z, words[i + 3] = quad.w;
+            }
     }
 
-    template <ElementType TYPE>
+    DEVICE float value(int i) const {
+        if constexpr (TYPE == FP32) return __uint_as_float(words[i]);
+        if constexpr (TYPE == BF16) return __uint_as_float(i % 2 ? words[i / 2] & 0xFFFF0000 : words[i / 2] << 16);
+        return widen_fp16(words[i / 2] >> i % 2 * 16);
+    }
+
+    // 16-bit values are compared two at a time.
+    DEVICE u32 largest_bits() const {
+        u32 most = 0;
+#pragma unroll
+        for (const u32 word : words)
+            most = TYPE == FP32 ? max(most, word & 0x7FFFFFFF) : larger_halves(most, word & 0x7FFF7FFF);
+        return TYPE == FP32 ? most : magnitude_bits(widen_half(TYPE, max(most >> 16, most & 0xFFFF)));
+    }
+
+    DEVICE u32 four_e4m3(int i, float inverse) const {
+        const auto pair = [&](int at) { return u32(pack_e4m3(value(at) * inverse, value(at + 1) * inverse)); };
+        return pair(i) | pair(i + 2) << 16;
+    }
+
+    DEVICE u32 eight_e2m1(int first, float inverse) const {
+        u32 codes = 0;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) codes |= e2m1_code(value(first + i) * inverse) << 4 * i;
+        return codes;
+    }
+
     DEVICE void quantize(const Cast& cast) const {
-        const u32 words[8] = {bits[0].x, bits[0].y, bits[0].z, bits[0].w, bits[1].x, bits[1].y, bits[1].z, bits[1].w};
-        float values[8];
-        u32 largest = 0;
+        u32 largest = largest_bits();
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            values[i] = TYPE == FP32 ? __uint_as_float(words[i]) : widen_half(TYPE, words[i / 2] >> i % 2 * 16);
-            largest = max(largest, magnitude_bits(values[i]));
+        for (int distance = 1; distance < 32; distance *= 2) {
+            const u32 other = __shfl_xor_sync(ALL_LANES, largest, distance);
+            if (LENGTH * distance < cast.block_columns.value) largest = max(largest, other);
         }
-#pragma unroll
-        for (int distance = 1; distance < 32; distance *= 2)
-            if (8 * distance < cast.block_columns.value)
-                largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
         if (!live) return;
         const float scale = block_scale(cast, largest), inverse = __frcp_rn(scale);
+        char* to = cast.data.row(batch, row);
+        if (cast.data.dtype == E4M3)
+            *(uint4*)(to + column) = {four_e4m3(0, inverse), four_e4m3(4, inverse), four_e4m3(8, inverse),
+                                      four_e4m3(12, inverse)};
+        else
+            *(uint2*)(to + column / 2) = {eight_e2m1(0, inverse), eight_e2m1(8, inverse)};
         if ((column & (cast.block_columns.value - 1)) == 0) {
             const bool is_last = column + cast.block_columns.value >= cast.columns;
             store_scale(cast.scales, batch, row, column >> cast.block_columns.shift, is_last, scale);
         }
-        const auto pair = [&](int i) { return u32(pack_e4m3(values[i] * inverse, values[i + 1] * inverse)); };
-        char* to = cast.data.row(batch, row);
-        if (cast.data.dtype == E4M3)
-            return void(*(uint2*)(to + column) = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16});
-        u32 codes = 0;
-#pragma unroll
-        for (int i = 0; i < 8; ++i) codes |= e2m1_code(values[i] * inverse) << 4 * i;
-        *(u32*)(to + column / 2) = codes;
     }
 };
 
 template <ElementType TYPE>
 DEVICE void quantize_runs(const Cast& cast) {
-    constexpr int IN_FLIGHT = 4;
-    for (u32 first = blockIdx.x * CAST_THREADS * IN_FLIGHT; first < cast.work;
-         first += gridDim.x * CAST_THREADS * IN_FLIGHT) {
-        RunOfEight runs[IN_FLIGHT];
+    constexpr int IN_FLIGHT = TYPE == FP32 ? 1 : 2, PER_BLOCK = IN_FLIGHT * CAST_THREADS;
+    for (u32 first = blockIdx.x * PER_BLOCK; first < cast.work; first += gridDim.x * PER_BLOCK) {
+        Run<TYPE> runs[IN_FLIGHT];
 #pragma unroll
-        for (int i = 0; i < IN_FLIGHT; ++i) runs[i].template load<TYPE>(cast, first + i * CAST_THREADS + threadIdx.x);
+        for (int i = 0; i < IN_FLIGHT; ++i) runs[i].load(cast, first + i * CAST_THREADS + threadIdx.x);
 #pragma unroll
-        for (int i = 0; i < IN_FLIGHT; ++i) runs[i].template quantize<TYPE>(cast);
+        for (const Run<TYPE>& run : runs) run.quantize(cast);
     }
 }
 

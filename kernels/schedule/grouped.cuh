@@ -15,14 +15,19 @@ struct Segment {
 DEVICE int clamped(int value, int most) { return value < 0 ? 0 : smaller(value, most); }
 DEVICE int larger(int a, int b) { return a < b ? b : a; }
 
+struct alignas(16) FourIds {
+    int ids[4];
+};
+
 // Reads the layout front to back.
 struct SegmentReader {
-    static constexpr int DEAD = -1, WARM_AHEAD = 2048, PER_SECTOR = 8;
+    static constexpr int DEAD = -1, WINDOW = 128, WARM_AHEAD = 2048, PER_SECTOR = 8;
     const Groups& groups;
     const int m;
     int position = 0;  // a row for ids, else a group
     int covered = 0;   // rows before this one belong to earlier segments
     int warmed = 0;
+    int id_here = DEAD;  // of the row at `position`; DEAD also where it has not been read
 
     DEVICE bool done() const { return position >= (groups.kind == ROW_IDS ? m : groups.count); }
 
@@ -46,18 +51,18 @@ struct SegmentReader {
 
     // Every lane gets the next run of equal ids, of at most `longest` rows. At the end, it has none.
     DEVICE Segment next_run(int longest) {
-        const int begin = end_of_run(position, m, DEAD);
-        if ((position = begin) == m) return {};
-        const int group = id(begin), end = end_of_run(begin, smaller(m, begin + longest), group);
+        if (id_here == DEAD) position = end_of_run(position, m);
+        const int begin = position, group = id_here;
+        if (begin == m) return {};
+        const int end = end_of_run(begin, smaller(m, begin + longest));
         const int zero_from = groups.zero_padding ? larger(covered, align_down(begin)) : begin;
-        position = covered = groups.zero_padding ? end_of_run(end, align_up(end), DEAD) : end;
+        position = covered = groups.zero_padding && id_here == DEAD ? end_of_run(end, align_up(end)) : end;
         return {group, begin, end - begin, begin - zero_from, covered - end};
     }
 
    private:
     DEVICE const char* address(int index) const { return groups.layout + index * groups.stride; }
     DEVICE int at(int index) const { return *(const int*)address(index); }
-    DEVICE int id(int row) const { return u32(at(row)) < u32(groups.count) ? at(row) : DEAD; }
     DEVICE int align_down(int row) const { return groups.alignment.quotient(row) * groups.alignment.value; }
     DEVICE int align_up(int row) const { return smaller(align_down(row + (groups.alignment.value - 1)), m); }
 
@@ -68,16 +73,36 @@ struct SegmentReader {
             warm_cache(address(smaller(warmed + lane_index() * PER_SECTOR, size - 1)));
     }
 
-    DEVICE int end_of_run(int row, int limit, int wanted) {
+    // Rows past the end count as dead.
+    DEVICE FourIds four_ids(int first, bool all_inside) const {
+        if (all_inside && groups.stride == sizeof(int) && u64(groups.layout) % sizeof(FourIds) == 0)
+            return *(const FourIds*)((const int*)groups.layout + first);
+        FourIds four = {};
 #pragma unroll 1
-        for (; row < limit; row += 128) {
-            warm_up_to(row, m);
-            const int first = row + 4 * lane_index();
-            int same = 4;
+        for (int i = 0; i < 4; ++i) {
+            const int id = at(smaller(first + i, m - 1));
+            four = {{four.ids[1], four.ids[2], four.ids[3], first + i < m ? id : DEAD}};
+        }
+        return four;
+    }
+
+    // The first row from `row` on whose id is not `id_here`, or `limit`. It leaves that row's id in `id_here`.
+    DEVICE int end_of_run(int row, int limit) {
+#pragma unroll 1
+        for (int top = row & -WINDOW; top <= limit; top += WINDOW) {
+            warm_up_to(top, m);
+            const int first = top + 4 * lane_index();
+            const FourIds four = four_ids(first, top + WINDOW <= m);
+            int found = -1, its_id = DEAD;
 #pragma unroll
-            for (int i = 3; i >= 0; --i)
-                if (id(smaller(first + i, limit - 1)) != wanted) same = i;
-            if (const u32 lanes = warp_ballot(same < 4)) return warp_broadcast(first + same, lowest_bit(lanes));
+            for (int i = 3; i >= 0; --i) {
+                const int id = u32(four.ids[i]) < u32(groups.count) ? four.ids[i] : DEAD;
+                if (first + i >= row && id != id_here) found = first + i, its_id = id;
+            }
+            if (const u32 lanes = warp_ballot(found >= 0 && found <= limit)) {
+                id_here = warp_broadcast(its_id, lowest_bit(lanes));
+                return warp_broadcast(found, lowest_bit(lanes));
+            }
         }
         return limit;
     }
@@ -99,7 +124,7 @@ DEVICE void for_each_grouped_tile(const Tiling& t, const Groups& groups, Worker 
             const u32 earlier = warp_shift_up(work_end, distance);
             if (lane_index() >= distance) work_end += earlier;
         }
-        const u32 total = warp_broadcast(work_end, 31);
+        const u32 total = warp_broadcast(work_end, 31);  // also for ids, or ptxas cannot prove the loops uniform
         for (; index < total; index += worker.clusters) {
             const int owner = lowest_bit(warp_ballot(index < work_end)), rows = warp_broadcast(mine.rows, owner);
             u32 rest = index - warp_broadcast(work_end - work, owner);

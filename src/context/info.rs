@@ -94,7 +94,7 @@ impl Explanation {
             return Self::new(TUNED_PATH, name, "It reads each value once.".to_owned());
         }
         let text =
-            "It reads each value twice. One pass takes aligned, contiguous rows in blocks of 1x8, 1x16, ... or 1x256.";
+            "It reads each value twice. One pass takes aligned, contiguous rows in blocks of 1x16, 1x32, ... or 1x512.";
         Self { slow: true, ..Self::new(GENERAL_PATH, name, text.to_owned()) }
     }
 

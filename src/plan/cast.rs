@@ -26,7 +26,7 @@ impl CastPlan {
         let tile_columns = block_columns * (2 * CAST_THREADS / row_threads / block_columns).max(1);
         let (kernel, per_batch, per_row, per_block) = match problem.kind {
             CastKind::Quantize { .. } if has_aligned_runs(problem) => {
-                (CastKernel::QuantizeRows, rows, columns.next_multiple_of(block_columns) / 8, 4 * CAST_THREADS)
+                (CastKernel::QuantizeRows, rows, columns.next_multiple_of(block_columns) / 16, 2 * CAST_THREADS)
             }
             CastKind::Quantize { .. } => {
                 (CastKernel::QuantizeBlocks, rows.div_ceil(block_rows), columns.div_ceil(tile_columns), 1)
@@ -65,12 +65,13 @@ impl CastPlan {
 
 fn has_aligned_runs(problem: &CastProblem) -> bool {
     let (values, (block_rows, block_columns)) = (&problem.values, problem.block);
-    let block_fits = block_rows == 1 && block_columns.is_power_of_two() && (8..=256).contains(&block_columns);
-    let data_fits =
-        problem.data.is_some_and(|data| data.rows_are_contiguous() && data.rows_are_aligned(data.dtype.bits().into()));
+    let block_fits = block_rows == 1 && block_columns.is_power_of_two() && (16..=512).contains(&block_columns);
+    let data_fits = problem
+        .data
+        .is_some_and(|data| data.rows_are_contiguous() && data.rows_are_aligned(2 * i64::from(data.dtype.bits())));
     block_fits
         && data_fits
-        && problem.extents[2].is_multiple_of(8)
+        && problem.extents[2].is_multiple_of(16)
         && values.rows_are_contiguous()
         && values.rows_are_aligned(16)
 }

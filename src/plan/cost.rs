@@ -77,7 +77,9 @@ const POWER_PER_MB: f64 = 0.008;
 /// The time that the planner goes by.
 pub(super) fn sustained(plan: &Plan, request: &Request, gpu: &Gpu) -> f64 {
     let load = Load::new(plan, request, gpu);
-    load.microseconds(&FITTED) + POWER_PER_MB * load.l2_mb()
+    // A group's tiles drift apart, so more of what they share comes from memory again.
+    let traffic = load.l2_mb() * if request.shape.grouping.is_some() { 2.0 } else { 1.0 };
+    load.microseconds(&FITTED) + POWER_PER_MB * traffic
 }
 
 /// What a plan asks of a card.
