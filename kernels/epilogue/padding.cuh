@@ -32,7 +32,7 @@ DEVICE void zero_rows(const Params& params, int first_row, int rows, int n0) {
 }
 
 template <int COLUMNS>
-DEVICE void zero_padding(const Params& params, const Tile& tile, int before, int after) {
-    if (before > 0) zero_rows<COLUMNS>(params, tile.m0 - before, before, tile.n0);
-    if (after > 0) zero_rows<COLUMNS>(params, tile.m0 + tile.rows, after, tile.n0);
+DEVICE void zero_padding(const Params& params, const Tile& tile) {
+    if (tile.zero_before > 0) zero_rows<COLUMNS>(params, tile.m0 - tile.zero_before, tile.zero_before, tile.n0);
+    if (tile.zero_after > 0) zero_rows<COLUMNS>(params, tile.m0 + tile.rows, tile.zero_after, tile.n0);
 }

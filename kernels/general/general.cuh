@@ -108,10 +108,9 @@ DEVICE void run_general_kernel(const Params& params) {
     if (params.groups.kind == UNGROUPED)
         return for_each_dense_tile<General::SIDE, General::SIDE>(params.tiling, worker, multiply);
     // Each warp works the schedule out for itself.
-    for_each_grouped_tile<General::SIDE, General::SIDE>(
-        params.tiling, params.groups, worker, [&](const Tile& tile, int before, int after) {
-            multiply(tile);
-            if (threadIdx.x < 32) zero_padding<General::SIDE>(params, tile, before, after);
-        });
+    for_each_grouped_tile<General::SIDE, General::SIDE>(params.tiling, params.groups, worker, [&](const Tile& tile) {
+        multiply(tile);
+        if (threadIdx.x < 32) zero_padding<General::SIDE>(params, tile);
+    });
     finish_warming();
 }

@@ -54,7 +54,8 @@ struct TileQueue {
         if (lane_index() == 0) {
             const u32 slot = at(control::QUEUE, control::SLOT_BYTES);
             store_shared_words(slot, {tile.batch, tile.m0, tile.n0, tile.rows});
-            store_shared_words(slot + 16, {tile.group, tile.k_begin, tile.k_blocks, 0});
+            store_shared_words(slot + 16,
+                               {tile.group, tile.k_begin, tile.k_blocks, tile.zero_before | tile.zero_after << 16});
             if (position > 0) barrier_arrive(at(control::QUEUE_FULL, 8));
         }
         __syncwarp();
@@ -69,7 +70,7 @@ struct TileQueue {
         __syncwarp();
         if (lane_index() == 0) barrier_arrive(at(control::QUEUE_EMPTY, 8));
         ++position;
-        return {place.x, depth.x, place.y, place.z, place.w, depth.y, k_blocks};
+        return {place.x, depth.x, place.y, place.z, place.w, depth.y, k_blocks, u16(depth.w), u16(depth.w >> 16)};
     }
 
    private:

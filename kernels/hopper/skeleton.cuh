@@ -1,5 +1,5 @@
-// What the Hopper kernels have in common: a persistent block whose math warps are fed by three helper warps, one for
-// the schedule, one for the operands and one for the scales.
+// What the Hopper kernels have in common: a persistent block whose math warps are served by four helper warps, for
+// the operands, the scales, the schedule, and the padding that a grouped product zeroes.
 //
 // `Math` is a TileShape with MIN_K_BLOCKS, MAY_SHARE (by multicast), MATH_REGISTERS and HELPER_REGISTERS (0 to keep the
 // launch's share), Sum (its ClusterSum) and multiply_tiles.
@@ -45,7 +45,8 @@ DEVICE void init_other_barriers(const Params& params) {
 #pragma unroll
     for (int slot = 0; slot < control::QUEUE_SLOTS; ++slot) {
         barrier_init(shared_base() + control::QUEUE_FULL + 8 * slot, 1);
-        barrier_init(shared_base() + control::QUEUE_EMPTY + 8 * slot, Math::MATH_WARPS + 2);
+        barrier_init(shared_base() + control::QUEUE_EMPTY + 8 * slot,
+                     Math::MATH_WARPS + 2 + params.groups.zero_padding);
     }
     barrier_arrive(shared_base() + control::QUEUE_FULL);  // the opening barrier delivers the first tile
     if (params.tiling.splits > 1) {
@@ -77,14 +78,17 @@ DEVICE void schedule_tiles(const Params& params) {
         for_each_dense_tile<Math::ROWS, Math::COLUMNS>(params.tiling, worker, push);
     } else {
         wait_for_prior_kernel();
-        for_each_grouped_tile<Math::ROWS, Math::COLUMNS>(params.tiling, params.groups, worker,
-                                                         [&](const Tile& tile, int before, int after) {
-                                                             push(tile);
-                                                             zero_padding<Math::COLUMNS>(params, tile, before, after);
-                                                         });
+        for_each_grouped_tile<Math::ROWS, Math::COLUMNS>(params.tiling, params.groups, worker, push);
         finish_warming();
     }
     queue.push({}, join);
+}
+
+template <class Math>
+DEVICE void zero_padding_of_tiles(const Params& params) {
+    wait_for_prior_kernel();
+    TileQueue queue;
+    for (Tile tile = queue.take(); tile.k_blocks; tile = queue.take()) zero_padding<Math::COLUMNS>(params, tile);
 }
 
 template <class Math>
@@ -107,6 +111,7 @@ DEVICE void run_helper(const Maps& maps, const Params& params, int helper) {
         schedule_tiles<Math>(params);
     } else {
         open_block(params);
+        if (params.groups.zero_padding) zero_padding_of_tiles<Math>(params);
     }
     // A warp that arrives and then exits without waiting hangs the barrier.
     if (params.tiling.splits > 1) cluster_wait();

@@ -8,7 +8,7 @@
 template <int ROWS, int COLUMNS, class Visit>
 DEVICE void for_each_dense_tile(const Tiling& t, Worker worker, Visit visit) {
     const int split = t.splits > 1 ? worker.rank : 0;
-    Tile tile;
+    Tile tile = {};
     tile.k_begin = split * t.split_blocks + smaller(split, t.longer_splits);
     tile.k_blocks = t.split_blocks + (split < t.longer_splits);
     for (u32 index = worker.cluster; index < t.work; index += worker.clusters) {

@@ -108,7 +108,7 @@ struct SegmentReader {
     }
 };
 
-// Calls visit(tile, zero_before, zero_after) for each of the worker's tiles.
+// Calls visit(tile) for each of the worker's tiles.
 template <int ROWS, int COLUMNS, class Visit>
 DEVICE void for_each_grouped_tile(const Tiling& t, const Groups& groups, Worker worker, Visit visit) {
     const Divisor& height = t.cluster_height;
@@ -141,7 +141,9 @@ DEVICE void for_each_grouped_tile(const Tiling& t, const Groups& groups, Worker 
             tile.rows = clamped(rows - offset, ROWS);
             tile.k_begin = 0, tile.k_blocks = t.k_blocks;
             const int zero_after = warp_broadcast(mine.zero_after, owner);
-            visit(tile, offset == 0 ? mine.zero_before : 0, tile.rows > 0 && offset + ROWS >= rows ? zero_after : 0);
+            tile.zero_before = offset == 0 ? mine.zero_before : 0;
+            tile.zero_after = tile.rows > 0 && offset + ROWS >= rows ? zero_after : 0;
+            visit(tile);
         }
         index -= total;
     }

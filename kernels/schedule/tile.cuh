@@ -9,6 +9,7 @@ struct Tile {
     int rows;     // live rows from m0 on; 0 for a block that only keeps its cluster peer company
     int k_begin;  // in K blocks
     int k_blocks;
+    u16 zero_before, zero_after;  // dead rows next to the live ones that are to be zeroed
 };
 
 // Which share of the work is this block's.

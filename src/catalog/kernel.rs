@@ -102,13 +102,8 @@ impl Kernel {
     }
 
     pub fn threads(&self) -> u32 {
-        let helpers = match self.family {
-            Family::General => 0,
-            // Only whole warpgroups can trade registers.
-            _ if self.register_split().is_some() => 128,
-            _ => 96,
-        };
-        128 * self.warpgroups() + helpers
+        let helper_warpgroups = u32::from(self.family != Family::General);
+        128 * (self.warpgroups() + helper_warpgroups)
     }
 }
 

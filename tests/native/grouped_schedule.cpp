@@ -89,17 +89,16 @@ static void check(Tiling t, const Groups& groups, const std::vector<int>& layout
         std::vector<int> shared[2];
         for (int rank = 0; rank < t.cluster_rows * t.cluster_columns; ++rank)
             run_on_warp([&] {
-                for_each_grouped_tile<ROWS, COLUMNS>(
-                    t, groups, {cluster, clusters, rank}, [&](Tile tile, int before, int after) {
-                        if (lane > 0) return;
-                        shared[rank].insert(shared[rank].end(), {tile.group, t.cluster_rows > 1 ? tile.n0 : tile.m0});
-                        for (int i = -before; i < tile.rows + after; ++i) {
-                            REQUIRE(tile.m0 + i >= 0 && tile.m0 + i < t.m);
-                            int& row = found.at(tile.n0 / COLUMNS).at(tile.batch * t.m + tile.m0 + i);
-                            REQUIRE(row == DEAD);
-                            row = i < 0 || i >= tile.rows ? ZEROED : tile.group;
-                        }
-                    });
+                for_each_grouped_tile<ROWS, COLUMNS>(t, groups, {cluster, clusters, rank}, [&](Tile tile) {
+                    if (lane > 0) return;
+                    shared[rank].insert(shared[rank].end(), {tile.group, t.cluster_rows > 1 ? tile.n0 : tile.m0});
+                    for (int i = -tile.zero_before; i < tile.rows + tile.zero_after; ++i) {
+                        REQUIRE(tile.m0 + i >= 0 && tile.m0 + i < t.m);
+                        int& row = found.at(tile.n0 / COLUMNS).at(tile.batch * t.m + tile.m0 + i);
+                        REQUIRE(row == DEAD);
+                        row = i < 0 || i >= tile.rows ? ZEROED : tile.group;
+                    }
+                });
             });
         REQUIRE(t.cluster_rows * t.cluster_columns == 1 || shared[0] == shared[1]);
     }
