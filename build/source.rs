@@ -61,10 +61,19 @@ fn product_entry(kernel: &Kernel) -> String {
         ),
         Family::Narrow => hopper_entry(kernel, &signature, "narrow", &format!("Narrow<{width}, {warpgroups}>")),
         Family::Wide => {
-            let (math, helper) = kernel.register_split().unwrap_or_default();
+            let (math, helper) = register_split(kernel);
             let math_type = format!("Wide<{warpgroups}, {width}, {}, {math}, {helper}>", kernel.pieces());
             hopper_entry(kernel, &signature, "wide", &math_type)
         }
+    }
+}
+
+/// Registers for each math and each helper thread of a wide kernel; zeros where an equal share is enough.
+fn register_split(kernel: &Kernel) -> (u32, u32) {
+    match kernel.warpgroups() {
+        2 if kernel.columns > 96 => (232, 40),
+        3 if kernel.columns > 64 => (160, 32),
+        _ => (0, 0),
     }
 }
 

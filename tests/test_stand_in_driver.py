@@ -74,6 +74,20 @@ def test_every_kernel_loads_and_launches_within_the_rules(launches):
     assert len(found) > 40
 
 
+def test_grouped_products_and_casts_launch_within_the_rules(launches):
+    found = launches("""
+        from dataclasses import replace
+        (a, a_scales), b, d = arguments(0)
+        b = [replace(tensor, shape=(3, *tensor.shape)) for tensor in b]
+        ids = replace(a_scales, address=a_scales.address + (1 << 30), dtype=DType.I32, shape=(200,))
+        for kernel in ferrogemm.kernel_names():
+            ferrogemm.grouped_gemm((a, a_scales), b, d, ids=ids, options=Options(kernel=kernel, sm_budget=9))
+        ferrogemm.quantize(replace(d, shape=a.shape), (a, a_scales), options=Options(sm_budget=9))
+    """)
+    assert len(found) > 30
+    assert all(launch["blocks"] <= 9 for launch in found)
+
+
 def test_foreign_pointers_are_refused_unless_trusted(launches):
     found = launches("""
         for memory, words in [(1, "d is on GPU 1, but the context is for GPU 0"), (5, "d is in host memory")]:

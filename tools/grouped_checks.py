@@ -38,9 +38,8 @@ def dead_blocks(n: int = 4096, k: int = 7168, groups: int = 8) -> None:
         torch.cat([live.view(groups, -1), dead.view(groups, -1)], 1).flatten(),
     )
     for name, ids in (("after the groups", at_the_end), ("between them", between)):
-        print(
-            f"90% dead blocks, {name}: {time_grouped(len(ids), b, ids=ids) / alone:.3f} of the live rows' {alone:.0f} us"
-        )
+        ratio = time_grouped(len(ids), b, ids=ids) / alone
+        print(f"90% dead blocks, {name}: {ratio:.3f} of the live rows' {alone:.0f} us")
 
 
 def few_rows(read_bandwidth: float, groups: int = 256) -> None:
@@ -74,9 +73,8 @@ def quantiser(m: int = 8192, k: int = 7168) -> None:
     copy_bandwidth = 4 * m * k / microseconds(cases, lambda case: torch.add(case[0], 0, out=copy))
     copy_bandwidth = max(copy_bandwidth, 4 * m * k / microseconds(cases, lambda case: copy.copy_(case[0])))
     time = microseconds(cases, lambda case: ferrogemm.quantize(*case, options=OPTIONS))
-    print(
-        f"per-token FP8 on {m}x{k}: {time:.1f} us, {(3 + 4 / 128) * m * k / time / copy_bandwidth:.1%} of copy bandwidth"
-    )
+    share = (3 + 4 / 128) * m * k / time / copy_bandwidth
+    print(f"per-token FP8 on {m}x{k}: {time:.1f} us, {share:.1%} of copy bandwidth")
 
 
 def main() -> None:

@@ -2,7 +2,8 @@
 // all the groups and takes each `clusters`-th tile, so dead rows cost no tile and there is no workspace.
 //
 // Whatever the layout holds, segments stay inside the tensors and do not overlap. src/cpu/segments.rs does the same.
-// The includer supplies lane_index, warp_ballot, warp_broadcast, warp_shift_up, lowest_bit and warm_cache.
+// The includer supplies lane_index, warp_ballot, warp_minimum, warp_broadcast, warp_shift_up, lowest_bit and
+// warm_cache.
 #pragma once
 #include "params.cuh"
 #include "schedule/tile.cuh"
@@ -27,7 +28,9 @@ struct SegmentReader {
     int position = 0;  // a row for ids, else a group
     int covered = 0;   // rows before this one belong to earlier segments
     int warmed = 0;
-    int id_here = DEAD;  // of the row at `position`; DEAD also where it has not been read
+    int id_here = DEAD;    // of the row at `position`; DEAD also where it has not been read
+    int window = -WINDOW;  // the first of the rows that the lanes hold, four each
+    u32 keys[4] = {};      // a row's place in the window above its id, so that the least key is the nearest row
 
     DEVICE bool done() const { return position >= (groups.kind == ROW_IDS ? m : groups.count); }
 
@@ -86,23 +89,26 @@ struct SegmentReader {
         return four;
     }
 
+    DEVICE void load_window(int top) {
+        warm_up_to(window = top, m);
+        const FourIds four = four_ids(top + 4 * lane_index(), top + WINDOW <= m);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+            keys[i] = (4 * lane_index() + i) << 16 | u16(u32(four.ids[i]) < u32(groups.count) ? four.ids[i] : DEAD);
+    }
+
     // The first row from `row` on whose id is not `id_here`, or `limit`. It leaves that row's id in `id_here`.
     DEVICE int end_of_run(int row, int limit) {
 #pragma unroll 1
         for (int top = row & -WINDOW; top <= limit; top += WINDOW) {
-            warm_up_to(top, m);
-            const int first = top + 4 * lane_index();
-            const FourIds four = four_ids(first, top + WINDOW <= m);
-            int found = -1, its_id = DEAD;
+            if (top != window) load_window(top);
+            u32 nearest = ~0u;
 #pragma unroll
-            for (int i = 3; i >= 0; --i) {
-                const int id = u32(four.ids[i]) < u32(groups.count) ? four.ids[i] : DEAD;
-                if (first + i >= row && id != id_here) found = first + i, its_id = id;
-            }
-            if (const u32 lanes = warp_ballot(found >= 0 && found <= limit)) {
-                id_here = warp_broadcast(its_id, lowest_bit(lanes));
-                return warp_broadcast(found, lowest_bit(lanes));
-            }
+            for (int i = 3; i >= 0; --i)
+                if (int(keys[i] >> 16) >= row - top && short(keys[i]) != id_here) nearest = keys[i];
+            nearest = warp_minimum(nearest);
+            const int found = top + (nearest >> 16);
+            if (nearest != ~0u && found <= limit) return id_here = short(nearest), found;
         }
         return limit;
     }

@@ -87,15 +87,6 @@ impl Kernel {
         if self.family == Family::Narrow { self.rows } else { self.columns / self.pieces() }
     }
 
-    /// Registers for each math and each helper thread, where an equal share is too little for the math.
-    pub fn register_split(&self) -> Option<(u32, u32)> {
-        match (self.family, self.warpgroups()) {
-            (Family::Wide, 2) if self.columns > 96 => Some((232, 40)),
-            (Family::Wide, 3) if self.columns > 64 => Some((160, 32)),
-            _ => None,
-        }
-    }
-
     /// The rows that a grouped tile loads if no more are live.
     pub fn short_tail_rows(&self) -> u32 {
         if self.family == Family::Narrow { (self.rows / 4).max(8) } else { (self.rows - 64).max(32) }

@@ -40,6 +40,9 @@ static u32 warp_ballot(bool vote) {
         return bits;
     });
 }
+static u32 warp_minimum(u32 value) {
+    return collective(value, [] { return *std::min_element(posted, posted + 32, std::less<u32>()); });
+}
 static int lowest_bit(u32 bits) { return __builtin_ctz(bits); }
 static void warm_cache(const void*) {}
 

@@ -13,7 +13,7 @@ def init_dist(local_rank: int, num_local_ranks: int) -> tuple[int, int, Any]:
 
     WORLD_SIZE and RANK count nodes here; MASTER_ADDR and MASTER_PORT say where they meet. Without a GPU it uses gloo.
     """
-    global _local_rank  # noqa: PLW0603
+    global _local_rank
     _local_rank, has_gpu = local_rank, torch.cuda.is_available()
     size = int(os.environ.get("WORLD_SIZE", "1")) * num_local_ranks
     rank = int(os.environ.get("RANK", "0")) * num_local_ranks + local_rank

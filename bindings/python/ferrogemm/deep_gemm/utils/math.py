@@ -153,7 +153,8 @@ def _convert_last_axis(x: Any, extent: int, dtype: Any) -> Any:
 def _cast(x: Any, block: tuple[int, int], use_ue8m0: bool, packed: bool = False, fp4: bool = False) -> tuple[Any, Any]:
     if x.dim() not in (2, 3) or min(block) <= 0 or (fp4 and x.shape[-1] % 2):
         raise InvalidArgumentError(
-            f"x has shape {list(x.shape)} and the block is {block}, but x must have 2 or 3 axes, with even rows for FP4, and the block positive sides"
+            f"x has shape {list(x.shape)} and the block is {block}, but x must have 2 or 3 axes, "
+            "for FP4 an even last one, and the block positive sides"
         )
     if packed and not use_ue8m0:
         raise InvalidArgumentError("use_packed_ue8m0 is set, but use_ue8m0 is not")
