@@ -24,3 +24,5 @@ struct Flag {
 constexpr int common_divisor(int a, int b) { return b == 0 ? a : common_divisor(b, a % b); }
 constexpr int round_up(int value, int step) { return (value + step - 1) / step * step; }
 DEVICE int smaller(int a, int b) { return a < b ? a : b; }
+DEVICE int larger(int a, int b) { return a < b ? b : a; }
+DEVICE int clamped(int value, int most) { return value < 0 ? 0 : smaller(value, most); }

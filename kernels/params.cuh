@@ -34,9 +34,10 @@ struct Divisor {
 struct Tiling {
     int m, n, k, k_blocks;
     int cluster_rows, cluster_columns, splits;
+    int sharing_blocks;               // that load for each other: 2 with multicast, else 1
     int split_blocks, longer_splits;  // the first `longer_splits` runs have one block more
     u32 split_reciprocal, work, full_bands, last_column;
-    Divisor per_batch, per_band, band_height, last_band_height, cluster_height;
+    Divisor per_batch, per_band, band_height, last_band_height, clusters;
 };
 
 enum GroupKind : int { UNGROUPED, ROW_IDS, ENDS, OFFSETS, COUNTS };
@@ -59,6 +60,7 @@ struct Epilogue {
 
 // Of an operand's tensor maps.
 struct Boxes {
+    int rows;        // a tile's height, or half of it where two blocks may share the operand
     int short_rows;  // the height of the short box; 0 if there is none
     int batched;     // the maps have a batch axis
 };

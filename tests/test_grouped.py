@@ -201,7 +201,7 @@ def ragged_products(device):
 @pytest.mark.parametrize("kernel", ferrogemm.kernel_names())
 def test_every_kernel(gpu, kernel):
     contiguous, masked, counts = ragged_products(gpu)
-    for share in (",share=none", ",share=weights", ",share=tokens") if kernel.startswith("wide") else ("",):
+    for share in (",share=none", ",share=either") if kernel.startswith("wide") else ("",):
         options = {"kernel": kernel + share}
         contiguous.check("ids", contiguous.ids, alignment=24, zero_padding=True, options=options | {"sm_budget": 5})
         contiguous.check("ends", ends_of(SIZES, 24), alignment=24, options=options)

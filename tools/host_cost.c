@@ -1,4 +1,5 @@
-// Measures what a call costs the host: the first one, and a warm one beside the driver's launch of an empty kernel.
+// Measures what a call costs the host: the first one, and a warm one beside the driver's launch of an empty kernel,
+// without parameters and with as many bytes of them as a product has.
 //
 //   cc -O2 -Iexamples/c tools/host_cost.c $(pkg-config --cflags --libs ferrogemm) -ldl
 #define _POSIX_C_SOURCE 200809L
@@ -7,9 +8,11 @@
 
 #include "device_memory.h"
 
-enum { M = 16, N = 128, K = 256, CALLS = 200, ROUNDS = 101 };
+enum { M = 16, N = 128, K = 256, CALLS = 200, ROUNDS = 101, KINDS = 4 };
 
-static const char EMPTY_KERNEL[] = ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }";
+static const char EMPTY_KERNELS[] =
+    ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry bare() { ret; }\n"
+    ".visible .entry laden(.param .align 64 .b8 bytes[1280]) { ret; }";
 
 typedef int (*launch_function)(void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
                                void**, void**);
@@ -17,7 +20,7 @@ typedef int (*launch_function)(void*, unsigned, unsigned, unsigned, unsigned, un
 static struct {
     fg_context* context;
     fg_gemm_args gemm;
-    void *stream, *kernel;
+    void *stream, *bare, *laden;
     launch_function launch;
 } state;
 
@@ -27,23 +30,45 @@ static double microseconds(void) {
     return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
 }
 
-static int call_ferrogemm(void) { return fg_gemm(state.context, &state.gemm, state.stream); }
-static int call_driver(void) { return state.launch(state.kernel, 1, 1, 1, 32, 1, 1, 0, state.stream, NULL, NULL); }
+static int call_with(uint32_t flags) {
+    state.gemm.options.flags = flags;
+    return fg_gemm(state.context, &state.gemm, state.stream);
+}
+static int call_ferrogemm(void) { return call_with(0); }
+static int call_trusting(void) { return call_with(FG_TRUST_POINTERS); }
+static int launch(void* kernel, void** arguments) {
+    return state.launch(kernel, 1, 1, 1, 32, 1, 1, 0, state.stream, arguments, NULL);
+}
+static int call_bare(void) { return launch(state.bare, NULL); }
+static int call_laden(void) {
+    static char bytes[1280];
+    return launch(state.laden, (void*[]){bytes});
+}
 
 static int ascending(const void* a, const void* b) { return *(const double*)a < *(const double*)b ? -1 : 1; }
 
-// The rounds are short enough that the stream's queue never fills.
-static double median_cost(int (*call)(void)) {
-    double costs[ROUNDS];
-    for (int round = 0; round < ROUNDS; ++round) {
-        const double start = microseconds();
-        for (int i = 0; i < CALLS; ++i)
-            if (call() != 0) fprintf(stderr, "a call failed: %s\n", fg_last_error()), exit(1);
-        costs[round] = (microseconds() - start) / CALLS;
-        DRIVER("cuStreamSynchronize", (void*), state.stream);
+// It is short enough that the stream's queue never fills.
+static double one_round(int (*call)(void)) {
+    const double start = microseconds();
+    for (int i = 0; i < CALLS; ++i)
+        if (call() != 0) fprintf(stderr, "a call failed: %s\n", fg_last_error()), exit(1);
+    const double cost = (microseconds() - start) / CALLS;
+    DRIVER("cuStreamSynchronize", (void*), state.stream);
+    return cost;
+}
+
+// The kinds of call take turns, so that a change in the host's pace meets them all.
+static void print_medians(void) {
+    const char* names[] = {"driver's launch, no parameters", "driver's launch, 1280 bytes of them", "fg_gemm",
+                           "fg_gemm with FG_TRUST_POINTERS"};
+    int (*const calls[])(void) = {call_bare, call_laden, call_ferrogemm, call_trusting};
+    double costs[KINDS][ROUNDS];
+    for (int round = 0; round < ROUNDS; ++round)
+        for (int kind = 0; kind < KINDS; ++kind) costs[kind][round] = one_round(calls[kind]);
+    for (int kind = 0; kind < KINDS; ++kind) {
+        qsort(costs[kind], ROUNDS, sizeof(double), ascending);
+        printf("%s: %.2f us\n", names[kind], costs[kind][ROUNDS / 2]);
     }
-    qsort(costs, ROUNDS, sizeof *costs, ascending);
-    return costs[ROUNDS / 2];
 }
 
 static fg_tensor zeros(uint32_t dtype, int64_t rows, int64_t columns) {
@@ -66,12 +91,10 @@ int main(void) {
     printf("context and first product: %.1f ms\n", (microseconds() - start) / 1e3);
 
     void* module;
-    DRIVER("cuModuleLoadData", (void**, const void*), &module, EMPTY_KERNEL);
-    DRIVER("cuModuleGetFunction", (void**, void*, const char*), &state.kernel, module, "empty");
+    DRIVER("cuModuleLoadData", (void**, const void*), &module, EMPTY_KERNELS);
+    DRIVER("cuModuleGetFunction", (void**, void*, const char*), &state.bare, module, "bare");
+    DRIVER("cuModuleGetFunction", (void**, void*, const char*), &state.laden, module, "laden");
     state.launch = (launch_function)driver_function("cuLaunchKernel");
-    printf("driver's launch of an empty kernel: %.2f us\n", median_cost(call_driver));
-    printf("fg_gemm: %.2f us\n", median_cost(call_ferrogemm));
-    state.gemm.options.flags = FG_TRUST_POINTERS;
-    printf("fg_gemm with FG_TRUST_POINTERS: %.2f us\n", median_cost(call_ferrogemm));
+    print_medians();
     return 0;
 }

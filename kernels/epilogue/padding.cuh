@@ -1,38 +1,28 @@
-// Zeroes the dead rows above and below a grouped tile, in its columns. One warp does it.
+// Zeroes a grouped product's padding. One warp of each block takes whole rows, apart from the tiles.
 #pragma once
-#include "params.cuh"
-#include "ptx/memory.cuh"
-#include "ptx/thread.cuh"
-#include "schedule/tile.cuh"
+#include "ptx/warp.cuh"
+#include "schedule/padding.cuh"
 
 template <class Bits, int UNROLL>
-DEVICE void zero_column(char* to, i64 stride, int rows) {
+DEVICE void zero_row(const View& d, int row, int n, int per_store) {
+    char* to = d.row(0, row) + lane_index() * per_store * d.column_stride;
+    const i64 step = 32 * per_store * d.column_stride;
 #pragma unroll UNROLL
-    for (int row = 0; row < rows; ++row, to += stride) {
+    for (int column = 0; column < n; column += 32 * per_store, to += step) {
         pin(to);  // adding, since a multiply would hold up the tensor core
-        __stcs((Bits*)to, Bits{});
+        if (column + lane_index() * per_store < n) __stcs((Bits*)to, Bits{});
     }
 }
 
-template <int COLUMNS>
-DEVICE void zero_rows(const Params& params, int first_row, int rows, int n0) {
+DEVICE void zero_padding(const Params& params) {
     const View& d = params.epilogue.d;
-    const int per_lane = params.epilogue.plain ? 8 : 1, end = smaller(n0 + COLUMNS, params.tiling.n);
-#pragma unroll 1
-    for (int column = n0 + lane_index() * per_lane; column < end; column += 32 * per_lane) {
-        char* to = d.row(0, first_row) + column * d.column_stride;
+    for_each_padding_row(params.groups, params.tiling.m, blockIdx.x, gridDim.x, [&](int row) {
         if (params.epilogue.plain)
-            zero_column<uint4, 4>(to, d.row_stride, rows);
+            zero_row<uint4, 2>(d, row, params.tiling.n, 8);
         else if (d.dtype == FP32)
-            zero_column<u32, 1>(to, d.row_stride, rows);
+            zero_row<u32, 1>(d, row, params.tiling.n, 1);
         else
-            zero_column<u16, 1>(to, d.row_stride, rows);
-    }
-    __syncwarp();
-}
-
-template <int COLUMNS>
-DEVICE void zero_padding(const Params& params, const Tile& tile) {
-    if (tile.zero_before > 0) zero_rows<COLUMNS>(params, tile.m0 - tile.zero_before, tile.zero_before, tile.n0);
-    if (tile.zero_after > 0) zero_rows<COLUMNS>(params, tile.m0 + tile.rows, tile.zero_after, tile.n0);
+            zero_row<u16, 1>(d, row, params.tiling.n, 1);
+    });
+    finish_warming();
 }

@@ -38,14 +38,16 @@ struct SlabStore {
     // Only the first `rows` are live. TMA clips at a tensor's edge, but not at a group's.
     DEVICE void by_rows(const Params& params, Corner corner, int rows) const {
         const View& d = params.epilogue.d;
-        const int lane = lane_index_afresh(), column = corner.column + 8 * lane;
+        constexpr int AT_ONCE = WIDTH <= 128 ? 2 : 1, LANES = 32 / AT_ONCE;
+        const int lane = lane_index_afresh(), across = lane % LANES, column = corner.column + 8 * across;
         __syncwarp();
-        char* to = d.row(corner.batch, corner.row) + column * sizeof(u16);
-        const bool wanted = lane < WIDTH / 8 && column < params.tiling.n;
+        char* to = d.row(corner.batch, corner.row + lane / LANES) + column * sizeof(u16);
+        const int wanted = across < WIDTH / 8 && column < params.tiling.n ? rows : 0;
 #pragma unroll 1
-        for (int row = 0; row < rows; ++row, to += d.row_stride) {
-            const u32 offset = SWIZZLED ? lane / 8 * BOX_BYTES + (lane ^ row) % 8 * 16 : lane * 16;
-            copy_out_if(wanted, to, staging + row * BOX_COLUMNS * 2 + offset);
+        for (int top = 0; top < rows; top += AT_ONCE, to += AT_ONCE * d.row_stride) {
+            const int row = top + lane / LANES;
+            const u32 offset = SWIZZLED ? across / 8 * BOX_BYTES + (across ^ row) % 8 * 16 : across * 16;
+            copy_out_if(row < wanted, to, staging + row * BOX_COLUMNS * 2 + offset);
         }
     }
 

@@ -108,9 +108,7 @@ DEVICE void run_general_kernel(const Params& params) {
     if (params.groups.kind == UNGROUPED)
         return for_each_dense_tile<General::SIDE, General::SIDE>(params.tiling, worker, multiply);
     // Each warp works the schedule out for itself.
-    for_each_grouped_tile<General::SIDE, General::SIDE>(params.tiling, params.groups, worker, [&](const Tile& tile) {
-        multiply(tile);
-        if (threadIdx.x < 32) zero_padding<General::SIDE>(params, tile);
-    });
+    GroupedSchedule<General::SIDE, 1, General::SIDE>{params.tiling, params.groups, worker}.for_each_tile(multiply);
+    if (params.groups.zero_padding && threadIdx.x < 32) zero_padding(params);
     finish_warming();
 }

@@ -2,37 +2,80 @@
 #pragma once
 #include "hopper/pipeline.cuh"
 
-// One operand's part of a stage. When two blocks share it, each loads half for both.
-//
-// TMA takes several times as long over a row past the tensor's edge as over a real one, so a tile with few live rows
-// uses the map with the short box. Its other rows keep whatever the stage held, and reach only dead outputs.
-template <int ROWS>
-struct OperandLoad {
+// One TMA load of each stage. The loop's pace bounds small tiles, so all that can be is worked out once a tile.
+struct BoxLoad {
+    static constexpr int NEVER = 1 << 30;
     const TensorMap* map;
-    bool shared, wanted;
-    int first_row, row, batch;
+    u64 policy;
+    int offset, row, batch;
+    int first_k;  // the main loop issues it from this K block on
+
+    DEVICE Corner corner(int k_block) const { return {k_block * BLOCK_K, row, batch}; }
+    DEVICE void start(bool for_pair, u32 stage, int k_block, u32 barrier) const {
+        if (for_pair)
+            tma_load_for_pair(stage + offset, *map, corner(k_block), barrier, policy);
+        else
+            tma_load(stage + offset, *map, corner(k_block), barrier, policy);
+    }
+};
+
+// One operand's part of a tile: a box, or two of half the height.
+//
+// TMA takes several times as long over a row past the tensor's edge as over a real one, so a box with few live rows
+// uses the map with the short box. Its other rows keep whatever the stage held, and reach only dead outputs.
+struct OperandPart {
+    const OperandMaps* maps;
+    Boxes boxes;
+    u64 policy;
+    int offset, row, batch, live_rows, first_k;
+
+    DEVICE int rows_loaded(int box) const {
+        const int live = live_rows - box * boxes.rows;
+        return live <= 0 ? 0 : live <= boxes.short_rows ? boxes.short_rows : boxes.rows;
+    }
+    DEVICE BoxLoad load(int box) const {
+        return {rows_loaded(box) == boxes.rows ? &maps->full_box : &maps->short_box,
+                policy,
+                offset + box * boxes.rows * BLOCK_K,
+                row + box * boxes.rows,
+                boxes.batched ? batch : 0,
+                rows_loaded(box) ? first_k : BoxLoad::NEVER};
+    }
+};
+
+// When two blocks share an operand, each loads half of it for both.
+template <class Shape>
+struct TileLoads {
+    Share share;
+    BoxLoad first, second, for_pair;
     int bytes;  // that land in this block
 
-    DEVICE OperandLoad(const OperandMaps& maps, Boxes boxes, bool shared, Corner tile, int live_rows) : shared(shared) {
-        const int box = shared ? ROWS / 2 : ROWS;
-        const auto rows_loaded = [&](int live) {
-            return live <= 0 ? 0 : live <= boxes.short_rows ? boxes.short_rows : box;
-        };
-        first_row = shared ? cluster_rank() * box : 0;
-        row = tile.row + first_row, batch = boxes.batched ? tile.batch : 0;
-        wanted = live_rows > first_row;
-        map = rows_loaded(live_rows - first_row) == box ? &maps.full_box : &maps.short_box;
-        bytes = (rows_loaded(live_rows) + (shared ? rows_loaded(live_rows - box) : 0)) * BLOCK_K;
+    // The weights of the K blocks before `early_end` are left to `for_each_weight_box`.
+    DEVICE TileLoads(const Maps& maps, const Params& params, const Tile& tile, int early_end)
+        : share(Shape::MAY_SHARE ? Share(uniform(tile.share)) : NOTHING) {
+        const Staging& s = params.staging;
+        const int columns = smaller(params.tiling.n - tile.n0, Shape::COLUMNS);
+        const OperandPart a = {&maps.a, s.a, s.token_policy, 0, tile.m0, tile.batch, tile.rows, 0};
+        const OperandPart b = {&maps.b, s.b, s.weight_policy, Shape::A_BYTES, tile.n0, tile.group, columns, early_end};
+        bytes = (a.rows_loaded(0) + b.rows_loaded(0)) * BLOCK_K;
+        first = b.load(0), second = a.load(0), for_pair = {.first_k = BoxLoad::NEVER};
+        if (share == NOTHING) return;
+        const OperandPart own = share == TOKENS ? b : a, common = share == TOKENS ? a : b;
+        bytes += (a.rows_loaded(1) + b.rows_loaded(1)) * BLOCK_K;
+        first = own.load(0), second = own.load(1), for_pair = common.load(cluster_rank());
     }
 
-    DEVICE void prefetch(int k_block) const {
-        if (wanted) tma_prefetch(*map, {k_block * BLOCK_K, row, batch});
+    DEVICE void start(u32 stage, int k, int k_block, u32 barrier) const {
+        if (k >= first.first_k) first.start(false, stage, k_block, barrier);
+        if (k >= second.first_k) second.start(false, stage, k_block, barrier);
+        if (Shape::MAY_SHARE && k >= for_pair.first_k) for_pair.start(true, stage, k_block, barrier);
     }
 
-    DEVICE void start(u32 to, int k_block, u32 barrier, u64 policy) const {
-        if (!shared && wanted) tma_load(to, *map, {k_block * BLOCK_K, row, batch}, barrier, policy);
-        if (shared && wanted)
-            tma_load_for_pair(to + first_row * BLOCK_K, *map, {k_block * BLOCK_K, row, batch}, barrier, policy);
+    // Only a dense product loads early, and it never cuts up an operand that is not shared.
+    template <class Visit>
+    DEVICE void for_each_weight_box(Visit visit) const {
+        if (share != WEIGHTS && first.first_k != BoxLoad::NEVER) visit(first, false);
+        if (share == WEIGHTS && for_pair.first_k != BoxLoad::NEVER) visit(for_pair, true);
     }
 };
 
@@ -40,34 +83,31 @@ struct OperandLoad {
 template <class Shape>
 DEVICE void load_operands(const Maps& maps, const Params& params) {
     const Staging& staging = params.staging;
-    const bool share_tokens = Shape::MAY_SHARE && params.tiling.cluster_columns > 1;
-    const bool share_weights = Shape::MAY_SHARE && params.tiling.cluster_rows > 1;
+    // A block past K, which only makes up the kernel's minimum, repeats the last one. Its scales are zero.
+    const auto within_k = [&](int k) { return Shape::MIN_K_BLOCKS > 1 ? smaller(k, params.tiling.k_blocks - 1) : k; };
     StageRing<Shape> ring{staging};
     TileQueue queue;
     bool first_tile = true;
     for (Tile tile = queue.take(); tile.k_blocks; tile = queue.take(), first_tile = false) {
-        const OperandLoad<Shape::ROWS> tokens(maps.a, staging.a, share_tokens, {0, tile.m0, tile.batch}, tile.rows);
-        const OperandLoad<Shape::COLUMNS> weights(maps.b, staging.b, share_weights, {0, tile.n0, tile.group},
-                                                  params.tiling.n - tile.n0);
-        // A block past K, which only makes up the kernel's minimum, repeats the last one. Its scales are zero.
-        const auto within_k = [&](int k) {
-            return Shape::MIN_K_BLOCKS > 1 ? smaller(k, params.tiling.k_blocks - 1) : k;
-        };
-        const auto open_with_weights = [&](const StageRing<Shape>& stage, int k) {
-            barrier_arrive_expecting(stage.full(), tokens.bytes + weights.bytes);
-            weights.start(stage.operands() + Shape::A_BYTES, within_k(k), stage.full(), staging.weight_policy);
-        };
         const int k_end = tile.k_begin + tile.k_blocks;
         const int first_reuse = first_tile ? tile.k_begin + staging.stages : 0;
         const int early_end = smaller(tile.k_begin + (first_tile ? staging.early_blocks : 0), k_end);
+        const TileLoads<Shape> loads(maps, params, tile, early_end);
         if (first_tile) {
             // While the prior kernel runs. Pulling weights into L2 is safe even if that kernel writes them.
             if (elect_one()) {
 #pragma unroll 1
-                for (int k = tile.k_begin; k < early_end; ++k) open_with_weights({staging, k - tile.k_begin}, k);
+                for (int k = tile.k_begin; k < early_end; ++k) {
+                    const StageRing<Shape> stage{staging, k - tile.k_begin};
+                    barrier_arrive_expecting(stage.full(), loads.bytes);
+                    loads.for_each_weight_box([&](const BoxLoad& box, bool for_pair) {
+                        box.start(for_pair, stage.operands(), within_k(k), stage.full());
+                    });
+                }
 #pragma unroll 1
                 for (int k = early_end; k < smaller(tile.k_begin + staging.prefetch_end, k_end); ++k)
-                    weights.prefetch(within_k(k));
+                    loads.for_each_weight_box(
+                        [&](const BoxLoad& box, bool) { tma_prefetch(*box.map, box.corner(within_k(k))); });
             }
             __syncwarp();
         }
@@ -81,8 +121,8 @@ DEVICE void load_operands(const Maps& maps, const Params& params) {
             }
             if (k >= first_reuse) ring.wait_until_empty();
             if (elect_one()) {
-                if (k >= early_end) open_with_weights(ring, k);
-                tokens.start(ring.operands(), within_k(k), ring.full(), staging.token_policy);
+                if (k >= early_end) barrier_arrive_expecting(ring.full(), loads.bytes);
+                loads.start(ring.operands(), k, within_k(k), ring.full());
             }
             __syncwarp();
         }
@@ -90,6 +130,6 @@ DEVICE void load_operands(const Maps& maps, const Params& params) {
     if (!first_tile) let_next_kernel_start();
 
     // The peer's last releases must land before this block exits.
-    if (share_tokens || share_weights)
+    if (Shape::MAY_SHARE && params.tiling.sharing_blocks > 1)
         for (int i = 0; i < staging.stages; ++i, ring.advance()) ring.wait_until_empty();
 }

@@ -9,7 +9,8 @@
 template <int TOKENS, int WARPGROUPS>
 struct Narrow : TileShape<TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS> {
     using Shape = TileShape<TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS>;
-    static constexpr int MIN_K_BLOCKS = 1, MATH_REGISTERS = 0, HELPER_REGISTERS = 0, FRAGMENTS = TOKENS / 8;
+    static constexpr int SLAB = TOKENS, MIN_K_BLOCKS = 1, MATH_REGISTERS = 0, HELPER_REGISTERS = 0,
+                         FRAGMENTS = TOKENS / 8;
     static constexpr bool MAY_SHARE = false;
     static_assert(Shape::SCALE_RUNS == 1, "a tile lies in one block of weight scales");
     using Sum = ClusterSum<Shape::MATH_WARPS, FRAGMENTS>;

@@ -54,8 +54,7 @@ struct TileQueue {
         if (lane_index() == 0) {
             const u32 slot = at(control::QUEUE, control::SLOT_BYTES);
             store_shared_words(slot, {tile.batch, tile.m0, tile.n0, tile.rows});
-            store_shared_words(slot + 16,
-                               {tile.group, tile.k_begin, tile.k_blocks, tile.zero_before | tile.zero_after << 16});
+            store_shared_words(slot + 16, {tile.group, tile.k_begin, tile.k_blocks, tile.share});
             if (position > 0) barrier_arrive(at(control::QUEUE_FULL, 8));
         }
         __syncwarp();
@@ -63,14 +62,14 @@ struct TileQueue {
     }
 
     DEVICE Tile take() {
-        if (position > 0) barrier_wait(at(control::QUEUE_FULL, 8), parity());
+        barrier_wait(at(control::QUEUE_FULL, 8), parity());
         const u32 slot = at(control::QUEUE, control::SLOT_BYTES);
         const int4 place = load_shared_words(slot), depth = load_shared_words(slot + 16);
         const int k_blocks = uniform(depth.z);
         __syncwarp();
         if (lane_index() == 0) barrier_arrive(at(control::QUEUE_EMPTY, 8));
         ++position;
-        return {place.x, depth.x, place.y, place.z, place.w, depth.y, k_blocks, u16(depth.w), u16(depth.w >> 16)};
+        return {place.x, depth.x, place.y, place.z, place.w, depth.y, k_blocks, Share(depth.w)};
     }
 
    private:
@@ -106,16 +105,13 @@ DEVICE bool all_scales_are_fp32(const Params& params) {
 // A stage is full after the operand warp, the copies of each lane of the scale warp, and that warp's own stores.
 DEVICE int stage_arrivals(const Params& params) { return 1 + 32 + !all_scales_are_fp32(params); }
 
-// Blocks that load for each other: 2 with multicast, else 1.
-DEVICE int sharing_blocks(const Tiling& tiling) { return tiling.cluster_rows * tiling.cluster_columns; }
-
 // Hands a stage back to every block that writes into it. Lane i tells the i-th of them.
 struct StageRelease {
     u32 first_barrier;
     bool signals;
 
     DEVICE explicit StageRelease(const Tiling& tiling) {
-        const int peers = sharing_blocks(tiling);
+        const int peers = tiling.sharing_blocks;
         signals = lane_index() < peers;
         first_barrier = in_peer(shared_base() + control::STAGE_EMPTY, peers > 1 ? lane_index() % 2 : cluster_rank());
     }

@@ -1,8 +1,8 @@
 // What the Hopper kernels have in common: a persistent block whose math warps are served by four helper warps, for
 // the operands, the scales, the schedule, and the padding that a grouped product zeroes.
 //
-// `Math` is a TileShape with MIN_K_BLOCKS, MAY_SHARE (by multicast), MATH_REGISTERS and HELPER_REGISTERS (0 to keep the
-// launch's share), Sum (its ClusterSum) and multiply_tiles.
+// `Math` is a TileShape with SLAB (see GroupedSchedule), MIN_K_BLOCKS, MAY_SHARE (by multicast), MATH_REGISTERS and
+// HELPER_REGISTERS (0 to keep the launch's share), Sum (its ClusterSum) and multiply_tiles.
 #pragma once
 #include "epilogue/padding.cuh"
 #include "hopper/load_operands.cuh"
@@ -34,8 +34,7 @@ DEVICE void init_stage_barriers(const Params& params, int warp) {
 #pragma unroll 1
     for (int stage = warp; stage < params.staging.stages; stage += Math::MATH_WARPS) {
         barrier_init(shared_base() + control::STAGE_FULL + 8 * stage, stage_arrivals(params));
-        barrier_init(shared_base() + control::STAGE_EMPTY + 8 * stage,
-                     Math::MATH_WARPS * sharing_blocks(params.tiling));
+        barrier_init(shared_base() + control::STAGE_EMPTY + 8 * stage, Math::MATH_WARPS * params.tiling.sharing_blocks);
     }
     barrier_init_fence();
 }
@@ -45,8 +44,7 @@ DEVICE void init_other_barriers(const Params& params) {
 #pragma unroll
     for (int slot = 0; slot < control::QUEUE_SLOTS; ++slot) {
         barrier_init(shared_base() + control::QUEUE_FULL + 8 * slot, 1);
-        barrier_init(shared_base() + control::QUEUE_EMPTY + 8 * slot,
-                     Math::MATH_WARPS + 2 + params.groups.zero_padding);
+        barrier_init(shared_base() + control::QUEUE_EMPTY + 8 * slot, Math::MATH_WARPS + 2);
     }
     barrier_arrive(shared_base() + control::QUEUE_FULL);  // the opening barrier delivers the first tile
     if (params.tiling.splits > 1) {
@@ -61,7 +59,7 @@ DEVICE void init_other_barriers(const Params& params) {
 // Past this, the barriers are set up and the first tile is known. In a split launch, the caller owes a cluster_wait.
 DEVICE void open_block(const Params& params) {
     block_sync();
-    if (sharing_blocks(params.tiling) > 1) cluster_arrive(), cluster_wait();
+    if (params.tiling.sharing_blocks > 1) cluster_arrive(), cluster_wait();
     if (params.tiling.splits > 1) cluster_arrive();
 }
 
@@ -78,17 +76,11 @@ DEVICE void schedule_tiles(const Params& params) {
         for_each_dense_tile<Math::ROWS, Math::COLUMNS>(params.tiling, worker, push);
     } else {
         wait_for_prior_kernel();
-        for_each_grouped_tile<Math::ROWS, Math::COLUMNS>(params.tiling, params.groups, worker, push);
+        using Schedule = GroupedSchedule<Math::SLAB, Math::ROWS / Math::SLAB, Math::COLUMNS>;
+        Schedule{params.tiling, params.groups, worker}.for_each_tile(push);
         finish_warming();
     }
     queue.push({}, join);
-}
-
-template <class Math>
-DEVICE void zero_padding_of_tiles(const Params& params) {
-    wait_for_prior_kernel();
-    TileQueue queue;
-    for (Tile tile = queue.take(); tile.k_blocks; tile = queue.take()) zero_padding<Math::COLUMNS>(params, tile);
 }
 
 template <class Math>
@@ -111,7 +103,7 @@ DEVICE void run_helper(const Maps& maps, const Params& params, int helper) {
         schedule_tiles<Math>(params);
     } else {
         open_block(params);
-        if (params.groups.zero_padding) zero_padding_of_tiles<Math>(params);
+        if (params.groups.zero_padding) wait_for_prior_kernel(), zero_padding(params);
     }
     // A warp that arrives and then exits without waiting hangs the barrier.
     if (params.tiling.splits > 1) cluster_wait();

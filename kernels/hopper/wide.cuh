@@ -13,7 +13,7 @@ struct Wide : TileShape<64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS> {
     // A tile's first and last steps are different code.
     static constexpr int MIN_K_BLOCKS = 2, MATH_REGISTERS = MATH_REGISTERS_, HELPER_REGISTERS = HELPER_REGISTERS_;
     static constexpr bool MAY_SHARE = true;
-    static constexpr int PIECE_VALUES = WIDTH / 2;
+    static constexpr int SLAB = 64, PIECE_VALUES = WIDTH / 2;
 
     struct Scales {
         float token[2], weight[Shape::SCALE_RUNS];
@@ -120,6 +120,7 @@ struct Wide : TileShape<64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS> {
     DEVICE void store_piece(int piece) {
         const Corner corner = {tile.n0 + piece * WIDTH, tile.m0 + 16 * warp, tile.batch};
         const int rows = uniform(tile.rows) - 16 * warp;
+        if (rows <= 0) return;
         slab.stage(params.epilogue.d.dtype, sum + piece * PIECE_VALUES);
         if (rows >= 16 || params.groups.kind == UNGROUPED)
             slab.by_tma(maps.d, corner, params.staging.output_policy);

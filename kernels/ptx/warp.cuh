@@ -4,11 +4,12 @@
 #include "ptx/thread.cuh"
 
 DEVICE u32 warp_ballot(bool vote) { return __ballot_sync(ALL_LANES, vote); }
-DEVICE u32 warp_minimum(u32 value) { return __reduce_min_sync(ALL_LANES, value); }
+DEVICE u32 warp_sum(u32 value) { return __reduce_add_sync(ALL_LANES, value); }
 DEVICE int warp_broadcast(int value, int lane) { return __shfl_sync(ALL_LANES, value, lane); }
 // The first lanes keep their own value.
 DEVICE int warp_shift_up(int value, int distance) { return __shfl_up_sync(ALL_LANES, value, distance); }
 DEVICE int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
+DEVICE int highest_bit(u32 bits) { return 31 - __clz(bits); }
 
 // The kernel says where a word can be written that nobody reads.
 DEVICE u32 unread_shared_word();

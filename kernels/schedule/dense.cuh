@@ -11,6 +11,7 @@ DEVICE void for_each_dense_tile(const Tiling& t, Worker worker, Visit visit) {
     Tile tile = {};
     tile.k_begin = split * t.split_blocks + smaller(split, t.longer_splits);
     tile.k_blocks = t.split_blocks + (split < t.longer_splits);
+    tile.share = t.cluster_rows > 1 ? WEIGHTS : t.cluster_columns > 1 ? TOKENS : NOTHING;
     for (u32 index = worker.cluster; index < t.work; index += worker.clusters) {
         u32 rest = index;
         tile.batch = tile.group = t.per_batch.take_from(rest);

@@ -2,6 +2,9 @@
 #pragma once
 #include "base.cuh"
 
+// What a tile has in common with that of the other block in its cluster. They load it once.
+enum Share : int { NOTHING, WEIGHTS, TOKENS };
+
 struct Tile {
     int batch;    // of A and D
     int group;    // of B
@@ -9,7 +12,7 @@ struct Tile {
     int rows;     // live rows from m0 on; 0 for a block that only keeps its cluster peer company
     int k_begin;  // in K blocks
     int k_blocks;
-    u16 zero_before, zero_after;  // dead rows next to the live ones that are to be zeroed
+    Share share;
 };
 
 // Which share of the work is this block's.

@@ -87,9 +87,11 @@ impl Kernel {
         if self.family == Family::Narrow { self.rows } else { self.columns / self.pieces() }
     }
 
-    /// The rows that a grouped tile loads if no more are live.
-    pub fn short_tail_rows(&self) -> u32 {
-        if self.family == Family::Narrow { (self.rows / 4).max(8) } else { (self.rows - 64).max(32) }
+    /// The rows that a grouped tile loads, in place of a box of `full_rows`, if no more are live.
+    pub fn short_tail_rows(&self, full_rows: u32) -> u32 {
+        let rows =
+            if self.family == Family::Narrow { (full_rows / 4).max(8) } else { full_rows.saturating_sub(64).max(32) };
+        rows.min(full_rows - 8)
     }
 
     pub fn threads(&self) -> u32 {

@@ -26,14 +26,15 @@ mirrored! {
     struct Divisor { value: u32, multiplier: u32, shift: u32 }
     struct Tiling {
         m: u32, n: u32, k: u32, k_blocks: u32,
-        cluster_rows: u32, cluster_columns: u32, splits: u32, split_blocks: u32, longer_splits: u32,
+        cluster_rows: u32, cluster_columns: u32, splits: u32, sharing_blocks: u32,
+        split_blocks: u32, longer_splits: u32,
         split_reciprocal: u32, work: u32, full_bands: u32, last_column: u32,
         per_batch: Divisor, per_band: Divisor, band_height: Divisor, last_band_height: Divisor,
-        cluster_height: Divisor,
+        clusters: Divisor,
     }
     struct Groups { layout: u64, stride: i64, kind: u32, count: u32, zero_padding: u32, alignment: Divisor }
     struct Epilogue { plain: u32, tma_store: u32, d: View, c: View, bias: View, vector: u32 }
-    struct Boxes { short_rows: u32, batched: u32 }
+    struct Boxes { rows: u32, short_rows: u32, batched: u32 }
     struct Staging {
         token_policy: u64, weight_policy: u64, output_policy: u64,
         stages: u32, ring_offset: u32, scratch_offset: u32,

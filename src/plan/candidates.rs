@@ -20,12 +20,12 @@ pub(super) fn weights_stay_in_l2(shape: &GemmShape) -> bool {
 }
 
 pub(super) fn for_each(request: &Request, gpu: &Gpu, spec: &Spec, mut visit: impl FnMut(Plan)) {
-    let shared = [Cluster::Alone, Cluster::ShareWeights, Cluster::ShareTokens];
+    let shared = [Cluster::Alone, Cluster::ShareWeights, Cluster::ShareTokens, Cluster::ShareEither];
     for (kernel_index, kernel) in KERNELS.iter().enumerate() {
         let tuned = kernel.family != Family::General;
         let eligible = match spec.kernel {
             Some(forced) => forced == kernel_index && !(tuned && request.shape.obstacle.is_some()),
-            None => tuned == request.shape.obstacle.is_none() && can_take_a_hot_group(kernel, &request.shape),
+            None => tuned == request.shape.obstacle.is_none() && suits_the_groups(kernel, &request.shape),
         };
         if eligible {
             for cluster in shared.into_iter().chain((2..=MAX_CLUSTER).map(Cluster::Split)) {
@@ -37,15 +37,23 @@ pub(super) fn for_each(request: &Request, gpu: &Gpu, spec: &Spec, mut visit: imp
     }
 }
 
+/// Groups of so few rows only stream their weights, which many small blocks do best.
+pub(super) fn streams_groups(shape: &GemmShape) -> bool {
+    shape.grouping.is_some() && shape.typical_rows() <= 32
+}
+
 /// One group with far more rows than expected would read its weights too often in a very low tile.
-fn can_take_a_hot_group(kernel: &Kernel, shape: &GemmShape) -> bool {
-    shape.grouping.is_none() || kernel.rows >= shape.m.min(32)
+fn suits_the_groups(kernel: &Kernel, shape: &GemmShape) -> bool {
+    let is_high_enough = shape.grouping.is_none() || kernel.rows >= shape.m.min(32);
+    is_high_enough && !(streams_groups(shape) && kernel.family == Family::Wide)
 }
 
 fn can_cooperate(kernel: &Kernel, cluster: Cluster, request: &Request) -> bool {
     match cluster {
         Cluster::Alone => true,
-        Cluster::ShareWeights | Cluster::ShareTokens => kernel.family == Family::Wide,
+        Cluster::ShareWeights | Cluster::ShareTokens | Cluster::ShareEither => {
+            kernel.family == Family::Wide && (cluster == Cluster::ShareEither) == request.shape.grouping.is_some()
+        }
         Cluster::Split(splits) => {
             let least_k_blocks = if kernel.family == Family::Wide { 2 * splits } else { splits };
             let may_split = !request.batch_invariant && request.shape.grouping.is_none();
@@ -82,9 +90,11 @@ impl<'a> Arrangement<'a> {
         let shape = &self.request.shape;
         // With groups, every one may end in a tile of its own, and a band may be higher than the group.
         let spare_rows = shape.grouping.map_or(0, |grouping| u64::from(grouping.groups) + 64);
-        let rows = u64::from(shape.m.div_ceil(self.kernel().rows * self.cluster.tiles().0));
+        let least_height = if shape.grouping.is_some() { self.kernel().rows.min(64) } else { self.kernel().rows };
+        let rows = u64::from(shape.m.div_ceil(least_height * self.cluster.tiles().0));
         let most_work = (u64::from(shape.batches) * rows + spare_rows).saturating_mul(self.grid.1.into());
         let work = u64::from(shape.matrices()) * u64::from(self.grid.0) * u64::from(self.grid.1);
+        let work = if self.cluster == Cluster::ShareEither { work.div_ceil(2) } else { work };
         let (Ok(_), Ok(work)) = (i32::try_from(most_work), i32::try_from(work).map(i32::cast_unsigned)) else { return };
         let size = self.cluster.size();
         let side_by_side = self.gpu.clusters[size as usize].min(self.request.sms / size);
@@ -162,8 +172,12 @@ impl<'a> Arrangement<'a> {
             per_sm,
             stages,
             shared,
-            band: if self.request.shape.grouping.is_some() { band } else { band.min(self.grid.0) },
-            early: self.spec.early.unwrap_or(early),
+            band: if self.request.shape.grouping.is_some() {
+                band.next_multiple_of(self.cluster.size())
+            } else {
+                band.min(self.grid.0)
+            },
+            early: self.spec.early.filter(|_| self.request.shape.grouping.is_none()).unwrap_or(early),
             late_trigger: self.spec.late_trigger.map_or(late_trigger, |late| late == 1),
             microseconds: 0.0,
         }

@@ -1,7 +1,7 @@
 //! Estimates a plan's time in a chain of dependent launches. It is the slowest of what the plan asks of each SM, of L2
 //! and of memory, plus the serial work at both ends. tools/tune.rs fits the constants to measured times.
 
-use super::candidates::BLOCK_OVERHEAD;
+use super::candidates::{BLOCK_OVERHEAD, streams_groups};
 use super::{Cluster, Plan, Request};
 use crate::catalog::kernel::{Family, Kernel};
 use crate::types::Gpu;
@@ -98,7 +98,9 @@ pub(super) struct Load<'a> {
 impl<'a> Load<'a> {
     pub fn new(plan: &'a Plan, request: &'a Request, gpu: &'a Gpu) -> Self {
         let row_tiles = request.shape.row_tiles(plan.kernel().rows * plan.cluster.tiles().0);
-        let tiles = f64::from(request.shape.matrices()) * row_tiles * f64::from(plan.grid.1 * plan.cluster.size());
+        let tiles = f64::from(request.shape.matrices())
+            * row_tiles
+            * f64::from(plan.grid.1 * plan.cluster.tiles().0 * plan.cluster.tiles().1 * plan.cluster.splits());
         let share = tiles / f64::from(plan.blocks);
         // The groups' sizes are a guess, and so is how full the last round is.
         let rounds = if request.shape.grouping.is_some() { (share + 0.4).max(1.0) } else { share.ceil() };
@@ -123,8 +125,16 @@ impl<'a> Load<'a> {
         let per_tile = c.tile_change
             + 2.0 * self.tile_kilo_outputs() * if is_wide { c.wide_tile_per_kb } else { c.narrow_tile_per_kb };
         let sm = self.k_blocks * self.step(c) + self.rounds * per_tile;
-        let busy = slowest([sm * (1.0 + self.pile_up_loss(c)), c.l2_per_mb * self.l2_mb(), memory]);
+        let busy =
+            slowest([sm * (1.0 + self.pile_up_loss(c)), c.l2_per_mb * self.l2_mb(), memory + self.ragged_end(c)]);
         busy + self.ends(c)
+    }
+
+    /// Blocks finish their groups' tiles at different times, and the last few cannot keep memory busy.
+    fn ragged_end(&self, c: &Constants) -> f64 {
+        let last_tile = c.ingest_per_kb * self.k_blocks * f64::from(self.kernel.columns) / 8.0;
+        let spread = (last_tile + 4.0 * c.load_latency) / f64::from(self.plan.per_sm);
+        if streams_groups(&self.request.shape) { spread } else { 0.0 }
     }
 
     /// One K block of all the busiest SM's tiles.
@@ -170,7 +180,7 @@ impl<'a> Load<'a> {
         let store = c.last_store_per_kb * 2.0 * sm_outputs / f64::from(plan.cluster.splits() * kernel.pieces());
         let cluster = match plan.cluster {
             Cluster::Alone => 0.0,
-            Cluster::ShareWeights | Cluster::ShareTokens => c.multicast_set_up,
+            Cluster::ShareWeights | Cluster::ShareTokens | Cluster::ShareEither => c.multicast_set_up,
             Cluster::Split(splits) => {
                 let overlay =
                     if plan.shared.scratch_offset == plan.shared.ring_offset { c.mailbox_overlay } else { 0.0 };
@@ -199,6 +209,11 @@ impl<'a> Load<'a> {
         let weights = f64::from(self.kernel.columns.min(self.request.shape.n)) / 8.0;
         match self.plan.cluster {
             Cluster::ShareWeights => (tokens, weights),
+            Cluster::ShareEither => {
+                let stacked = (self.request.shape.row_tiles(self.kernel.rows) - 1.0).min(1.0);
+                let shared = stacked * weights + (1.0 - stacked) * tokens;
+                (tokens + weights - shared, shared)
+            }
             Cluster::ShareTokens => (weights, tokens),
             _ => (tokens + weights, 0.0),
         }

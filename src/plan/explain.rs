@@ -25,6 +25,7 @@ pub(crate) fn describe(plan: &Plan, request: &Request) -> String {
         Cluster::Alone => {}
         Cluster::ShareWeights => lines.push("Pairs of blocks share their loads of the weights.".to_owned()),
         Cluster::ShareTokens => lines.push("Pairs of blocks share their loads of the tokens.".to_owned()),
+        Cluster::ShareEither => lines.push("Pairs of blocks share the loads they have in common.".to_owned()),
         Cluster::Split(splits) => {
             lines.push(format!("Clusters of {splits} blocks split K, and add up in shared memory."))
         }

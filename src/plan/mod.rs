@@ -52,6 +52,8 @@ pub(crate) enum Cluster {
     ShareWeights,
     /// Two tiles side by side load their tokens once.
     ShareTokens,
+    /// Two tiles of a group that follow each other share whichever they have in common.
+    ShareEither,
     /// This many blocks each take a run of K for one tile.
     Split(u32),
 }
@@ -67,7 +69,11 @@ impl Cluster {
     }
 
     pub fn size(self) -> u32 {
-        self.tiles().0 * self.tiles().1 * self.splits()
+        self.sharing_blocks() * self.splits()
+    }
+
+    pub fn sharing_blocks(self) -> u32 {
+        if matches!(self, Self::Alone | Self::Split(_)) { 1 } else { 2 }
     }
 }
 
@@ -141,7 +147,8 @@ impl Plan {
             longer_splits: shape.k_blocks() % splits,
             split_reciprocal: (1 << 16) / splits + 1,
             work: shape.matrices() * rows * columns,
-            cluster_height: Divisor::new(self.kernel().rows * cluster_rows),
+            sharing_blocks: self.cluster.sharing_blocks(),
+            clusters: Divisor::new(self.blocks / self.cluster.size()),
             last_column: columns - 1,
             full_bands: rows / self.band,
             per_batch: Divisor::new(rows * columns),
@@ -153,11 +160,12 @@ impl Plan {
 
     /// The rows of the full and of the short TMA box, for A and for B. The short one fits the operand's last rows.
     pub fn box_rows(&self, shape: &GemmShape) -> [(u32, u32); 2] {
-        let (kernel, (down, across)) = (self.kernel(), self.cluster.tiles());
+        let kernel = self.kernel();
+        let (down, across) = if self.cluster == Cluster::ShareEither { (2, 2) } else { self.cluster.tiles() };
         let (tokens, weights) = (kernel.rows / across, kernel.columns / down);
         // A group's last rows are not known here, so they get a box that spares the loads of most short tails.
         let tail = if shape.grouping.is_some() && shape.m >= tokens {
-            kernel.short_tail_rows().min(tokens - 8)
+            kernel.short_tail_rows(tokens)
         } else {
             shape.m % tokens
         };
@@ -167,7 +175,7 @@ impl Plan {
     /// What depends on the tensors' layouts is left at zero.
     pub fn staging(&self, request: &Request) -> Staging {
         let shape = &request.shape;
-        let [a, b] = self.box_rows(shape).map(|(_, short_rows)| Boxes { short_rows, batched: 0 });
+        let [a, b] = self.box_rows(shape).map(|(rows, short_rows)| Boxes { rows, short_rows, batched: 0 });
         let output_bytes = u64::from(shape.matrices())
             * u64::from(shape.typical_rows())
             * u64::from(shape.n)

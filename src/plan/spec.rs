@@ -20,8 +20,12 @@ pub(super) struct Spec {
     pub late_trigger: Option<u32>,
 }
 
-const SHARES: [(&str, Cluster); 3] =
-    [("none", Cluster::Alone), ("weights", Cluster::ShareWeights), ("tokens", Cluster::ShareTokens)];
+const SHARES: [(&str, Cluster); 4] = [
+    ("none", Cluster::Alone),
+    ("weights", Cluster::ShareWeights),
+    ("tokens", Cluster::ShareTokens),
+    ("either", Cluster::ShareEither),
+];
 
 impl Spec {
     pub fn parse(text: &str) -> Result<Self> {
@@ -49,8 +53,11 @@ impl Spec {
                 "early" => spec.early = number(0..=128)?,
                 "late_trigger" => spec.late_trigger = number(0..=1)?,
                 "share" => {
-                    let unknown =
-                        || invalid!("the forced kernel has {part:?}, but share must be none, weights or tokens");
+                    let unknown = || {
+                        invalid!(
+                            "the forced kernel has {part:?}, but share must be none, weights, tokens or (with groups) either"
+                        )
+                    };
                     spec.share = Some(SHARES.iter().find(|(name, _)| *name == value).ok_or_else(unknown)?.1);
                 }
                 _ => {

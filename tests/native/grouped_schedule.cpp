@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <climits>
 #include <functional>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -40,13 +41,15 @@ static u32 warp_ballot(bool vote) {
         return bits;
     });
 }
-static u32 warp_minimum(u32 value) {
-    return collective(value, [] { return *std::min_element(posted, posted + 32, std::less<u32>()); });
+static u32 warp_sum(u32 value) {
+    return collective(value, [] { return std::accumulate(posted, posted + 32, 0); });
 }
 static int lowest_bit(u32 bits) { return __builtin_ctz(bits); }
+static int highest_bit(u32 bits) { return 31 - __builtin_clz(bits); }
 static void warm_cache(const void*) {}
 
 #include "schedule/grouped.cuh"
+#include "schedule/padding.cuh"
 
 static void run_on_warp(std::function<void()> body) {
     static char stacks[32][1 << 15];
@@ -82,28 +85,48 @@ static std::vector<int> expected_rows(const Groups& groups, const std::vector<in
     return rows;
 }
 
+static void check_peers(const std::vector<Tile>& first, const std::vector<Tile>& second) {
+    REQUIRE(first.size() == second.size());
+    for (size_t i = 0; i < first.size(); ++i) {
+        const Tile &a = first[i], &b = second[i];
+        REQUIRE(a.group == b.group && a.share == b.share && a.share != NOTHING);
+        REQUIRE(a.share == WEIGHTS ? a.n0 == b.n0 : a.m0 == b.m0 && a.rows == b.rows);
+    }
+}
+
+template <int SLABS>
 static void check(Tiling t, const Groups& groups, const std::vector<int>& layout, int band, int clusters) {
-    const int columns = ceil_div(t.n, COLUMNS * t.cluster_columns);
+    const int columns = ceil_div(t.n, COLUMNS);
     t.last_column = columns - 1, t.per_band = divisor(band * columns), t.band_height = divisor(band);
-    t.cluster_height = divisor(ROWS * t.cluster_rows);
+    t.clusters = divisor(clusters);
     const std::vector<int> expected = expected_rows(groups, layout, t.m);
-    std::vector<std::vector<int>> found(columns * t.cluster_columns, std::vector<int>(expected.size(), DEAD));
+    std::vector<std::vector<int>> found(columns, std::vector<int>(expected.size(), DEAD));
+    const auto mark = [&](int column, int batch, int row, int value) {
+        REQUIRE(row >= 0 && row < t.m && found.at(column).at(batch * t.m + row) == DEAD);
+        found[column][batch * t.m + row] = value;
+    };
     for (int cluster = 0; cluster < clusters; ++cluster) {
-        std::vector<int> shared[2];
-        for (int rank = 0; rank < t.cluster_rows * t.cluster_columns; ++rank)
+        std::vector<Tile> tiles[2];
+        for (int rank = 0; rank < t.sharing_blocks; ++rank) {
             run_on_warp([&] {
-                for_each_grouped_tile<ROWS, COLUMNS>(t, groups, {cluster, clusters, rank}, [&](Tile tile) {
-                    if (lane > 0) return;
-                    shared[rank].insert(shared[rank].end(), {tile.group, t.cluster_rows > 1 ? tile.n0 : tile.m0});
-                    for (int i = -tile.zero_before; i < tile.rows + tile.zero_after; ++i) {
-                        REQUIRE(tile.m0 + i >= 0 && tile.m0 + i < t.m);
-                        int& row = found.at(tile.n0 / COLUMNS).at(tile.batch * t.m + tile.m0 + i);
-                        REQUIRE(row == DEAD);
-                        row = i < 0 || i >= tile.rows ? ZEROED : tile.group;
-                    }
+                GroupedSchedule<ROWS, SLABS, COLUMNS>{t, groups, {cluster, clusters, rank}}.for_each_tile(
+                    [&](Tile tile) {
+                        if (lane == 0) tiles[rank].push_back(tile);
+                    });
+            });
+            for (const Tile& tile : tiles[rank]) {
+                REQUIRE(tile.rows > 0 && tile.rows <= ROWS * SLABS && (tile.n0 < t.n || rank == 1));
+                for (int i = 0; i < tile.rows && tile.n0 < t.n; ++i)
+                    mark(tile.n0 / COLUMNS, tile.batch, tile.m0 + i, tile.group);
+            }
+        }
+        if (t.sharing_blocks > 1) check_peers(tiles[0], tiles[1]);
+        if (groups.zero_padding)
+            run_on_warp([&] {
+                for_each_padding_row(groups, t.m, cluster, clusters, [&](int row) {
+                    for (int column = 0; column < columns && lane == 0; ++column) mark(column, 0, row, ZEROED);
                 });
             });
-        REQUIRE(t.cluster_rows * t.cluster_columns == 1 || shared[0] == shared[1]);
     }
     for (const auto& column : found) REQUIRE(column == expected);
 }
@@ -113,8 +136,8 @@ int main() {
     const auto up_to = [&](int most) { return 1 + int(random() % most); };
     for (int trial = 0; trial < 600; ++trial) {
         Tiling tiling = {};
-        tiling.m = up_to(700), tiling.n = up_to(120);
-        tiling.cluster_rows = 1 + (trial % 3 == 1), tiling.cluster_columns = 1 + (trial % 3 == 2);
+        tiling.m = trial % 7 ? up_to(700) : 4 * up_to(900), tiling.n = up_to(120);
+        tiling.sharing_blocks = up_to(2);
         const GroupKind kind = GroupKind(ROW_IDS + trial % 4);
         const bool is_aligned = kind == ROW_IDS || kind == ENDS;
         const int count = up_to(kind == COUNTS || trial % 5 ? 6 : 70), hostile[] = {-1, -1, INT_MIN, INT_MAX, count};
@@ -123,13 +146,14 @@ int main() {
             const int ordinary = kind == ROW_IDS  ? up_to(count) - 1
                                  : kind == COUNTS ? up_to(tiling.m)
                                                   : int(i * tiling.m / count) + up_to(90);
-            layout[i] = kind == ROW_IDS && i > 0 && up_to(80) > 1 ? layout[i - 1]
-                        : up_to(kind == ROW_IDS ? 2 : 20) == 1    ? hostile[up_to(5) - 1]
-                                                                  : ordinary;
+            layout[i] = kind == ROW_IDS && i > 0 && up_to(trial % 3 ? 80 : 900) > 1 ? layout[i - 1]
+                        : up_to(kind == ROW_IDS ? 2 : 20) == 1                      ? hostile[up_to(5) - 1]
+                                                                                    : ordinary;
         }
         const Groups groups = {(const char*)layout.data(),          4, kind, count, is_aligned && up_to(2) == 1,
                                divisor(is_aligned ? up_to(130) : 1)};
-        check(tiling, groups, layout, up_to(4), up_to(3));
+        const auto checks = {check<1>, check<2>, check<3>};
+        checks.begin()[up_to(3) - 1](tiling, groups, layout, up_to(4) * tiling.sharing_blocks, up_to(5));
     }
     std::puts("ok");
 }
