@@ -3,12 +3,14 @@
 #[allow(dead_code, reason = "the library uses the rest")]
 #[path = "../src/catalog"]
 mod catalog {
-    pub mod cast;
+    pub mod auxiliary;
+    pub mod format;
     pub mod kernel;
     pub mod memory;
     pub mod params;
 }
 mod cache;
+mod headers;
 mod nvrtc;
 mod source;
 
@@ -42,13 +44,15 @@ fn build() -> Result<()> {
 
 fn compile_all(out: &Path) -> Result<Vec<PathBuf>> {
     let nvrtc = Nvrtc::find()?;
-    let headers = source::headers(Path::new("kernels"))?;
-    let header_parts = headers.iter().flat_map(|(name, text)| [name.as_str(), text.as_str()]);
-    let shared_inputs = cache::digest(header_parts.chain(OPTIONS).chain([nvrtc.version.as_str()]));
+    let all_headers = headers::read(Path::new("kernels"))?;
     let compile_one = |(kernel, entry): &(String, String)| -> Result<PathBuf> {
+        let headers = headers::included_by(entry, &all_headers);
+        let entry = &(entry.clone() + &source::layout_assertions(&headers));
+        let header_parts = headers.iter().flat_map(|(name, text)| [name.as_str(), text.as_str()]);
+        let key = cache::digest(header_parts.chain(OPTIONS).chain([nvrtc.version.as_str(), entry]));
         // For cuobjdump, also when the kernel is refused.
         let keep_readable = |cubin: &[u8]| fs::write(out.join(format!("{kernel}.cubin")), cubin);
-        let cubin = cache::get_or_make(&cache::digest([shared_inputs.as_str(), entry]), || {
+        let cubin = cache::get_or_make(&key, || {
             let (cubin, log) = nvrtc.compile(entry, &headers, &OPTIONS).map_err(|log| format!("{kernel}: {log}"))?;
             keep_readable(&cubin)?;
             refuse_slow_code(kernel, &log)?;

@@ -1,47 +1,53 @@
 //! The CUDA source that follows from the catalogue.
 
-use std::fs;
-use std::path::Path;
-
-use crate::Result;
-use crate::catalog::cast::{CAST_KERNELS, CAST_THREADS};
+use crate::catalog::auxiliary::{AUXILIARY_THREADS, Auxiliary};
+use crate::catalog::format::Format;
 use crate::catalog::kernel::{Family, KERNELS, Kernel};
 use crate::catalog::memory::{CONTROL_BYTES, MAX_STAGES};
 use crate::catalog::params::LAYOUTS;
+use crate::headers::Header;
 
-/// Every header by the name it is included under, the generated one too.
-pub fn headers(root: &Path) -> Result<Vec<(String, String)>> {
-    let mut found = vec![("wgmma_widths.cuh".to_owned(), wgmma_widths())];
-    let mut folders = vec![root.to_owned()];
-    while let Some(folder) = folders.pop() {
-        for entry in fs::read_dir(folder)? {
-            let path = entry?.path();
-            if path.is_dir() {
-                folders.push(path);
-            } else if path.extension().is_some_and(|extension| extension == "cuh") {
-                found.push((path.strip_prefix(root)?.display().to_string(), fs::read_to_string(&path)?));
-            }
-        }
-    }
-    found.sort();
-    Ok(found)
-}
-
-/// The name and source of each kernel: those for products, then the casts.
+/// The name and source of each kernel: those for products, then the others.
 pub fn entry_points() -> Vec<(String, String)> {
     let products = KERNELS.iter().map(|kernel| (kernel.to_string(), product_entry(kernel)));
-    let casts = CAST_KERNELS.map(|name| (name.to_owned(), cast_entry(name)));
-    products.chain(casts).map(|(name, source)| (name, source + &layout_assertions())).collect()
+    products.chain(Auxiliary::all().map(|kernel| (kernel.name(), auxiliary_entry(kernel)))).collect()
 }
 
-fn cast_entry(name: &str) -> String {
+fn auxiliary_entry(kernel: Auxiliary) -> String {
+    let (name, bytes, threads) = (kernel.name(), kernel.shared_bytes(), kernel.threads());
+    let bounds = if matches!(kernel, Auxiliary::IndexerLogits { columns: 64, .. }) { ", 2" } else { "" };
+    let signature = format!("extern \"C\" __global__ __launch_bounds__({threads}{bounds}) void fg_{name}");
+    let plain = |folder, params| (format!("{folder}/{name}"), name.clone(), params, "0");
+    let (header, function, params, shared) = match kernel {
+        Auxiliary::IndexerLogits { columns, heads } => {
+            return format!(
+                "#include \"indexer/logits.cuh\"
+                 using Shape = IndexerShape<{columns}, {heads}>;
+                 static_assert(Shape::BYTES == {bytes} && 32 * Shape::MATH_WARPS + 128 == {threads});
+                 {signature}(const __grid_constant__ Indexer params, const __grid_constant__ IndexerMaps maps) {{
+                     indexer_logits<Shape>(params, maps);
+                 }}"
+            );
+        }
+        Auxiliary::Prenorm { vector } => {
+            ("prenorm/prenorm".to_owned(), format!("prenorm<{vector}>"), "Prenorm", "PrenormWarp::SHARED_BYTES")
+        }
+        Auxiliary::Repack => {
+            return format!(
+                "#include \"staging/repack.cuh\"
+                 {signature}(const __grid_constant__ Repack params, const __grid_constant__ Maps maps) {{
+                     repack(params, maps);
+                 }}"
+            );
+        }
+        Auxiliary::AddPartials => plain("staging", "PartialSums"),
+        Auxiliary::CutRequests => plain("indexer", "IndexerCuts"),
+        _ => plain("quantize", "Cast"),
+    };
     format!(
-        "#include \"quantize/{name}.cuh\"
-         static_assert(CAST_THREADS == {CAST_THREADS});
-         extern \"C\" __global__ __launch_bounds__(CAST_THREADS) void fg_{name}(const __grid_constant__ Cast cast) {{
-             wait_for_prior_kernel();
-             {name}(cast);
-         }}"
+        "#include \"{header}.cuh\"
+         static_assert(AUXILIARY_THREADS == {AUXILIARY_THREADS} && {shared} == {bytes});
+         {signature}(const __grid_constant__ {params} params) {{ {function}(params); }}"
     )
 }
 
@@ -52,17 +58,24 @@ fn product_entry(kernel: &Kernel) -> String {
         kernel.resident
     );
     let (warpgroups, width) = (kernel.warpgroups(), kernel.mma_width());
+    let format = match kernel.format {
+        Format::Scaled { weight_rows, block_k } => format!("ScaledE4m3<{weight_rows}, {block_k}>"),
+        Format::Halves => "Halves".to_owned(),
+    };
     match kernel.family {
         Family::General => format!(
             "#include \"general/general.cuh\"
-             static_assert(General::SIDE == {} && General::SIDE == {});
-             {signature}(const __grid_constant__ Params params) {{ run_general_kernel(params); }}",
+             using Math = General<{format}>;
+             static_assert(Math::SIDE == {} && Math::SIDE == {});
+             {signature}(const __grid_constant__ Params params) {{ Math::run(params); }}",
             kernel.rows, kernel.columns
         ),
-        Family::Narrow => hopper_entry(kernel, &signature, "narrow", &format!("Narrow<{width}, {warpgroups}>")),
+        Family::Narrow => {
+            hopper_entry(kernel, &signature, "narrow", &format!("Narrow<{format}, {width}, {warpgroups}>"))
+        }
         Family::Wide => {
             let (math, helper) = register_split(kernel);
-            let math_type = format!("Wide<{warpgroups}, {width}, {}, {math}, {helper}>", kernel.pieces());
+            let math_type = format!("Wide<{format}, {warpgroups}, {width}, {}, {math}, {helper}>", kernel.pieces());
             hopper_entry(kernel, &signature, "wide", &math_type)
         }
     }
@@ -71,6 +84,10 @@ fn product_entry(kernel: &Kernel) -> String {
 /// Registers for each math and each helper thread of a wide kernel; zeros where an equal share is enough.
 fn register_split(kernel: &Kernel) -> (u32, u32) {
     match kernel.warpgroups() {
+        // These have no products to hold beside their sums, but more ways to load.
+        2 if kernel.format == Format::Halves && (129..=192).contains(&kernel.columns) => (216, 72),
+        3 if kernel.format == Format::Halves => (144, 80),
+        2 if kernel.format == Format::Halves && kernel.columns <= 128 => (0, 0),
         2 if kernel.columns > 96 => (232, 40),
         3 if kernel.columns > 64 => (160, 32),
         _ => (0, 0),
@@ -81,7 +98,10 @@ fn hopper_entry(kernel: &Kernel, signature: &str, header: &str, math_type: &str)
     let scratch = match kernel.family {
         Family::Wide => {
             let slab = format!("SlabStore<{}>", kernel.mma_width());
-            format!("{slab}::BOX_COLUMNS == {} && Math::MATH_WARPS * {slab}::BYTES", kernel.store_box_columns())
+            let [halves, floats] = [false, true].map(|is_fp32| kernel.store_box_columns(is_fp32));
+            format!(
+                "{slab}::BOX_COLUMNS == {halves} && {slab}::FLOAT_BOX_COLUMNS == {floats} && Math::MATH_WARPS * {slab}::BYTES"
+            )
         }
         _ => "Math::Sum::FRAGMENTS * Math::Sum::FRAGMENT_BYTES".to_owned(),
     };
@@ -99,34 +119,13 @@ fn hopper_entry(kernel: &Kernel, signature: &str, header: &str, math_type: &str)
     )
 }
 
-fn layout_assertions() -> String {
+/// For the structs that the headers declare.
+pub fn layout_assertions(headers: &[Header]) -> String {
     let of_struct = |&(name, size, fields): &(&str, usize, &[(&str, usize)])| {
         let offsets =
             fields.iter().map(|(field, offset)| format!(" && __INTADDR__(&(({name}*)0)->{field}) == {offset}"));
         format!("\nstatic_assert(sizeof({name}) == {size}{});", offsets.collect::<String>())
     };
-    LAYOUTS.iter().map(of_struct).collect()
-}
-
-fn wgmma_widths() -> String {
-    let mut widths: Vec<_> = KERNELS.iter().map(Kernel::mma_width).collect();
-    widths.sort_unstable();
-    widths.dedup();
-    let signature = |width: &str| format!("(float (&d)[{width} / 2], u64 a, u64 b, int accumulate)");
-    let specialise = |width: u32| {
-        let count = width / 2;
-        let list = |item: fn(u32) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
-        format!(
-            "template <> DEVICE void wgmma_e4m3<{width}>{} {{ asm volatile(\"{{.reg .pred p; setp.ne.b32 p, %{}, 0; \
-             wgmma.mma_async.sync.aligned.m64n{width}k32.f32.e4m3.e4m3 {{{}}}, %{count}, %{}, p, 1, 1;}}\" \
-             : {} : \"l\"(a), \"l\"(b), \"r\"(accumulate)); }}\n",
-            signature(&width.to_string()),
-            count + 2,
-            list(|i| format!("%{i}")),
-            count + 1,
-            list(|i| format!("\"+f\"(d[{i}])")),
-        )
-    };
-    let specialisations: String = widths.into_iter().map(specialise).collect();
-    format!("template <int N> DEVICE void wgmma_e4m3{};\n{specialisations}", signature("N"))
+    let is_declared = |name: &str| headers.iter().any(|(_, text)| text.contains(&format!("\nstruct {name} {{")));
+    LAYOUTS.iter().filter(|layout| is_declared(layout.0)).map(of_struct).collect()
 }

@@ -35,6 +35,9 @@
 // The layout is [G + 1]: group g has the rows from the furthest of offsets 0 to g, up to offset g + 1.
 #define FG_ROW_OFFSETS 3
 
+// The layout is [G]: the size of each group. They follow each other from 0, and a size below 0 counts as 0.
+#define FG_ROW_SIZES 4
+
 // IEEE single precision.
 #define FG_F32 1
 
@@ -63,6 +66,10 @@
 // Elements lie where the strides say.
 #define FG_PACKING_PLAIN 0
 
+// For E4M3 in fg_k_grouped_gemm: a group that starts at column k is a row-major matrix of its own, rows * k elements
+// in. The tensor states the whole, [rows, K], with the strides {K, 1}.
+#define FG_PACKING_BY_GROUPS 1
+
 // Launch with programmatic stream serialisation: the kernel sets up while the one before it still runs, and waits
 // for that one's results before it uses any input.
 #define FG_DEPENDENT_LAUNCH 1
@@ -72,7 +79,8 @@
 // are both small.
 #define FG_BATCH_INVARIANT 2
 
-// No kernel that may still be running writes b.data, so a dependent launch starts reading it early.
+// No kernel that may still be running writes b.data, so a dependent launch starts reading it early. It is ignored
+// where B has 1x128 scales, is grouped, is summed over batches or goes through workspace.
 #define FG_CONSTANT_WEIGHTS 4
 
 // Do not ask the driver whose memory each pointer is. This allows peer and pinned memory; a wrong pointer faults.
@@ -93,7 +101,8 @@ typedef struct fg_options {
     // NULL, or a kernel to force: a name from fg_kernel_name, or fg_plan_info.kernel. For tests and tuning; the
     // catalogue changes between versions.
     const char *kernel;
-    // Scratch memory on the context's device, of the size that the operation's query gives. It needs no set-up.
+    // Scratch memory on the context's device, of the size that the operation's query gives, aligned to 16 bytes.
+    // It needs no set-up, and is in use until the call's work is done.
     void *workspace;
     // The size of `workspace`.
     uint64_t workspace_bytes;
@@ -117,16 +126,16 @@ typedef struct fg_tensor {
     int64_t strides[4];
 } fg_tensor;
 
-// Quantised data. A value is its element of `data` times its block's element of `scales`.
+// Data and its scales. A value is its element of `data` times its block's element of `scales`.
 typedef struct fg_operand {
     // [rows, K], after an optional batch axis.
     struct fg_tensor data;
     // [ceil(rows / block_rows), ceil(K / block_k)], after the same batch axis, in any strides.
-    // FG_F32, FG_BF16, FG_UE8M0 or FG_UE8M0X4.
+    // FG_F32, FG_BF16, FG_UE8M0 or FG_UE8M0X4. Absent for FG_BF16 and FG_F16 data.
     struct fg_tensor scales;
-    // Products take 1 or 128. 0 is the default: 128 for B, and otherwise 1.
+    // Products take 1 or block_k. 0 is the default: block_k for the B of a product not grouped along K, and otherwise 1.
     uint32_t block_rows;
-    // Products take 128. 0 is the default, 128.
+    // Products take 32 or 128, the same for A and B. 0 is the default, 128.
     uint32_t block_k;
     // An FG_PACKING_ constant.
     uint32_t packing;
@@ -234,11 +243,11 @@ typedef struct fg_context_info {
 typedef struct fg_gemm_args {
     // sizeof(fg_gemm_args).
     uint64_t struct_size;
-    // Operands that the fastest kernels take need no workspace. Without it, the others still run.
+    // Workspace is needed only for FG_E4M3 that is not contiguous along K, and for `sum_batches`.
     struct fg_options options;
-    // [M, K], FG_E4M3.
+    // [M, K]: FG_E4M3 with scales, FG_BF16 or FG_F16.
     struct fg_operand a;
-    // [N, K], FG_E4M3.
+    // [N, K], of the same type.
     struct fg_operand b;
     // The output: [M, N], FG_BF16, FG_F16 or FG_F32. It may share no memory with an input, except as `c`.
     struct fg_tensor d;
@@ -246,6 +255,15 @@ typedef struct fg_gemm_args {
     struct fg_tensor c;
     // Optional: [N], of any type that `d` can have.
     struct fg_tensor bias;
+    // Optional: each head of `d` and `c` has this many columns of the product, then `head_gap` that are not written,
+    // and then `head_right` more. All three are multiples of 8, and multiples of 64 are fastest.
+    uint32_t head_left;
+    // See `head_left`.
+    uint32_t head_gap;
+    // See `head_left`.
+    uint32_t head_right;
+    // Unless 0, `d` has no batch axis and gets the sum over those of `a` and `b`, which are 16-bit.
+    uint32_t sum_batches;
 } fg_gemm_args;
 
 // The arguments of fg_grouped_gemm.
@@ -262,9 +280,9 @@ typedef struct fg_grouped_gemm_args {
     struct fg_tensor d;
     // FG_I32, on the context's device. Ends and offsets are clamped to [0, M].
     struct fg_tensor layout;
-    // FG_ROW_IDS, FG_ROW_ENDS or FG_ROW_OFFSETS.
+    // An FG_ROW_ constant.
     uint32_t layout_kind;
-    // Of the groups' first rows; 0 is the default, 128. FG_ROW_OFFSETS has none.
+    // Of the groups' first rows; 0 is the default, 128. Offsets and sizes have none.
     uint32_t alignment;
     // Unless 0, dead rows that share an aligned block with a live row are zeroed.
     uint32_t zero_padding;
@@ -290,7 +308,117 @@ typedef struct fg_masked_gemm_args {
     uint32_t expected_rows;
     // Must be 0.
     uint32_t reserved;
+    // Optional: G * ceil(capacity / 64) or more FG_I32 side by side, for a kernel that consumes D while this one runs.
+    // Entry g * ceil(capacity / 64) + i grows by N in all, with release order, as the live rows from 64 i to 64 i + 63
+    // of group g reach memory. If none of them is live it stays as it is. The caller zeroes it beforehand.
+    struct fg_tensor signal;
 } fg_masked_gemm_args;
+
+// The arguments of fg_indexer_logits.
+typedef struct fg_indexer_logits_args {
+    // sizeof(fg_indexer_logits_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // [S, H, D], FG_E4M3, with H up to 64 and D 32, 64 or 128.
+    struct fg_tensor queries;
+    // [keys, D], FG_E4M3.
+    struct fg_tensor keys;
+    // [keys], FG_F32.
+    struct fg_tensor key_scales;
+    // [S, H], FG_F32, FG_BF16 or FG_F16.
+    struct fg_tensor weights;
+    // Optional: [S], FG_I32, the first key of each query's window. The default is 0.
+    struct fg_tensor starts;
+    // [S], FG_I32: the key after each window.
+    struct fg_tensor ends;
+    // The output: [S, width], FG_F32, FG_BF16 or FG_F16.
+    struct fg_tensor logits;
+    // Unless 0, key j goes in column j - starts[i], and not in column j.
+    uint32_t compressed;
+    // Unless 0, columns outside the window get -infinity. Otherwise they are not written.
+    uint32_t fill;
+} fg_indexer_logits_args;
+
+// The arguments of fg_paged_indexer_logits.
+typedef struct fg_paged_indexer_logits_args {
+    // sizeof(fg_paged_indexer_logits_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // [B, T, H, D]: T queries for each request.
+    struct fg_tensor queries;
+    // [pages, P, D], with P a multiple of 16.
+    struct fg_tensor keys;
+    // [pages, P]. They may lie between the pages of `keys`.
+    struct fg_tensor key_scales;
+    // [B, T, H].
+    struct fg_tensor weights;
+    // [B, T], FG_I32: each query sees the keys before this one.
+    struct fg_tensor lengths;
+    // [B, pages of a request], FG_I32. A page that does not exist gives logits of 0.
+    struct fg_tensor page_table;
+    // Optional, from fg_indexer_schedule. It balances requests of different lengths; whatever it holds, the logits
+    // are the same.
+    struct fg_tensor schedule;
+    // The output: [B, T, width].
+    struct fg_tensor logits;
+    // As for fg_indexer_logits.
+    uint32_t fill;
+    // Must be 0.
+    uint32_t reserved;
+} fg_paged_indexer_logits_args;
+
+// The arguments of fg_indexer_schedule.
+typedef struct fg_indexer_schedule_args {
+    // sizeof(fg_indexer_schedule_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // [B, T], FG_I32.
+    struct fg_tensor lengths;
+    // The output: [parts + 1, 2], FG_I32. Take a part for each SM.
+    struct fg_tensor schedule;
+} fg_indexer_schedule_args;
+
+// The arguments of fg_k_grouped_gemm.
+typedef struct fg_k_grouped_gemm_args {
+    // sizeof(fg_k_grouped_gemm_args).
+    uint64_t struct_size;
+    // FG_E4M3 needs workspace.
+    struct fg_options options;
+    // [M, K], where K covers all the groups. FG_E4M3 has 1x128 scales, in which each group takes ceil(size / 128)
+    // columns, one group after the other. A group is cut short where the scales end.
+    struct fg_operand a;
+    // [N, K], likewise.
+    struct fg_operand b;
+    // The output: [G, M, N], with G at most 16384.
+    struct fg_tensor d;
+    // Optional, as for fg_gemm.
+    struct fg_tensor c;
+    // FG_I32, on the context's device. It counts columns, and is clamped to [0, K].
+    struct fg_tensor layout;
+    // FG_ROW_SIZES, FG_ROW_ENDS or FG_ROW_OFFSETS.
+    uint32_t layout_kind;
+    // Of the groups' first columns, for FG_ROW_ENDS; 0 is the default, 128.
+    uint32_t alignment;
+} fg_k_grouped_gemm_args;
+
+// The arguments of fg_prenorm_gemm.
+typedef struct fg_prenorm_gemm_args {
+    // sizeof(fg_prenorm_gemm_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // [M, K], FG_BF16.
+    struct fg_tensor a;
+    // [N, K], FG_F32. A is read once for each 32 rows of it.
+    struct fg_tensor b;
+    // An output: [M, N] or [S, M, N], FG_F32.
+    struct fg_tensor d;
+    // An output: [M] or [S, M], FG_F32.
+    struct fg_tensor square_sums;
+} fg_prenorm_gemm_args;
 
 // Success.
 #define FG_OK 0
@@ -309,6 +437,9 @@ typedef struct fg_masked_gemm_args {
 
 // A bug in this library.
 #define FG_INTERNAL_ERROR 5
+
+// fg_options.workspace is missing, or smaller than the operation's query says.
+#define FG_NEEDS_WORKSPACE 6
 
 #ifdef __cplusplus
 extern "C" {
@@ -357,11 +488,13 @@ fg_status fg_device_describe(uint32_t device, struct fg_context_info *info);
 fg_status fg_preload(const struct fg_context *context);
 
 // D = A * B^T + bias + C. Every element of D is written, and nothing else. With K = 0 the product is zero.
-// Each block of 128 products is summed by the tensor cores, which on Hopper keep about 13 bits. Those sums are scaled
-// and added in FP32, and rounded once more to D's type. The same call gives the same bits every time.
+// For FG_E4M3, each block of products with one scale is summed by the tensor cores, which on Hopper keep about 13
+// bits; those sums are scaled and added in FP32. 16-bit products are summed in FP32 throughout. The result is rounded
+// once more to D's type. The same call gives the same bits every time.
 //
-// The fastest kernels need 1x128 scales on A and 128x128 on B, K contiguous in both, and their addresses and other
-// strides multiples of 16 bytes. Anything else takes a slower kernel, which fg_gemm_query reports.
+// A transpose is a swap of strides. The fastest kernels need scales on A for single rows, one of each operand's two
+// axes contiguous, and its address and other strides multiples of 16 bytes. Anything else takes a slower kernel, which
+// fg_gemm_query reports.
 fg_status fg_gemm(const struct fg_context *context, const struct fg_gemm_args *args, void *stream);
 
 // Returns FG_OK if fg_gemm supports these arguments, and fills `info`, unless that is NULL, with the workspace
@@ -386,6 +519,46 @@ fg_status fg_masked_gemm_query(const struct fg_context *context,
                                const struct fg_masked_gemm_args *args,
                                struct fg_plan_info *info);
 
+// logits[i][j] = key_scales[j] * the sum over h of weights[i][h] * max(0, queries[i][h] . keys[j]), for the keys of query
+// i's window. Windows are cut to the keys and to the width, and keys outside them may hold any bits. On a GPU, queries,
+// keys and key_scales need a contiguous last axis, and addresses and other strides that are multiples of 16 bytes.
+fg_status fg_indexer_logits(const struct fg_context *context,
+                            const struct fg_indexer_logits_args *args,
+                            void *stream);
+
+// As fg_gemm_query.
+fg_status fg_indexer_logits_query(const struct fg_context *context,
+                                  const struct fg_indexer_logits_args *args,
+                                  struct fg_plan_info *info);
+
+// As fg_indexer_logits, where key j of request b is in slot j % P of page page_table[b][j / P].
+fg_status fg_paged_indexer_logits(const struct fg_context *context,
+                                  const struct fg_paged_indexer_logits_args *args,
+                                  void *stream);
+
+// As fg_gemm_query.
+fg_status fg_paged_indexer_logits_query(const struct fg_context *context,
+                                        const struct fg_paged_indexer_logits_args *args,
+                                        struct fg_plan_info *info);
+
+// Cuts each request's longest length into segments of 256 keys, and shares them out evenly. Row i of the schedule is the
+// request and the segment at which part i starts, and the last row is (B, 0). One schedule serves all layers.
+fg_status fg_indexer_schedule(const struct fg_context *context,
+                              const struct fg_indexer_schedule_args *args,
+                              void *stream);
+
+// D[g] = A_g * B_g^T + C[g], where A_g and B_g are group g's columns: the gradients of experts' weights. Groups may have
+// any size, 0 included, and columns outside them may hold any bits. The fastest 16-bit kernels need A and B contiguous
+// across their rows, as when they are stored [K, M] and [K, N].
+fg_status fg_k_grouped_gemm(const struct fg_context *context,
+                            const struct fg_k_grouped_gemm_args *args,
+                            void *stream);
+
+// As fg_gemm_query.
+fg_status fg_k_grouped_gemm_query(const struct fg_context *context,
+                                  const struct fg_k_grouped_gemm_args *args,
+                                  struct fg_plan_info *info);
+
 // The library's version, such as "0.1.0". The string is static.
 const char *fg_version(void);
 
@@ -394,6 +567,18 @@ fg_status fg_device_count(uint32_t *count);
 
 // The name of a GPU kernel in the catalogue, or NULL past the last one. The string is static.
 const char *fg_kernel_name(uint32_t index);
+
+// D = A * B^T with B rounded to TF32, and the sum of squares of each row of A: the step before a hyper-connection's norm.
+// With an axis of S splits, each gets the sums over its own run of K, for the caller to add. Runs are whole blocks of
+// 64, and the first ceil(K / 64) % S are one block longer.
+fg_status fg_prenorm_gemm(const struct fg_context *context,
+                          const struct fg_prenorm_gemm_args *args,
+                          void *stream);
+
+// As fg_gemm_query.
+fg_status fg_prenorm_gemm_query(const struct fg_context *context,
+                                const struct fg_prenorm_gemm_args *args,
+                                struct fg_plan_info *info);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -30,6 +30,7 @@ using UnsupportedError = StatusError<FG_UNSUPPORTED>;
 using NoDeviceError = StatusError<FG_NO_DEVICE>;
 using DriverError = StatusError<FG_DRIVER_ERROR>;
 using InternalError = StatusError<FG_INTERNAL_ERROR>;
+using WorkspaceError = StatusError<FG_NEEDS_WORKSPACE>;
 
 // Throws for any status but FG_OK.
 inline void check(fg_status status) {
@@ -44,6 +45,8 @@ inline void check(fg_status status) {
             throw NoDeviceError(fg_last_error());
         case FG_DRIVER_ERROR:
             throw DriverError(fg_last_error());
+        case FG_NEEDS_WORKSPACE:
+            throw WorkspaceError(fg_last_error());
         default:
             throw InternalError(fg_last_error());
     }
@@ -73,18 +76,19 @@ fg_tensor tensor(const void* data, uint32_t dtype, const int64_t (&shape)[RANK])
     return tensor(data, dtype, shape, strides);
 }
 
-inline fg_operand operand(const fg_tensor& data, const fg_tensor& scales, uint32_t block_rows = 0,
+// 16-bit data has no scales.
+inline fg_operand operand(const fg_tensor& data, const fg_tensor& scales = {}, uint32_t block_rows = 0,
                           uint32_t block_k = 0) {
     return {data, scales, block_rows, block_k, FG_PACKING_PLAIN, {}};
 }
 
-// D = A * B^T. Set `c`, `bias` and `options` afterwards as needed.
+// D = A * B^T. Set `c`, `bias`, `options` and the rest afterwards as needed.
 struct Gemm : fg_gemm_args {
     Gemm(const fg_operand& tokens, const fg_operand& weights, const fg_tensor& output)
-        : fg_gemm_args{sizeof(fg_gemm_args), {}, tokens, weights, output, {}, {}} {}
+        : fg_gemm_args{sizeof(fg_gemm_args), {}, tokens, weights, output, {}, {}, 0, 0, 0, 0} {}
 };
 
-// Each row of `tokens` meets its group's matrix of `weights`. `kind` is FG_ROW_IDS, FG_ROW_ENDS or FG_ROW_OFFSETS.
+// Each row of `tokens` meets its group's matrix of `weights`. `kind` is an FG_ROW_ constant.
 struct GroupedGemm : fg_grouped_gemm_args {
     GroupedGemm(const fg_operand& tokens, const fg_operand& weights, const fg_tensor& output, const fg_tensor& rows,
                 uint32_t kind)
@@ -93,7 +97,47 @@ struct GroupedGemm : fg_grouped_gemm_args {
 
 struct MaskedGemm : fg_masked_gemm_args {
     MaskedGemm(const fg_operand& tokens, const fg_operand& weights, const fg_tensor& output, const fg_tensor& live_rows)
-        : fg_masked_gemm_args{sizeof(fg_masked_gemm_args), {}, tokens, weights, output, live_rows, 0, 0} {}
+        : fg_masked_gemm_args{sizeof(fg_masked_gemm_args), {}, tokens, weights, output, live_rows, 0, 0, {}} {}
+};
+
+struct KGroupedGemm : fg_k_grouped_gemm_args {
+    KGroupedGemm(const fg_operand& left, const fg_operand& right, const fg_tensor& output, const fg_tensor& columns,
+                 uint32_t kind)
+        : fg_k_grouped_gemm_args{sizeof(fg_k_grouped_gemm_args), {}, left, right, output, {}, columns, kind, 0} {}
+};
+
+struct PrenormGemm : fg_prenorm_gemm_args {
+    PrenormGemm(const fg_tensor& tokens, const fg_tensor& weights, const fg_tensor& output, const fg_tensor& squares)
+        : fg_prenorm_gemm_args{sizeof(fg_prenorm_gemm_args), {}, tokens, weights, output, squares} {}
+};
+
+struct IndexerLogits : fg_indexer_logits_args {
+    IndexerLogits(const fg_tensor& q, const fg_tensor& k, const fg_tensor& k_scales, const fg_tensor& head_weights,
+                  const fg_tensor& window_ends, const fg_tensor& output)
+        : fg_indexer_logits_args{
+              sizeof(fg_indexer_logits_args), {}, q, k, k_scales, head_weights, {}, window_ends, output, 0, 0} {}
+};
+
+struct PagedIndexerLogits : fg_paged_indexer_logits_args {
+    PagedIndexerLogits(const fg_tensor& q, const fg_tensor& k, const fg_tensor& k_scales, const fg_tensor& head_weights,
+                       const fg_tensor& context_lengths, const fg_tensor& pages, const fg_tensor& output)
+        : fg_paged_indexer_logits_args{sizeof(fg_paged_indexer_logits_args),
+                                       {},
+                                       q,
+                                       k,
+                                       k_scales,
+                                       head_weights,
+                                       context_lengths,
+                                       pages,
+                                       {},
+                                       output,
+                                       0,
+                                       0} {}
+};
+
+struct IndexerSchedule : fg_indexer_schedule_args {
+    IndexerSchedule(const fg_tensor& context_lengths, const fg_tensor& output)
+        : fg_indexer_schedule_args{sizeof(fg_indexer_schedule_args), {}, context_lengths, output} {}
 };
 
 struct Quantize : fg_quantize_args {
@@ -134,6 +178,21 @@ class Context {
     void run(const fg_masked_gemm_args& args, void* stream = nullptr) const {
         check(fg_masked_gemm(get(), &args, stream));
     }
+    void run(const fg_k_grouped_gemm_args& args, void* stream = nullptr) const {
+        check(fg_k_grouped_gemm(get(), &args, stream));
+    }
+    void run(const fg_prenorm_gemm_args& args, void* stream = nullptr) const {
+        check(fg_prenorm_gemm(get(), &args, stream));
+    }
+    void run(const fg_indexer_logits_args& args, void* stream = nullptr) const {
+        check(fg_indexer_logits(get(), &args, stream));
+    }
+    void run(const fg_paged_indexer_logits_args& args, void* stream = nullptr) const {
+        check(fg_paged_indexer_logits(get(), &args, stream));
+    }
+    void run(const fg_indexer_schedule_args& args, void* stream = nullptr) const {
+        check(fg_indexer_schedule(get(), &args, stream));
+    }
     void run(const fg_quantize_args& args, void* stream = nullptr) const { check(fg_quantize(get(), &args, stream)); }
     void run(const fg_dequantize_args& args, void* stream = nullptr) const {
         check(fg_dequantize(get(), &args, stream));
@@ -145,6 +204,12 @@ class Context {
     fg_plan_info explain(const fg_gemm_args& args) const { return ask(fg_gemm_query, args); }
     fg_plan_info explain(const fg_grouped_gemm_args& args) const { return ask(fg_grouped_gemm_query, args); }
     fg_plan_info explain(const fg_masked_gemm_args& args) const { return ask(fg_masked_gemm_query, args); }
+    fg_plan_info explain(const fg_k_grouped_gemm_args& args) const { return ask(fg_k_grouped_gemm_query, args); }
+    fg_plan_info explain(const fg_prenorm_gemm_args& args) const { return ask(fg_prenorm_gemm_query, args); }
+    fg_plan_info explain(const fg_indexer_logits_args& args) const { return ask(fg_indexer_logits_query, args); }
+    fg_plan_info explain(const fg_paged_indexer_logits_args& args) const {
+        return ask(fg_paged_indexer_logits_query, args);
+    }
     fg_plan_info explain(const fg_quantize_args& args) const { return ask(fg_quantize_query, args); }
 
     // Invalid arguments still throw.

@@ -13,13 +13,8 @@ using i64 = long long;
 #define DEVICE inline
 #endif
 
-// The K extent of one scale block, and so of one pipeline stage.
+// The bytes of each row in one K block, and so in one pipeline stage.
 constexpr int BLOCK_K = 128;
-
-template <bool V>
-struct Flag {
-    static constexpr bool value = V;
-};
 
 constexpr int common_divisor(int a, int b) { return b == 0 ? a : common_divisor(b, a % b); }
 constexpr int round_up(int value, int step) { return (value + step - 1) / step * step; }

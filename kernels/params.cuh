@@ -37,12 +37,13 @@ struct Tiling {
     int sharing_blocks;               // that load for each other: 2 with multicast, else 1
     int split_blocks, longer_splits;  // the first `longer_splits` runs have one block more
     u32 split_reciprocal, work, full_bands, last_column;
-    Divisor per_batch, per_band, band_height, last_band_height, clusters;
+    int summed_blocks;  // in a sum over batches, the K blocks of them all; `k_blocks` is then those of a partial sum
+    Divisor blocks_in_batch, per_batch, per_band, band_height, last_band_height, clusters;
 };
 
-enum GroupKind : int { UNGROUPED, ROW_IDS, ENDS, OFFSETS, COUNTS };
+enum GroupKind : int { UNGROUPED, ROW_IDS, ENDS, OFFSETS, COUNTS, SIZES };
 
-// Which rows belong to which matrix of B.
+// Which rows belong to which matrix of B, or which part of K to which matrix of D.
 struct Groups {
     const char* layout;  // 32-bit integers
     i64 stride;
@@ -51,46 +52,59 @@ struct Groups {
     Divisor alignment;
 };
 
+// How a wide kernel without a split stores: by any strides; by TMA during the math; or by TMA after it.
+enum StoreKind : int { BY_QUADS, OVERLAPPED, STAGED };
+
+// Columns of D and C that the product skips: `width` of them, `right` columns before the end of each period.
+struct Gaps {
+    int width, right;
+    Divisor period;
+
+    DEVICE int place(int column) const { return width ? column + period.quotient(column + right) * width : column; }
+};
+
 struct Epilogue {
-    int plain;        // 16-bit output with aligned rows, and nothing to add
-    int tma_store;    // plain, and the kernel stores whole slabs
+    int plain;  // 16-bit output with aligned rows, no gaps, and nothing to add
+    StoreKind store;
+    int* signal;  // null, or a counter for each 64 rows of each batch
+    Gaps gaps;
+    int vector;       // four neighbouring columns are one aligned access in D, C and the bias
+    int adds_early;   // in a wide split: the first block adds C and the bias to its share, and the stores are plain
+    int adds_to_d;    // C is D, and is left to TMA's FP32 reduction
     View d, c, bias;  // an absent view has a null base
-    int vector;       // four neighbouring columns are one aligned access in all three
 };
 
 // Of an operand's tensor maps.
 struct Boxes {
     int rows;        // a tile's height, or half of it where two blocks may share the operand
     int short_rows;  // the height of the short box; 0 if there is none
+    int transposed;  // a box is then a chunk of 64 x 64
     int batched;     // the maps have a batch axis
 };
 
 // The Hopper pipeline's run-time shape. Offsets are into dynamic shared memory.
 struct Staging {
-    u64 token_policy, weight_policy, output_policy;  // L2 cache hints
+    u32 token_policy, weight_policy, output_policy;  // L2 cache hints
     int stages, ring_offset, scratch_offset;
+    int slab_bytes;    // of the scratch, for each warp of a wide kernel
     int early_blocks;  // K blocks of constant weights loaded before the prior kernel ends
     int prefetch_end;  // those after them, up to this one, are pulled into L2 meanwhile
+    int prefetches_c;
     int late_trigger;  // the next kernel may start once the last load is issued, not at once
     Boxes a, b;
-    int token_scale_quads;  // the tokens' scales lie side by side along M, aligned to 16 bytes
+    int scale_quads;  // the scales of single rows lie side by side, aligned to 16 bytes
 };
 
 struct Params {
     Staging staging;
     Tiling tiling;
     Groups groups;
-    View a, b, a_scales, b_scales;
+    View a_scales, b_scales;
     Epilogue epilogue;
+    Groups k_groups;
+    const char* group_maps;  // with E4M3 groups along K: the InputMaps of each
+    View a, b;
 };
 
-constexpr int CAST_THREADS = 256;
-
-// Of the kernels in quantize/. Each says what its pieces of work are; they are numbered by batch, row and place in row.
-struct Cast {
-    View values, data, scales;
-    int rows, columns;
-    Divisor block_rows, block_columns, per_batch, per_row;
-    u32 work;
-    int power_of_two, vector, tile_columns, row_threads_log2;
-};
+// Of the kernels that use no wgmma and are no general product.
+constexpr int AUXILIARY_THREADS = 256;

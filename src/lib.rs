@@ -1,4 +1,4 @@
-//! Block-scaled FP8 matrix products for LLM engines.
+//! Block-scaled FP8 and 16-bit matrix products for LLM engines.
 //!
 //! A call flows one way: arguments, problem, plan, launch. This crate is also the C library; `include/ferrogemm.h`
 //! is the reference for what each argument means.
@@ -34,5 +34,8 @@ pub use context::{Context, ContextInfo, Explanation, device_count, device_info, 
 pub use cuda::Stream;
 #[cfg(feature = "tuning")]
 pub use plan::tuning;
-pub use problem::{ConvertScales, Dequantize, Gemm, GroupedGemm, MaskedGemm, Quantize, RowLayout};
-pub use types::{DType, Error, ErrorKind, Operand, Options, Result, Tensor};
+pub use problem::{
+    ConvertScales, Dequantize, Gemm, GroupedGemm, HeadSplit, IndexerLogits, IndexerSchedule, KGroupedGemm, MaskedGemm,
+    PagedIndexerLogits, PrenormGemm, Quantize, RowLayout,
+};
+pub use types::{DType, Error, ErrorKind, Operand, Options, Packing, Result, Tensor, Workspace};

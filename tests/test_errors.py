@@ -119,11 +119,11 @@ def test_invalid_operands(product):
     arguments = product.arguments()
     data, scales = arguments["a"][:2]
     for a, error, message in [
-        (data, InvalidArgumentError, r"a must be a \(data, scales\) pair"),
+        ((data,), InvalidArgumentError, r"a must be an array, a \(data, scales\) pair"),
         ((data, None), InvalidArgumentError, "a.scales is absent"),
         ((None, scales), InvalidArgumentError, "a.data is absent"),
         (([1.0], scales), InvalidArgumentError, "a.data is a list"),
-        (Operand(data, scales, -1), InvalidArgumentError, "a has the block"),
+        (Operand(data, scales, -1), InvalidArgumentError, "block_rows is -1"),
         (Operand(data, scales, 1, 48), UnsupportedError, "a has scale blocks of 1x48"),
     ]:
         assert_refused(product, arguments | {"a": a}, error, message)

@@ -9,7 +9,7 @@ import pytest
 from support import cuda
 from support.memory import Placed
 from support.processes import run_python
-from support.products import Product
+from support.products import FORMATS, Product
 
 from ferrogemm import Context, DType, InvalidArgumentError
 
@@ -22,9 +22,11 @@ def stream(gpu):
     return cuda.new_stream()
 
 
+@pytest.mark.parametrize("operands", [name for name, keywords in FORMATS.items() if "data" not in keywords])
 @pytest.mark.parametrize("size", SIZES)
-def test_a_thousand_runs_beside_a_busy_stream(gpu, stream, size):
-    product, neighbour = Product(gpu, *size, types={"d": DType.F32}), Product(gpu, 512, 1024, 1024)
+def test_a_thousand_runs_beside_a_busy_stream(gpu, stream, size, operands):
+    product = Product(gpu, *size, types={"d": DType.F32}, **FORMATS[operands])
+    neighbour = Product(gpu, 512, 1024, 1024)
     other_stream = cuda.new_stream()
     product.d.write(0)
     # Adding and subtracting in turn is exact, and keeps the error of any one run.
@@ -113,7 +115,7 @@ def test_a_child_can_use_the_gpu_after_the_parent_imported_and_set_options(gpu):
         import os
         import ferrogemm.deep_gemm as deep_gemm
         from support import cuda
-        from support.products import Product
+        from support.products import FORMATS, Product
 
         deep_gemm.set_pdl(True), deep_gemm.set_num_sms(100), deep_gemm.set_constant_weights(True)
         Product(-1, 4, 8, 128).check()
@@ -130,7 +132,7 @@ def test_no_toolkit_compiler_or_torch_is_needed(device, tmp_path):
     code = f"""
         import sys
         from support import cuda
-        from support.products import Product
+        from support.products import FORMATS, Product
 
         {device} < 0 or cuda.start()
         Product({device}, 200, 264, 256).check()

@@ -8,8 +8,8 @@ import pytest
 from support import cuda
 from support.formats import decode
 from support.groups import DEAD, Grouped, ends_of, ids_of, integers
-from support.memory import backwards, column_major, every_other, padded
-from support.products import Product
+from support.memory import backwards, column_major, every_other, padded, transposed
+from support.products import FORMATS, Product, format_of
 
 import ferrogemm
 from ferrogemm import Context, DType, InvalidArgumentError, Tensor, UnsupportedError
@@ -28,6 +28,7 @@ def test_the_three_layouts(device, alignment, n, k):
         product.check("ends", ends_of(SIZES, alignment), alignment=alignment, zero_padding=zero_padding)
     if alignment == 1:
         product.check("offsets", np.cumsum([0, *SIZES]))
+        product.check("sizes", SIZES)
 
 
 @pytest.mark.parametrize("output", [DType.F16, DType.F32])
@@ -73,6 +74,67 @@ def test_hostile_layouts(device):
 def test_masked(device, capacity, expected_rows):
     counts = [capacity, 1, 0, capacity + 1, -1, 3, capacity // 2, INT_MAX, INT_MIN]
     Grouped.masked(device, counts, capacity, 136, 256).check("counts", counts, expected_rows=expected_rows)
+
+
+@pytest.mark.parametrize("operands", FORMATS)
+@pytest.mark.parametrize("layout", [padded(16), transposed])
+@pytest.mark.parametrize("output", [DType.BF16, DType.F32])
+def test_every_format_and_transposed_weights(device, operands, layout, output):
+    keywords, counts = FORMATS[operands] | {"layouts": {"b": layout}, "output": output}, [70, 0, 3, 16]
+    ids = ids_of(SIZES, 16)
+    Grouped(device, ids, len(SIZES), 136, 272, **keywords).check("ids", ids, alignment=16, zero_padding=True)
+    Grouped.masked(device, counts, 70, 136, 272, **keywords).check("counts", counts, expected_rows=4)
+
+
+def test_transposed_16_bit_tokens_in_groups_that_start_anywhere(device):
+    keywords, sizes = {"data": DType.BF16, "layouts": {"a": transposed}}, [3, 130, 0, 123]
+    Grouped(device, ids_of(sizes, 1), 4, 136, 272, **keywords).check("sizes", sizes)
+    Grouped(device, ids_of(sizes, 8), 4, 136, 272, **keywords).check("ends", ends_of(sizes, 8), alignment=8)
+
+
+def test_short_fp32_tiles_follow_full_ones_closely(gpu):
+    counts = [140, 129, 256, 131] * 8
+    product = Grouped.masked(gpu, counts, 256, 2048, 64, data=DType.BF16, output=DType.F32)
+    product.check("counts", counts, expected_rows=256, options={"sm_budget": 4})
+
+
+def check_signals(product, counts, **keywords):
+    groups, capacity, n = product.exact.shape
+    live = np.arange(0, capacity, 64) < np.array(counts)[:, None]
+    signal = integers(product.device, [5] * (live.size + 3))
+    product.check("counts", counts, signal=signal.tensor, **keywords)
+    assert signal.bits().tolist() == [*(5 + n * live.ravel()), 5, 5, 5]
+
+
+@pytest.mark.parametrize(("n", "k"), [(520, 256), (33, 72)])
+@pytest.mark.parametrize("expected_rows", [2, 200])
+@pytest.mark.parametrize("output", [DType.BF16, DType.F32])
+def test_signals_count_the_columns_of_live_blocks(device, n, k, expected_rows, output):
+    counts = [200, 0, 1, 64, 65, 999]
+    check_signals(Grouped.masked(device, counts, 200, n, k, output=output), counts, expected_rows=expected_rows)
+
+
+def test_rows_are_in_memory_once_they_are_signalled(gpu):
+    counts, n = [256] * 8, 2048
+    product, layout, seen = Grouped.masked(gpu, counts, 256, n, 256), integers(gpu, counts), integers(gpu, [0] * 32 * n)
+    first, second = cuda.new_stream(), cuda.new_stream()
+    product.check("counts", counts, options={"sm_budget": 8})
+    expected = product.d.bits().reshape(32, 64 * n)
+    for block in (0, 13, 31):
+        signal = integers(gpu, [0] * 32)
+        product.d.poison()
+        product.launch("counts", layout, signal=signal.tensor, options={"sm_budget": 8})
+        product.d.poison(), signal.write(0)
+        cuda.wait_for_word(second, signal.tensor.address + 4 * block, n)
+        cuda.copy_on_stream(second, seen.tensor.address, product.d.tensor.address + block * 128 * n, 128 * n)
+        product.launch("counts", layout, signal=signal.tensor, stream=first, options={"sm_budget": 8})
+        assert np.array_equal(seen.bits().view(np.uint16), expected[block])
+
+
+def test_a_signal_that_is_too_short_is_refused(device):
+    product, counts = Grouped.masked(device, [1, 1], 65, 8, 128), integers(device, [1, 1])
+    with pytest.raises(InvalidArgumentError, match="4 or more counters"):
+        product.launch("counts", counts, signal=integers(device, [0] * 3).tensor)
 
 
 def test_no_expert_has_tokens(device):
@@ -189,20 +251,22 @@ def test_the_last_group_lies_past_four_gibibytes(gpu):
 
 
 @functools.cache
-def ragged_products(device):
+def ragged_products(device, operands):
     counts = [200, 0, 9, 65, 129]
     return (
-        Grouped(device, ids_of(SIZES, 24), len(SIZES), 392, 384),
-        Grouped.masked(device, counts, 200, 264, 128),
+        Grouped(device, ids_of(SIZES, 24), len(SIZES), 392, 384, **FORMATS[operands]),
+        Grouped.masked(device, counts, 200, 264, 128, **FORMATS[operands]),
         counts,
     )
 
 
 @pytest.mark.parametrize("kernel", ferrogemm.kernel_names())
 def test_every_kernel(gpu, kernel):
-    contiguous, masked, counts = ragged_products(gpu)
+    contiguous, masked, counts = ragged_products(gpu, format_of(kernel))
     for share in (",share=none", ",share=either") if kernel.startswith("wide") else ("",):
         options = {"kernel": kernel + share}
         contiguous.check("ids", contiguous.ids, alignment=24, zero_padding=True, options=options | {"sm_budget": 5})
         contiguous.check("ends", ends_of(SIZES, 24), alignment=24, options=options)
         masked.check("counts", counts, options=options)
+        if not kernel.startswith("narrow"):
+            check_signals(masked, counts, options=options | {"sm_budget": 3})

@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 import pytest
-from support.memory import aligned_column_major
-from support.products import Product
+from support.memory import aligned_column_major, padded, transposed
+from support.products import FORMATS, Product, format_of
 
 import ferrogemm
 from ferrogemm import DType
@@ -16,19 +16,22 @@ WIDE = [name for name in KERNELS if name.startswith("wide")]
 MIXED_TYPES = {"d": DType.F32, "c": DType.BF16, "bias": DType.F16, "a_scales": DType.UE8M0X4, "b_scales": DType.BF16}
 
 
-@pytest.fixture(scope="module")
-def product(gpu):
-    @functools.cache
-    def make(m, n, k, mixed=False, batch=()):
-        layouts = {"a_scales": aligned_column_major} if k % 256 else {}
-        return Product(gpu, m, n, k, batch=batch, types=MIXED_TYPES if mixed else {}, layouts=layouts)
+@functools.lru_cache(32)
+def cached_product(device, operands, m, n, k, mixed=False, batch=(), **types):
+    layouts = dict.fromkeys(("a_scales", "b_scales"), aligned_column_major) if k % 256 else {}
+    return Product(
+        device, m, n, k, batch=batch, types=MIXED_TYPES if mixed else types, layouts=layouts, **FORMATS[operands]
+    )
 
-    return make
+
+@pytest.fixture
+def product(gpu, kernel):
+    return functools.partial(cached_product, gpu, format_of(kernel))
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_ragged_edges(product, kernel):
-    for size in [(1, 8, 16), (77, 200, 128), (130, 72, 272), (389, 1000, 896), (389, 200, 512)]:
+    for size in [(1, 8, 16), (77, 200, 128), (50, 520, 384), (130, 72, 272), (389, 1000, 896), (389, 200, 512)]:
         product(*size).check(kernel=kernel)
     product(389, 1001, 640, mixed=True).check(kernel=kernel)
     product(70, 136, 384, batch=(3,)).check(kernel=kernel)
@@ -39,6 +42,37 @@ def test_many_tiles_for_each_block(product, kernel):
     for k in (128, 384):
         product(450, 1400, k).check(kernel=kernel, sm_budget=3)
     product(389, 1001, 640, mixed=True).check(kernel=kernel, sm_budget=2)
+
+
+@pytest.mark.parametrize("kernel", WIDE)
+@pytest.mark.parametrize("output", [DType.BF16, DType.F32])
+def test_staged_stores(product, kernel, output):
+    options = {"kernel": f"{kernel},split=1", "sm_budget": 3}
+    product(270, 600, 256, d=output, bias=DType.F16, c=DType.F32).check(**options)
+    in_place = product(270, 600, 256, d=output, c=output)
+    in_place.d.write(in_place.placed["c"].bits())
+    in_place.launch(replacing={"c": in_place.d.tensor}, **options)
+    in_place.verify()
+
+
+@functools.cache
+def transposed_product(device, data, sides):
+    layouts = dict.fromkeys("ab", padded(8)) | dict.fromkeys(sides, transposed)
+    return Product(device, 330, 600, 200, batch=(2,), data=data, layouts=layouts)
+
+
+@pytest.mark.parametrize("kernel", [name for name in KERNELS if format_of(name) == "16bit"])
+@pytest.mark.parametrize("data", [DType.BF16, DType.F16])
+def test_16_bit_types_and_transposes(gpu, kernel, data):
+    rows, columns = map(int, kernel.split("_")[1].split("x"))
+    shares = {"none": (rows, columns)}
+    if kernel in WIDE:
+        shares |= {"tokens": (rows // 2, columns), "weights": (rows, columns // 2)}
+    for sides in ("", "a", "b", "ab"):
+        for share, boxes in shares.items():
+            if all(box % 64 == 0 for side, box in zip("ab", boxes, strict=True) if side in sides):
+                options = {"dependent_launch": True, "constant_weights": True}
+                transposed_product(gpu, data, sides).check(kernel=f"{kernel},share={share},early=2", **options)
 
 
 @pytest.mark.parametrize("kernel", TUNED)
@@ -66,15 +100,17 @@ def test_early_loads_and_the_shallowest_pipeline(product, kernel):
             product(*size).check(kernel=kernel + settings, dependent_launch=True, constant_weights=True)
 
 
-def test_the_tuned_kernels_agree_bit_for_bit_without_a_split(gpu):
+@pytest.mark.parametrize("operands", FORMATS)
+def test_the_tuned_kernels_agree_bit_for_bit_without_a_split(gpu, operands):
     random = np.random.default_rng(2)
-    product = Product(gpu, 70, 264, 1280, types={"d": DType.F32, "bias": DType.F32, "c": DType.F32})
-    for name, placed in product.placed.items():
+    product = Product(
+        gpu, 70, 264, 1280, types={"d": DType.F32, "bias": DType.F32, "c": DType.F32}, **FORMATS[operands]
+    )
+    for placed in product.placed.values():
         shape = placed.tensor.shape
-        is_data = name in ("a", "b")
-        placed.write(
-            random.integers(0, 256, shape) & 0xF7 if is_data else random.random(shape, np.float32).view(np.uint32)
-        )
-    first, *others = (product.run(kernel=f"{kernel},split=1") for kernel in TUNED)
+        floats = (random.random(shape, np.float32) - 0.4).view(np.uint32)
+        by_type = {DType.E4M3: random.integers(0, 256, shape) & 0xF7, DType.BF16: floats >> 16}
+        placed.write(by_type.get(placed.tensor.dtype, floats))
+    first, *others = (product.run(kernel=f"{kernel},split=1") for kernel in TUNED if format_of(kernel) == operands)
     assert np.isfinite(first).all()
     assert all(np.array_equal(first, other) for other in others)

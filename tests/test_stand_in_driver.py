@@ -9,16 +9,21 @@ from support.processes import compile_program, run_python
 PRELUDE = """
 import ctypes, os, pytest
 import ferrogemm
-from ferrogemm import Context, DType, Options, Tensor
+from ferrogemm import Context, DType, Operand, Options, Tensor
+from support.products import FORMATS, format_of
 
 driver = ctypes.CDLL("libcuda.so.1")
 
-def arguments(gpu, m=200, n=4096, k=1024, memory=None):
+def tensors(gpu, memory=None):
     addresses = iter(range((gpu if memory is None else memory) + 1 << 40, 1 << 50, 1 << 32))
-    tensor = lambda dtype, *shape: Tensor(next(addresses), dtype, shape, device=gpu)
-    a = tensor(DType.E4M3, m, k), tensor(DType.F32, m, -(-k // 128))
-    b = tensor(DType.E4M3, n, k), tensor(DType.F32, -(-n // 128), -(-k // 128))
-    return a, b, tensor(DType.BF16, m, n)
+    return lambda dtype, *shape, strides=None: Tensor(next(addresses), dtype, shape, strides, gpu)
+
+def arguments(gpu, m=200, n=4096, k=1024, memory=None, groups=(), data=DType.E4M3, blocks=(1, 128), block_k=128):
+    tensor = tensors(gpu, memory)
+    def operand(front, rows, block):
+        scales = tensor(DType.F32, *front, -(-rows // block), -(-k // block_k)) if data == DType.E4M3 else None
+        return Operand(tensor(data, *front, rows, k), scales, block, block_k)
+    return operand((), m, blocks[0]), operand(groups, n, blocks[1]), tensor(DType.BF16, m, n)
 """
 
 
@@ -69,7 +74,7 @@ def test_every_kernel_loads_and_launches_within_the_rules(launches):
     found = launches("""
         for kernel in ferrogemm.kernel_names():
             for size in [(1, 8, 16), (1000, 1000, 1008)]:
-                ferrogemm.gemm(*arguments(1, *size), options=Options(kernel=kernel))
+                ferrogemm.gemm(*arguments(1, *size, **FORMATS[format_of(kernel)]), options=Options(kernel=kernel))
     """)
     assert len(found) > 40
 
@@ -77,14 +82,37 @@ def test_every_kernel_loads_and_launches_within_the_rules(launches):
 def test_grouped_products_and_casts_launch_within_the_rules(launches):
     found = launches("""
         from dataclasses import replace
-        (a, a_scales), b, d = arguments(0)
-        b = [replace(tensor, shape=(3, *tensor.shape)) for tensor in b]
-        ids = replace(a_scales, address=a_scales.address + (1 << 30), dtype=DType.I32, shape=(200,))
+        ids = Tensor((1 << 40) + (1 << 38), DType.I32, (200,), device=0)
         for kernel in ferrogemm.kernel_names():
-            ferrogemm.grouped_gemm((a, a_scales), b, d, ids=ids, options=Options(kernel=kernel, sm_budget=9))
-        ferrogemm.quantize(replace(d, shape=a.shape), (a, a_scales), options=Options(sm_budget=9))
+            product = arguments(0, groups=(3,), **FORMATS[format_of(kernel)])
+            ferrogemm.grouped_gemm(*product, ids=ids, options=Options(kernel=kernel, sm_budget=9))
+        a, _, d = arguments(0)
+        ferrogemm.quantize(replace(d, shape=a.data.shape), a, options=Options(sm_budget=9))
     """)
     assert len(found) > 30
+    assert all(launch["blocks"] <= 9 for launch in found)
+
+
+def test_the_other_operations_launch_within_the_rules(launches):
+    found = launches("""
+        new, options = tensors(0), Options(sm_budget=9)
+        workspace, sizes = new(DType.UE8M0, 1 << 30), new(DType.I32, 4)
+        for data, scales in [(DType.BF16, None), (DType.E4M3, new(DType.F32, 512, 8))]:
+            a = new(data, 512, 1024, strides=(1, 512)), scales
+            d = new(DType.F32, 4, 512, 512)
+            ferrogemm.k_grouped_gemm(a, a, d, sizes=sizes, workspace=workspace, options=options)
+        a = new(DType.F16, 99, 128, 128)
+        ferrogemm.gemm(a, a, new(DType.F16, 128, 128), sum_batches=True, workspace=workspace, options=options)
+        outputs = new(DType.F32, 9, 24), new(DType.F32, 9)
+        ferrogemm.prenorm_gemm(new(DType.BF16, 9, 7168), new(DType.F32, 24, 7168), *outputs, options=options)
+        keys = new(DType.E4M3, 70, 48, 64), new(DType.F32, 70, 48)
+        inputs = new(DType.E4M3, 5, 2, 32, 64), *keys, new(DType.F32, 5, 2, 32)
+        lengths, schedule = new(DType.I32, 5, 2), new(DType.I32, 133, 2)
+        ferrogemm.indexer_schedule(lengths, schedule, options=options)
+        tables = {"lengths": lengths, "page_table": new(DType.I32, 5, 10), "schedule": schedule}
+        ferrogemm.paged_indexer_logits(*inputs, new(DType.F32, 5, 2, 480), **tables, options=options)
+    """)
+    assert len(found) == 8
     assert all(launch["blocks"] <= 9 for launch in found)
 
 

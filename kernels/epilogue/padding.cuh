@@ -1,5 +1,6 @@
 // Zeroes a grouped product's padding. One warp of each block takes whole rows, apart from the tiles.
 #pragma once
+#include "ptx/warm.cuh"
 #include "ptx/warp.cuh"
 #include "schedule/padding.cuh"
 
@@ -24,5 +25,5 @@ DEVICE void zero_padding(const Params& params) {
         else
             zero_row<u16, 1>(d, row, params.tiling.n, 1);
     });
-    finish_warming();
+    finish_async_copies();
 }

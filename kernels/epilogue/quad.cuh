@@ -54,10 +54,11 @@ DEVICE void store_half_quad(const View& view, QuadPlace at, bool vector, float4 
 
 DEVICE void add_quad(float4& sum, float4 term) { sum.x += term.x, sum.y += term.y, sum.z += term.z, sum.w += term.w; }
 
-// Every kernel adds in this order, bias and then C, so that they agree bit for bit.
+// Every unsplit kernel adds in this order, bias and then C, so that they agree bit for bit.
 DEVICE void finish_quad(const Epilogue& out, QuadPlace at, float4 sum) {
     if (at.count <= 0) return;
     if (out.bias.base) add_quad(sum, load_quad(out.bias, at, out.vector));
+    at.column = out.gaps.place(at.column);
     if (out.c.base) add_quad(sum, load_quad(out.c, at, out.vector));
     if (out.d.dtype == FP32)
         store_float_quad(out.d, at, out.vector, sum);

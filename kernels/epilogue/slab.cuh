@@ -10,32 +10,78 @@ struct SlabStore {
     // Other widths are one unswizzled box, and pay a few bank conflicts.
     static constexpr bool SWIZZLED = WIDTH % 64 == 0;
     static constexpr int BOX_COLUMNS = SWIZZLED ? 64 : WIDTH, BOX_BYTES = 16 * BOX_COLUMNS * 2;
+    static constexpr int FLOAT_BOX_COLUMNS = WIDTH % 32 == 0 && WIDTH > 32 ? 32 : 16;
     u32 staging;
 
-    // The first step for 16-bit output.
-    DEVICE void stage(ElementType type, const float* sum) const {
+    // The first step for 16-bit output, from one of several slabs side by side.
+    DEVICE void stage(ElementType type, const float* sums, int slab) const {
+        const float* own = sums + slab * WIDTH / 2;
         wait_until_free();
         if (type == BF16)
-            stage_halves<BF16>(sum);
+            stage_pairs([&](int i) { return pack_bf16(own[2 * i], own[2 * i + 1]); });
         else
-            stage_halves<FP16>(sum);
+            stage_pairs([&](int i) { return pack_fp16(own[2 * i], own[2 * i + 1]); });
+    }
+    DEVICE void stage(ElementType, const u32* pairs, int slab) const {
+        wait_until_free();
+        stage_pairs([&](int i) { return pairs[slab * WIDTH / 4 + i]; });
     }
 
     // It returns while TMA still reads the staging memory.
-    DEVICE void by_tma(const TensorMap& map, Corner corner, u64 policy) const {
+    DEVICE void by_tma(const TensorMap& map, const Params& params, Corner corner) const {
         fence_for_tma();
         __syncwarp();
         if (lane_index() == 0) {
 #pragma unroll
             for (int box = 0; box < WIDTH / BOX_COLUMNS; ++box)
-                tma_store(map, {corner.column + box * BOX_COLUMNS, corner.row, corner.batch}, staging + box * BOX_BYTES,
-                          policy);
+                tma_store(map, place(params, corner, box * BOX_COLUMNS), staging + box * BOX_BYTES,
+                          params.staging.output_policy);
             tma_store_commit();
         }
         __syncwarp();
     }
 
-    // Only the first `rows` are live. TMA clips at a tensor's edge, but not at a group's.
+    // FP32 output for the PIECES slabs side by side. The staging memory, as large as the plan can afford, is a ring of
+    // boxes.
+    template <int PIECES>
+    DEVICE void floats_by_tma(const TensorMap& map, const Params& params, Corner corner, const float* sum) const {
+        constexpr int ROW_BYTES = 4 * FLOAT_BOX_COLUMNS, SLOT_BYTES = 16 * ROW_BYTES, FRAGMENTS = FLOAT_BOX_COLUMNS / 8;
+        const int ring_bytes = params.staging.slab_bytes;
+        int slot = 0;
+        const int lane = lane_index_afresh(), row = lane / 4, swizzle = row * ROW_BYTES / 128 * 16;
+        const u32 own = staging + row * ROW_BYTES + lane % 2 * 8;
+        wait_until_free();
+#pragma unroll
+        for (int box = 0; box < PIECES * WIDTH / FLOAT_BOX_COLUMNS; ++box) {
+            if ((box + 1) * SLOT_BYTES > ring_bytes) {
+                if (ring_bytes >= 4 * SLOT_BYTES)
+                    wait_until_free<3>();
+                else if (ring_bytes >= 2 * SLOT_BYTES)
+                    wait_until_free<1>();
+                else
+                    wait_until_free();
+            }
+#pragma unroll
+            for (int i = 0; i < FRAGMENTS; ++i, sum += 4) {
+                const u32 at = own + slot + ((32 * i + (lane & 2) * 8) ^ swizzle);
+                store_shared2(at, sum[0], sum[1]), store_shared2(at + 8 * ROW_BYTES, sum[2], sum[3]);
+            }
+            fence_for_tma();
+            __syncwarp();
+            if (lane == 0) {
+                const Corner to = place(params, corner, box * FLOAT_BOX_COLUMNS);
+                if (params.epilogue.adds_to_d)
+                    tma_add(map, to, staging + slot, params.staging.output_policy);
+                else
+                    tma_store(map, to, staging + slot, params.staging.output_policy);
+                tma_store_commit();
+            }
+            slot = slot + 2 * SLOT_BYTES > ring_bytes ? 0 : slot + SLOT_BYTES;
+        }
+        __syncwarp();
+    }
+
+    // Only the first `rows` are live.
     DEVICE void by_rows(const Params& params, Corner corner, int rows) const {
         const View& d = params.epilogue.d;
         constexpr int AT_ONCE = WIDTH <= 128 ? 2 : 1, LANES = 32 / AT_ONCE;
@@ -56,7 +102,8 @@ struct SlabStore {
     template <int PIECES>
     DEVICE void by_quads(const Params& params, const Tile& tile, int row, const float* sum) const {
         constexpr int FRAGMENTS = WIDTH / 16, QUADS_PER_ROW = 2 * FRAGMENTS;
-        const int lane = lane_index();
+        const int lane = lane_index_afresh();
+        wait_until_free();
 #pragma unroll 1
         for (int round = 0; round < 2 * PIECES; ++round) {
             __syncwarp();
@@ -77,27 +124,35 @@ struct SlabStore {
         }
     }
 
+    template <int STILL_READING = 0>
     DEVICE void wait_until_free() const {
-        if (lane_index() == 0) tma_store_wait_read();
+        if (lane_index() == 0) tma_store_wait_read<STILL_READING>();
         __syncwarp();
     }
 
+    DEVICE void wait_until_written() const {
+        if (lane_index() == 0) tma_store_wait_written();
+    }
+
    private:
+    static DEVICE Corner place(const Params& params, Corner corner, int column) {
+        return {params.epilogue.gaps.place(corner.column + column), corner.row, corner.batch};
+    }
+
     // Rows are permuted so that one row of neighbouring fragments lies in different banks.
     DEVICE u32 fragment_row(int fragment, int row) const {
         return staging + fragment * 512 + (row ^ fragment % 4) * 32;
     }
 
-    template <ElementType TYPE>
-    DEVICE void stage_halves(const float* sum) const {
-        const int lane = lane_index();
+    template <class Pair>
+    DEVICE void stage_pairs(Pair pair) const {
+        const int lane = lane_index_afresh();
 #pragma unroll
         for (int i = 0; i < WIDTH / 16; ++i) {
-            const float* v = sum + 8 * i;
             const u32 offset =
                 SWIZZLED ? i / 4 * BOX_BYTES + ((i % 4 * 2 + lane / 16) ^ lane % 8) * 16 : i * 32 + lane / 16 * 16;
-            store_matrices(staging + lane % 16 * BOX_COLUMNS * 2 + offset, pack_halves(TYPE, v[0], v[1]),
-                           pack_halves(TYPE, v[2], v[3]), pack_halves(TYPE, v[4], v[5]), pack_halves(TYPE, v[6], v[7]));
+            store_matrices(staging + lane % 16 * BOX_COLUMNS * 2 + offset, pair(4 * i), pair(4 * i + 1),
+                           pair(4 * i + 2), pair(4 * i + 3));
         }
     }
 };

@@ -1,32 +1,36 @@
-// The kernel for whatever TMA cannot address: any base, any strides, any scale layout, and K = 0. It widens to FP16
-// for mma.sync, and relies on several resident blocks in place of a pipeline.
+// The kernel for whatever TMA cannot address: any base, any strides, any scale layout, and K = 0. It widens E4M3 to
+// FP16 for mma.sync, and relies on several resident blocks in place of a pipeline.
 #pragma once
 #include "epilogue/fragment.cuh"
 #include "epilogue/padding.cuh"
+#include "epilogue/signal.cuh"
 #include "format/scales.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/warm.cuh"
 #include "ptx/warp.cuh"
-#include "schedule/dense.cuh"
-#include "schedule/grouped.cuh"
+#include "schedule/schedule.cuh"
 
+template <class Format>
 struct General {
-    static constexpr int SIDE = 64, THREADS = 128, WORDS = BLOCK_K / 4;
+    static constexpr int SIDE = 64, THREADS = 128, WORDS = BLOCK_K / 4, ELEMENTS = BLOCK_ELEMENTS<Format>;
+    static constexpr int PARTS = Format::SCALED ? Format::PARTS : 1, PER_WORD = 4 / Format::ELEMENT_BYTES;
     // The padding puts the rows of a fragment in different banks.
     using Block = u32[SIDE][WORDS + 4];
 
     struct Shared {
         Block a, b;
-        float a_scales[SIDE], b_scales[SIDE];
+        float scales[PARTS][2 * SIDE];
     };
 
-    // Four elements from `k` on, with zeros past K.
+    // A word's elements from `k` on, with zeros from `k_end` on.
     static DEVICE u32 load_word(const View& view, const char* row, int k, int k_end) {
         const char* from = row + k * view.column_stride;
-        if (view.column_stride == 1 && k + 4 <= k_end && u64(from) % 4 == 0) return *(const u32*)from;
+        if (view.column_stride == Format::ELEMENT_BYTES && k + PER_WORD <= k_end && u64(from) % 4 == 0)
+            return *(const u32*)from;
         u32 word = 0;
 #pragma unroll
-        for (int i = 0; i < 4; ++i, from += view.column_stride)
-            if (k + i < k_end) word |= u32(*(const u8*)from) << 8 * i;
+        for (int i = 0; i < PER_WORD; ++i, from += view.column_stride)
+            if (k + i < k_end) word |= u32(Format::SCALED ? *(const u8*)from : *(const u16*)from) << 32 / PER_WORD * i;
         return word;
     }
 
@@ -38,28 +42,39 @@ struct General {
 #pragma unroll
         for (int i = 0; i < SIDE / WARPS; ++i, row += WARPS * view.row_stride) {
             pin(row);  // or the compiler keeps every row's address for the whole tile
-            words[i] = i * WARPS + warp < rows ? load_word(view, row, k0 + 4 * lane_index(), k_end) : 0;
+            words[i] = i * WARPS + warp < rows ? load_word(view, row, k0 + PER_WORD * lane_index(), k_end) : 0;
         }
 #pragma unroll
         for (int i = 0; i < SIDE / WARPS; ++i) to[i * WARPS + warp][lane_index()] = words[i];
     }
 
-    static DEVICE void load_stage(Shared& shared, const Params& params, const Tile& tile, int k_block) {
-        const int columns = params.tiling.n - tile.n0, i = threadIdx.x % SIDE;
-        load_block(shared.a, params.a, tile.batch, tile.m0, tile.rows, k_block * BLOCK_K, params.tiling.k);
-        load_block(shared.b, params.b, tile.group, tile.n0, columns, k_block * BLOCK_K, params.tiling.k);
-        if (threadIdx.x < SIDE)
-            shared.a_scales[i] = i < tile.rows ? load_scale(params.a_scales, tile.batch, tile.m0 + i, k_block) : 0;
-        else
-            shared.b_scales[i] = i < columns ? load_scale(params.b_scales, tile.group, tile.n0 + i, k_block) : 0;
+    static DEVICE void load_stage(Shared& shared, const Params& params, Tile tile, u32 k_block) {
+        const Tiling& t = params.tiling;
+        int first = 0, k_end = t.k;
+        if (Format::GROUPS_ALONG_K && params.k_groups.kind != UNGROUPED) {
+            first = Format::SCALED ? 0 : tile.group;
+            k_end = first + (tile.k_begin + tile.k_blocks) * ELEMENTS - tile.k_shortfall;
+        }
+        if (!Format::SCALED && t.summed_blocks) tile.batch = tile.group = t.blocks_in_batch.take_from(k_block);
+        load_block(shared.a, params.a, tile.batch, tile.m0, tile.rows, first + k_block * ELEMENTS, k_end);
+        load_block(shared.b, params.b, tile.group, tile.n0, t.n - tile.n0, first + k_block * ELEMENTS, k_end);
+#pragma unroll 1
+        for (int part = 0; part < Format::PARTS; ++part) {
+            const int index = k_block * PARTS + part, i = threadIdx.x % SIDE;
+            float scale = 0;
+            if (index * (ELEMENTS / PARTS) < k_end && i < (threadIdx.x < SIDE ? tile.rows : t.n - tile.n0))
+                scale = threadIdx.x < SIDE ? load_scale(params.a_scales, tile.batch, tile.m0 + i, index)
+                                           : load_scale(params.b_scales, tile.group, tile.n0 + i, index);
+            shared.scales[part][threadIdx.x] = scale;
+        }
     }
 
     // A word fills both halves of a fragment's K range. That permutes K, but in the same way for A and B.
-    static DEVICE void accumulate(float (&sum)[SIDE / 2], const Shared& shared, int first_row) {
+    static DEVICE void add_scaled(float (&sum)[SIDE / 2], const Shared& shared, int first_row, int part) {
         const int g = lane_index() / 4, c = lane_index() % 4;
         float block[SIDE / 2] = {};
 #pragma unroll 2
-        for (int word = c; word < WORDS; word += 4) {
+        for (int word = part * WORDS / PARTS + c; word < (part + 1) * WORDS / PARTS; word += 4) {
             const u32 top = shared.a[first_row + g][word], bottom = shared.a[first_row + g + 8][word];
             const u32 a[4] = {e4m3_pair_to_fp16(top), e4m3_pair_to_fp16(bottom), e4m3_pair_to_fp16(top >> 16),
                               e4m3_pair_to_fp16(bottom >> 16)};
@@ -71,18 +86,35 @@ struct General {
         }
 #pragma unroll
         for (int i = 0; i < SIDE / 2; ++i) {
-            const float token_scale = shared.a_scales[first_row + g + i / 2 % 2 * 8];
-            sum[i] = fmaf(block[i], token_scale * shared.b_scales[i / 4 * 8 + 2 * c + i % 2], sum[i]);
+            const float token_scale = shared.scales[part][first_row + g + i / 2 % 2 * 8];
+            sum[i] = fmaf(block[i], token_scale * shared.scales[part][SIDE + i / 4 * 8 + 2 * c + i % 2], sum[i]);
+        }
+    }
+
+    static DEVICE void add_halves(float (&sum)[SIDE / 2], const Shared& shared, int first_row, bool is_fp16) {
+        const int g = lane_index() / 4;
+#pragma unroll 1
+        for (int word = lane_index() % 4; word < WORDS; word += 8) {
+            const u32 *top = shared.a[first_row + g] + word, *bottom = shared.a[first_row + g + 8] + word;
+            const u32 a[4] = {top[0], bottom[0], top[4], bottom[4]};
+#pragma unroll
+            for (int i = 0; i < SIDE / 8; ++i) {
+                const u32* b = shared.b[8 * i + g] + word;
+                is_fp16 ? mma_fp16(sum + 4 * i, a, b[0], b[4]) : mma_bf16(sum + 4 * i, a, b[0], b[4]);
+            }
         }
     }
 
     static DEVICE void multiply_tile(Shared& shared, const Params& params, const Tile& tile) {
-        const int first_row = threadIdx.x / 32 * 16;
+        const int warp = threadIdx.x / 32, first_row = 16 * warp;
         float sum[SIDE / 2] = {};
         for (int k = tile.k_begin; k < tile.k_begin + tile.k_blocks; ++k) {
             load_stage(shared, params, tile, k);
             __syncthreads();
-            if (first_row < tile.rows) accumulate(sum, shared, first_row);
+#pragma unroll 1
+            for (int part = 0; part < PARTS && first_row < tile.rows; ++part)
+                Format::SCALED ? add_scaled(sum, shared, first_row, part)
+                               : add_halves(sum, shared, first_row, params.a.dtype == FP16);
             __syncthreads();
         }
 #pragma unroll 1
@@ -92,23 +124,21 @@ struct General {
 #pragma unroll
             for (int i = 4; i < SIDE / 2; ++i) sum[i - 4] = sum[i];
         }
+        if (params.epilogue.signal) signal_stored<SIDE>(params, tile, warp);
+    }
+
+    // Each warp works the schedule out for itself.
+    static DEVICE void run(const Params& params) {
+        __shared__ Shared shared;
+        wait_for_prior_kernel();
+        for_each_tile<Format, SIDE, 1, SIDE>(
+            params, {int(blockIdx.x), int(gridDim.x), 0},
+            [&](const Tile& tile) { multiply_tile(shared, params, tile); });
+        if (params.groups.zero_padding && threadIdx.x < 32) zero_padding(params);
     }
 };
 
 DEVICE u32 unread_shared_word() {
     __shared__ u32 word;
     return shared_address(&word);
-}
-
-DEVICE void run_general_kernel(const Params& params) {
-    __shared__ General::Shared shared;
-    wait_for_prior_kernel();
-    const Worker worker = {int(blockIdx.x), int(gridDim.x), 0};
-    const auto multiply = [&](const Tile& tile) { General::multiply_tile(shared, params, tile); };
-    if (params.groups.kind == UNGROUPED)
-        return for_each_dense_tile<General::SIDE, General::SIDE>(params.tiling, worker, multiply);
-    // Each warp works the schedule out for itself.
-    GroupedSchedule<General::SIDE, 1, General::SIDE>{params.tiling, params.groups, worker}.for_each_tile(multiply);
-    if (params.groups.zero_padding && threadIdx.x < 32) zero_padding(params);
-    finish_warming();
 }

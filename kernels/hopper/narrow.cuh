@@ -3,17 +3,20 @@
 #include "epilogue/cluster_sum.cuh"
 #include "epilogue/fragment.cuh"
 #include "epilogue/plain.cuh"
+#include "hopper/halves.cuh"
 #include "hopper/skeleton.cuh"
-#include "ptx/wgmma.cuh"
 
-template <int TOKENS, int WARPGROUPS>
-struct Narrow : TileShape<TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS> {
-    using Shape = TileShape<TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS>;
+template <class Format, int TOKENS, int WARPGROUPS>
+struct Narrow : TileShape<Format, TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS> {
+    using Shape = TileShape<Format, TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS>;
     static constexpr int SLAB = TOKENS, MIN_K_BLOCKS = 1, MATH_REGISTERS = 0, HELPER_REGISTERS = 0,
                          FRAGMENTS = TOKENS / 8;
     static constexpr bool MAY_SHARE = false;
-    static_assert(Shape::SCALE_RUNS == 1, "a tile lies in one block of weight scales");
     using Sum = ClusterSum<Shape::MATH_WARPS, FRAGMENTS>;
+
+    struct Part {
+        float product[4 * FRAGMENTS], scales[4 * FRAGMENTS];
+    };
 
     const Params& params;
     const int warp;
@@ -35,7 +38,8 @@ struct Narrow : TileShape<TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS> {
             for (float& value : sum) value = 0;
             // A step is mostly latency, which two blocks can share. But that holds their stages for longer, so it
             // waits until the tile's last loads are under way.
-            const int paired = TOKENS <= 16 ? smaller(tile.k_blocks, params.staging.stages) & ~1 : 0;
+            const int paired =
+                TOKENS <= 16 && Format::PARTS <= 1 ? smaller(tile.k_blocks, params.staging.stages) & ~1 : 0;
 #pragma unroll 1
             for (int k = paired; k < tile.k_blocks; ++k) step<1>();
 #pragma unroll 1
@@ -46,30 +50,54 @@ struct Narrow : TileShape<TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS> {
 
     template <int BLOCKS>
     DEVICE void step() {
-        float blocks[BLOCKS][4 * FRAGMENTS];
-        float2 scales[BLOCKS][FRAGMENTS];
+        Part parts[BLOCKS][Format::SCALED ? Format::PARTS : 1];
         int stages[BLOCKS];
 #pragma unroll
         for (int b = 0; b < BLOCKS; ++b, ring.advance()) {
             stages[b] = ring.stage;
-            const u32 offset = ring.stage * (Shape::STAGE_BYTES / DESCRIPTOR_UNIT);
             ring.wait_until_full();
-            start_block_product<TOKENS>(blocks[b], weights + offset, tokens + offset);
-            const float weight_scale = load_shared(ring.weight_scales());
-#pragma unroll
-            for (int i = 0; i < FRAGMENTS; ++i) {
-                const float2 pair = load_shared2(ring.token_scales() + (8 * i + lane_index() % 4 * 2) * sizeof(float));
-                scales[b][i] = {pair.x * weight_scale, pair.y * weight_scale};
-            }
+            start_block(parts[b], ring.stage * (Shape::STAGE_BYTES / DESCRIPTOR_UNIT));
         }
 #pragma unroll
         for (int b = 0; b < BLOCKS; ++b) {
-            finish_block_product(blocks[b]);
+            finish_product<TOKENS>(Format::SCALED ? parts[b][0].product : sum);
             __syncwarp();
             release(stages[b]);
 #pragma unroll
-            for (int i = 0; i < 4 * FRAGMENTS; ++i)
-                sum[i] = fmaf(blocks[b][i], i % 2 ? scales[b][i / 4].y : scales[b][i / 4].x, sum[i]);
+            for (int part = 0; part < Format::PARTS; ++part) {
+                pin<4 * FRAGMENTS>(parts[b][part].product);
+#pragma unroll
+                for (int i = 0; i < 4 * FRAGMENTS; ++i)
+                    sum[i] = fmaf(parts[b][part].product[i], parts[b][part].scales[i], sum[i]);
+            }
+        }
+    }
+
+    DEVICE void start_block(Part* parts, u32 offset) {
+        if constexpr (Format::SCALED) {
+            constexpr int PART_K = BLOCK_K / Format::PARTS;
+#pragma unroll
+            for (int part = 0; part < Format::PARTS; ++part, offset += PART_K / DESCRIPTOR_UNIT)
+                start_e4m3_product<TOKENS, PART_K>(parts[part].product, weights + offset, tokens + offset);
+#pragma unroll
+            for (int part = 0; part < Format::PARTS; ++part)
+                read_scales(parts[part].scales, ring.scales() + part * Shape::PART_SCALE_BYTES);
+        } else {
+            HalfProduct(params, params.staging.b, params.staging.a)
+                .start<TOKENS>(sum, weights + offset, tokens + offset, true);
+        }
+    }
+
+    DEVICE void read_scales(float* scales, u32 from) const {
+        const int row = 16 * warp + lane_index() / 4;
+        const u32 own = from + (TOKENS + (Shape::SCALE_RUNS > 1 ? row / Shape::SCALE_RUN : 0)) * sizeof(float);
+        const float upper = load_shared(own),
+                    lower = Shape::SCALE_RUN > 1 ? upper : load_shared(own + 8 * sizeof(float));
+#pragma unroll
+        for (int i = 0; i < FRAGMENTS; ++i, scales += 4) {
+            const float2 pair = load_shared2(from + (8 * i + lane_index() % 4 * 2) * sizeof(float));
+            scales[0] = pair.x * upper, scales[1] = pair.y * upper, scales[2] = pair.x * lower,
+            scales[3] = pair.y * lower;
         }
     }
 

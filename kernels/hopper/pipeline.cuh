@@ -3,29 +3,24 @@
 //
 //   barriers and tile queue | scales of each stage | operands of each stage | scratch for the epilogue
 #pragma once
+#include "format/operands.cuh"
+#include "hopper/maps.cuh"
 #include "params.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/thread.cuh"
-#include "ptx/tma.cuh"
 #include "schedule/tile.cuh"
 
-struct OperandMaps {
-    TensorMap full_box, short_box;
-};
-
-struct Maps {
-    OperandMaps a, b;
-    TensorMap d;
-};
-
-template <int ROWS_, int COLUMNS_, int MATH_WARPS_>
+template <class Format_, int ROWS_, int COLUMNS_, int MATH_WARPS_>
 struct TileShape {
+    using Format = Format_;
     static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, MATH_WARPS = MATH_WARPS_;
     // Wherever a tile starts, each run of this many columns lies in one block of weight scales.
-    static constexpr int SCALE_RUN = common_divisor(COLUMNS, 128), SCALE_RUNS = COLUMNS / SCALE_RUN;
+    static constexpr int SCALE_RUN = common_divisor(COLUMNS, Format::WEIGHT_ROWS), SCALE_RUNS = COLUMNS / SCALE_RUN;
     static constexpr int A_BYTES = ROWS * BLOCK_K, STAGE_BYTES = (ROWS + COLUMNS) * BLOCK_K;
-    static constexpr int SCALE_BYTES = (ROWS + round_up(SCALE_RUNS, 4)) * sizeof(float);
+    // Each part of a stage has the tokens' scales, and then the weights'.
+    static constexpr int PART_SCALE_BYTES = (ROWS + round_up(SCALE_RUNS, 4)) * sizeof(float);
+    static constexpr int SCALE_BYTES = Format::PARTS * PART_SCALE_BYTES;
 };
 
 namespace control {
@@ -36,11 +31,6 @@ constexpr int MAILBOX_FULL = QUEUE_EMPTY + 8 * QUEUE_SLOTS, MAILBOXES_FREE = MAI
               UNREAD = MAILBOXES_FREE + 8;
 constexpr int BYTES = 512, QUEUE = BYTES - QUEUE_SLOTS * SLOT_BYTES;
 }  // namespace control
-
-DEVICE u32 shared_base() {
-    extern __shared__ __align__(1024) u8 dynamic_shared[];
-    return shared_address(dynamic_shared);
-}
 
 // One warp's place in the queue of tiles. A tile of no K blocks ends it.
 struct TileQueue {
@@ -54,7 +44,8 @@ struct TileQueue {
         if (lane_index() == 0) {
             const u32 slot = at(control::QUEUE, control::SLOT_BYTES);
             store_shared_words(slot, {tile.batch, tile.m0, tile.n0, tile.rows});
-            store_shared_words(slot + 16, {tile.group, tile.k_begin, tile.k_blocks, tile.share});
+            store_shared_words(slot + 16, {tile.group, tile.k_begin, tile.k_blocks,
+                                           tile.share | tile.spare_blocks << 2 | tile.k_shortfall << 4});
             if (position > 0) barrier_arrive(at(control::QUEUE_FULL, 8));
         }
         __syncwarp();
@@ -65,11 +56,12 @@ struct TileQueue {
         barrier_wait(at(control::QUEUE_FULL, 8), parity());
         const u32 slot = at(control::QUEUE, control::SLOT_BYTES);
         const int4 place = load_shared_words(slot), depth = load_shared_words(slot + 16);
-        const int k_blocks = uniform(depth.z);
+        const int k_blocks = uniform(depth.z), rest = uniform(depth.w);
         __syncwarp();
         if (lane_index() == 0) barrier_arrive(at(control::QUEUE_EMPTY, 8));
         ++position;
-        return {place.x, depth.x, place.y, place.z, place.w, depth.y, k_blocks, Share(depth.w)};
+        return {place.x, depth.x,  place.y,         place.z,       place.w,
+                depth.y, k_blocks, Share(rest & 3), rest >> 2 & 3, rest >> 4};
     }
 
    private:
@@ -88,8 +80,7 @@ struct StageRing {
 
     DEVICE u32 full() const { return shared_base() + control::STAGE_FULL + 8 * stage; }
     DEVICE u32 operands() const { return shared_base() + staging.ring_offset + stage * Shape::STAGE_BYTES; }
-    DEVICE u32 token_scales() const { return shared_base() + control::BYTES + stage * Shape::SCALE_BYTES; }
-    DEVICE u32 weight_scales() const { return token_scales() + Shape::ROWS * sizeof(float); }
+    DEVICE u32 scales() const { return shared_base() + control::BYTES + stage * Shape::SCALE_BYTES; }
 
     DEVICE void wait_until_full() const { barrier_wait(full(), parity); }
     DEVICE void wait_until_empty() const { barrier_wait(shared_base() + control::STAGE_EMPTY + 8 * stage, parity ^ 1); }
@@ -103,7 +94,10 @@ DEVICE bool all_scales_are_fp32(const Params& params) {
 }
 
 // A stage is full after the operand warp, the copies of each lane of the scale warp, and that warp's own stores.
-DEVICE int stage_arrivals(const Params& params) { return 1 + 32 + !all_scales_are_fp32(params); }
+template <class Format>
+DEVICE int stage_arrivals(const Params& params) {
+    return Format::SCALED ? 1 + 32 + !all_scales_are_fp32(params) : 1;
+}
 
 // Hands a stage back to every block that writes into it. Lane i tells the i-th of them.
 struct StageRelease {

@@ -1,5 +1,5 @@
-// What the Hopper kernels have in common: a persistent block whose math warps are served by four helper warps, for
-// the operands, the scales, the schedule, and the padding that a grouped product zeroes.
+// What the Hopper kernels have in common: a persistent block whose math warps are served by three helper warps, for
+// the operands, the scales and the schedule.
 //
 // `Math` is a TileShape with SLAB (see GroupedSchedule), MIN_K_BLOCKS, MAY_SHARE (by multicast), MATH_REGISTERS and
 // HELPER_REGISTERS (0 to keep the launch's share), Sum (its ClusterSum) and multiply_tiles.
@@ -7,9 +7,9 @@
 #include "epilogue/padding.cuh"
 #include "hopper/load_operands.cuh"
 #include "hopper/load_scales.cuh"
+#include "ptx/warm.cuh"
 #include "ptx/warp.cuh"
-#include "schedule/dense.cuh"
-#include "schedule/grouped.cuh"
+#include "schedule/schedule.cuh"
 
 DEVICE u32 unread_shared_word() { return shared_base() + control::UNREAD; }
 
@@ -33,7 +33,7 @@ template <class Math>
 DEVICE void init_stage_barriers(const Params& params, int warp) {
 #pragma unroll 1
     for (int stage = warp; stage < params.staging.stages; stage += Math::MATH_WARPS) {
-        barrier_init(shared_base() + control::STAGE_FULL + 8 * stage, stage_arrivals(params));
+        barrier_init(shared_base() + control::STAGE_FULL + 8 * stage, stage_arrivals<typename Math::Format>(params));
         barrier_init(shared_base() + control::STAGE_EMPTY + 8 * stage, Math::MATH_WARPS * params.tiling.sharing_blocks);
     }
     barrier_init_fence();
@@ -44,7 +44,7 @@ DEVICE void init_other_barriers(const Params& params) {
 #pragma unroll
     for (int slot = 0; slot < control::QUEUE_SLOTS; ++slot) {
         barrier_init(shared_base() + control::QUEUE_FULL + 8 * slot, 1);
-        barrier_init(shared_base() + control::QUEUE_EMPTY + 8 * slot, Math::MATH_WARPS + 2);
+        barrier_init(shared_base() + control::QUEUE_EMPTY + 8 * slot, Math::MATH_WARPS + 1 + Math::Format::SCALED);
     }
     barrier_arrive(shared_base() + control::QUEUE_FULL);  // the opening barrier delivers the first tile
     if (params.tiling.splits > 1) {
@@ -69,18 +69,18 @@ DEVICE void schedule_tiles(const Params& params) {
     const auto join = [&] { open_block(params); };
     const Worker worker = {cluster_index(), cluster_count(), cluster_rank()};
     const auto push = [&](Tile tile) {
-        tile.k_blocks = max(tile.k_blocks, Math::MIN_K_BLOCKS);
+        tile.spare_blocks = larger(Math::MIN_K_BLOCKS - tile.k_blocks, 0);
+        tile.k_blocks += tile.spare_blocks;
         queue.push(tile, join);
     };
-    if (params.groups.kind == UNGROUPED) {
-        for_each_dense_tile<Math::ROWS, Math::COLUMNS>(params.tiling, worker, push);
-    } else {
-        wait_for_prior_kernel();
-        using Schedule = GroupedSchedule<Math::SLAB, Math::ROWS / Math::SLAB, Math::COLUMNS>;
-        Schedule{params.tiling, params.groups, worker}.for_each_tile(push);
-        finish_warming();
-    }
+    for_each_tile<typename Math::Format, Math::SLAB, Math::ROWS / Math::SLAB, Math::COLUMNS>(params, worker, push);
     queue.push({}, join);
+}
+
+// The first read of each line of them misses the constant cache, which would hold up a short kernel's every step.
+DEVICE void warm_parameters(const Params& params) {
+    const int line = smaller(64 * lane_index(), sizeof(Params) - 4);
+    store_shared(unread_shared_word(), *(const float*)((const char*)&params + line));
 }
 
 template <class Math>
@@ -91,18 +91,19 @@ DEVICE void run_helper(const Maps& maps, const Params& params, int helper) {
             prefetch_map(maps.b.full_box), prefetch_map(maps.a.full_box);
             if (params.staging.b.short_rows) prefetch_map(maps.b.short_box);
             if (params.staging.a.short_rows) prefetch_map(maps.a.short_box);
-            if (params.epilogue.tma_store) prefetch_map(maps.d);
+            if (params.epilogue.store != BY_QUADS) prefetch_map(maps.d);
         }
         open_block(params);
-        load_operands<Math>(maps, params);
+        load_operands<Math>(&maps, params);
     } else if (helper == 1) {
         if (elect_one()) init_other_barriers<Math>(params);
         open_block(params);
-        load_scales<Math>(params);
+        if constexpr (Math::Format::SCALED) load_scales<Math>(params);
     } else if (helper == 2) {
         schedule_tiles<Math>(params);
     } else {
         open_block(params);
+        warm_parameters(params);
         if (params.groups.zero_padding) wait_for_prior_kernel(), zero_padding(params);
     }
     // A warp that arrives and then exits without waiting hangs the barrier.
@@ -121,7 +122,7 @@ DEVICE void run_math(const Maps& maps, const Params& params, int warp) {
 
 template <class Math>
 DEVICE void run_hopper_kernel(const Maps& maps, const Params& params) {
-    const int warp = uniform(threadIdx.x / 32);
+    const int warp = warp_index();
     if (warp >= Math::MATH_WARPS)
         run_helper<Math>(maps, params, warp - Math::MATH_WARPS);
     else

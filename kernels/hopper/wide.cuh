@@ -1,39 +1,35 @@
-// Many tokens. Each warpgroup owns 64 rows of the tile, and multiplies them in PIECES runs of WIDTH columns.
+// Many tokens. Each warpgroup owns 64 rows of the tile, and stores them in PIECES runs of WIDTH columns.
 #pragma once
-#include "epilogue/cluster_sum.cuh"
-#include "epilogue/plain.cuh"
-#include "epilogue/slab.cuh"
 #include "hopper/skeleton.cuh"
-#include "ptx/wgmma.cuh"
+#include "hopper/wide_store.cuh"
+#include "hopper/wide_sums.cuh"
 
-template <int WARPGROUPS, int WIDTH, int PIECES, int MATH_REGISTERS_, int HELPER_REGISTERS_>
-struct Wide : TileShape<64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS> {
-    using Shape = TileShape<64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>;
+template <class Format, int WARPGROUPS, int WIDTH, int PIECES, int MATH_REGISTERS_, int HELPER_REGISTERS_>
+struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS> {
+    using Shape = TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>;
     using Sum = ClusterSum<Shape::MATH_WARPS, Shape::COLUMNS / 8>;
+    using Sums = WideSums<Shape, WIDTH>;
     // A tile's first and last steps are different code.
     static constexpr int MIN_K_BLOCKS = 2, MATH_REGISTERS = MATH_REGISTERS_, HELPER_REGISTERS = HELPER_REGISTERS_;
+    static constexpr int SLAB = 64;
     static constexpr bool MAY_SHARE = true;
-    static constexpr int SLAB = 64, PIECE_VALUES = WIDTH / 2;
+    // A warpgroup that scales its sums takes as long alone as beside another. So with only one slab of live rows, the
+    // two take a piece each. Each then sees the tile shifted so that its piece is the last.
+    static constexpr bool MAY_HALVE = Format::SCALED && WARPGROUPS == 2 && PIECES == 2 && WIDTH % Shape::SCALE_RUN == 0;
 
-    struct Scales {
-        float token[2], weight[Shape::SCALE_RUNS];
-    };
-
-    const Maps& maps;
     const Params& params;
     const int warp;
     StageRing<Shape> ring{params.staging};
     const StageRelease release{params.tiling};
-    const SlabStore<WIDTH> slab{shared_base() + params.staging.scratch_offset + warp * SlabStore<WIDTH>::BYTES};
-    const u32 tokens = descriptor_start(ring.operands() + warp / 4 * 64 * BLOCK_K);
-    const u32 weights = descriptor_start(ring.operands() + Shape::A_BYTES);
+    const u32 first_stage = descriptor_start(ring.operands());
+    const WideStore<Shape, WIDTH, Sum> store;
+    Sums sums{params};
     TileQueue queue;
     Tile tile, next;
-    Scales upcoming;
-    bool last_piece_unstored = false;
-    float sum[PIECES * PIECE_VALUES];
+    bool next_is_halved = false, last_piece_unstored = false;
 
-    DEVICE Wide(const Maps& maps, const Params& params, int warp) : maps(maps), params(params), warp(warp) {}
+    DEVICE Wide(const Maps& maps, const Params& params, int warp)
+        : params(params), warp(warp), store(maps, params, warp) {}
 
     static DEVICE void multiply_tiles(const Maps& maps, const Params& params, int warp) {
         Wide(maps, params, warp).run();
@@ -41,59 +37,67 @@ struct Wide : TileShape<64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS> {
 
     DEVICE void run() {
         open_next_tile();
-        while (next.k_blocks) {
-            if (uniform(next.rows) <= warp / 4 * 64 && params.tiling.splits == 1) {
+        for (;;) {
+            const int k_blocks = next.k_blocks;
+            const bool is_idle = uniform(next.rows) <= warp / 4 * 64 && params.tiling.splits == 1,
+                       is_halved = next_is_halved;
+            if (!k_blocks || is_idle || is_halved) leave_tile();
+            if (!k_blocks) break;
+            if (is_idle) {
                 pass_over_tile();
                 continue;
             }
-            const int k_blocks = next.k_blocks;
-            step(Flag<true>{}, Flag<false>{});
-#pragma unroll 2
-            for (int k = 2; k < k_blocks; ++k) step(Flag<false>{}, Flag<false>{});
-            step(Flag<false>{}, Flag<true>{});
-            if (params.epilogue.tma_store)
-                last_piece_unstored = true;
-            else if (params.tiling.splits > 1)
-                store_cluster_sum();
-            else
-                slab.template by_quads<PIECES>(params, tile, 16 * warp, sum);
+            step<true, false>(is_halved);
+            if (params.staging.prefetches_c) store.prefetch_c(tile);
+#pragma unroll(Format::PARTS == 1 && PIECES == 1 && WARPGROUPS < 3 ? 2 : 1)
+            for (int k = 2; k < k_blocks; ++k) step<false, false>(is_halved);
+            step<false, true>(is_halved);
+            last_piece_unstored = params.epilogue.store == OVERLAPPED;
+            if (!last_piece_unstored) {
+                store.whole_tile(tile, sums.values);
+                // Else the compiler takes them to be needed throughout those stores, and spills.
+#pragma unroll
+                for (float& value : sums.values) value = 0;
+            }
+            sums.retire(params.epilogue.d.dtype);
         }
-        store_last_piece();
-        slab.wait_until_free();
+        store.slab.wait_until_free();
     }
 
     // One K block. Whatever can wait is done while the tensor cores are busy: storing a finished piece, of the
-    // tile before too, and waiting for the next stage and its scales.
-    template <class First, class Last>
-    DEVICE void step(First, Last) {
+    // tile before too, and waiting for the next stage.
+    template <bool FIRST, bool LAST>
+    DEVICE void step(bool is_halved) {
+        constexpr int COUNT = Sums::PIECES;
+        constexpr int PER_ROW = BLOCK_K / DESCRIPTOR_UNIT;
         const int stage = ring.stage;
-        const u32 offset = stage * (Shape::STAGE_BYTES / DESCRIPTOR_UNIT);
-        const Scales scales = upcoming;
+        const u32 start = first_stage + stage * (Shape::STAGE_BYTES / DESCRIPTOR_UNIT), scales = ring.scales();
+        const u32 tokens = start + (is_halved ? 0 : warp / 4 * 64 * PER_ROW);
+        const u32 weights = start + (Shape::ROWS + (is_halved ? column_shift() : 0)) * PER_ROW;
+        sums.begin_step();
         ring.advance();
 #pragma unroll
-        for (int piece = 0; piece < PIECES; ++piece) {
-            float block[PIECE_VALUES];
-            start_block_product<WIDTH>(block, tokens + offset,
-                                       weights + offset + piece * WIDTH * BLOCK_K / DESCRIPTOR_UNIT);
-            if (First::value && piece == 0) store_last_piece(), tile = next;
-            if (Last::value && piece > 0 && params.epilogue.tma_store) store_piece(piece - 1);
-            if (piece == PIECES - 1) Last::value ? open_next_tile() : open_stage();
-            finish_block_product(block);
-            if (piece == PIECES - 1) release(stage);
-#pragma unroll
-            for (int i = 0; i < PIECE_VALUES; ++i) {
-                const int at = piece * PIECE_VALUES + i;
-                const float scale = scales.token[i / 2 % 2] * scales.weight[at / 4 * 8 / Shape::SCALE_RUN];
-                sum[at] = fmaf(block[i], scale, First::value ? 0.0f : sum[at]);
-                // Else the compiler delays these past the next barrier wait, and spills.
-                asm volatile("" : "+f"(sum[at])::"memory");
-            }
+        for (int piece = 0; piece < COUNT; ++piece) {
+            if (MAY_HALVE && piece == 0 && is_halved) continue;
+            const bool is_last = piece == COUNT - 1;
+            sums.template add<FIRST>(
+                {tokens, weights + piece * WIDTH * PER_ROW, scales}, piece,
+                [&] {
+                    if (FIRST && piece == 0) leave_tile();
+                    if (LAST && piece > 0 && params.epilogue.store == OVERLAPPED && !is_halved)
+                        store.piece(tile, piece - 1, sums.values);
+                },
+                [&] {
+                    if (is_last) LAST ? open_next_tile() : open_stage();
+                },
+                [&] {
+                    if (is_last) release(stage);
+                });
         }
     }
 
     // This warpgroup has no live row in the tile, but the stages still count on its release.
     DEVICE void pass_over_tile() {
-        store_last_piece();
 #pragma unroll 1
         for (int k = 0; k < next.k_blocks; ++k, ring.advance()) {
             ring.wait_until_full();
@@ -103,46 +107,27 @@ struct Wide : TileShape<64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS> {
         open_next_tile();
     }
 
+    DEVICE int column_shift() const { return (warp / 4 - 1) * WIDTH; }
+
     DEVICE void open_next_tile() {
         next = queue.take();
+        next_is_halved = MAY_HALVE && uniform(next.rows) <= 64 && params.epilogue.store == OVERLAPPED;
+        const int row_shift = next_is_halved ? warp / 4 * 64 : 0;
+        sums.first_row = 16 * warp - row_shift,
+        sums.first_run = next_is_halved ? (warp / 4 - 1) * (WIDTH / Shape::SCALE_RUN) : 0;
+        next.m0 -= row_shift, next.rows += row_shift, next.n0 += next_is_halved ? column_shift() : 0;
         if (next.k_blocks) open_stage();
     }
 
     DEVICE void open_stage() {
         ring.wait_until_full();
+        sums.open(ring.scales());
+    }
+
+    DEVICE void leave_tile() {
 #pragma unroll
-        for (int i = 0; i < Shape::SCALE_RUNS; ++i) upcoming.weight[i] = load_shared(ring.weight_scales() + 4 * i);
-#pragma unroll
-        for (int i = 0; i < 2; ++i)
-            upcoming.token[i] = load_shared(ring.token_scales() + 4 * (16 * warp + 8 * i + lane_index() / 4));
-    }
-
-    DEVICE void store_piece(int piece) {
-        const Corner corner = {tile.n0 + piece * WIDTH, tile.m0 + 16 * warp, tile.batch};
-        const int rows = uniform(tile.rows) - 16 * warp;
-        if (rows <= 0) return;
-        slab.stage(params.epilogue.d.dtype, sum + piece * PIECE_VALUES);
-        if (rows >= 16 || params.groups.kind == UNGROUPED)
-            slab.by_tma(maps.d, corner, params.staging.output_policy);
-        else
-            slab.by_rows(params, corner, rows);
-    }
-
-    DEVICE void store_last_piece() {
-        if (last_piece_unstored) store_piece(PIECES - 1);
-        last_piece_unstored = false;
-    }
-
-    DEVICE void store_cluster_sum() {
-        const Sum total = cluster_sum_of<Sum>(params);
-        wait_until_mailboxes_are_free(params);
-        total.exchange(warp, sum);
-        const PlainStore plain(params, tile);
-        total.drain(warp, [&](int source_warp, int index, float4 fragment) {
-            if (params.epilogue.plain)
-                plain.fragment(16 * source_warp, 8 * index, fragment);
-            else
-                finish_fragment(params, tile, 16 * source_warp, 8 * index, fragment);
-        });
+        for (int piece = Sums::PIECES - 1; piece < PIECES; ++piece)
+            if (last_piece_unstored) store.piece(tile, piece, sums.retired());
+        last_piece_unstored = false, tile = next;
     }
 };

@@ -24,6 +24,10 @@ DEVICE float widen_fp16(u16 bits) {
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
 }
+DEVICE u32 round_to_tf32(u32 bits) {
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+    return bits;
+}
 DEVICE u32 larger_halves(u32 first, u32 second) {
     u32 pair;
     asm("max.u16x2 %0, %1, %2;" : "=r"(pair) : "r"(first), "r"(second));

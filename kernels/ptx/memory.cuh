@@ -3,6 +3,10 @@
 #include "base.cuh"
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+DEVICE u32 shared_base() {
+    extern __shared__ __align__(1024) u8 dynamic_shared[];
+    return shared_address(dynamic_shared);
+}
 DEVICE u32 in_peer(u32 address, u32 rank) {
     u32 mapped;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
@@ -31,6 +35,11 @@ DEVICE float4 load_shared4(u32 from) {
                  : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
                  : "r"(from)
                  : "memory");
+    return v;
+}
+DEVICE float load_from_peer(u32 from) {
+    float v;
+    asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(v) : "r"(from) : "memory");
     return v;
 }
 DEVICE int4 load_shared_words(u32 from) {
@@ -73,6 +82,10 @@ DEVICE void store_word_if(bool wanted, void* to, u32 word) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u32 [%1], %2;}" ::"r"(int(wanted)), "l"(to),
                  "r"(word));
 }
+DEVICE void store_half_if(bool wanted, void* to, u16 half) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u16 [%1], %2;}" ::"r"(int(wanted)), "l"(to),
+                 "h"(half));
+}
 DEVICE void copy_out_if(bool wanted, void* global, u32 shared) {
     asm volatile(
         "{.reg .pred p; .reg .b32 a, b, c, d; setp.ne.b32 p, %0, 0;"
@@ -91,6 +104,7 @@ DEVICE void copy_quad_async(u32 to, const void* from, int bytes) {
                  "l"(from), "r"(bytes)
                  : "memory");
 }
+DEVICE void finish_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 DEVICE u32 load_half_or_byte(bool half, bool byte, const void* from) {
     u32 bits = 0;
     asm volatile(
@@ -100,5 +114,18 @@ DEVICE u32 load_half_or_byte(bool half, bool byte, const void* from) {
         : "r"(int(half)), "r"(int(byte)), "l"(from)
         : "memory");
     return bits;
+}
+// L2 fetches the 256 bytes around these sixteen.
+DEVICE uint4 load_and_fetch_ahead(const void* from) {
+    uint4 v;
+    asm volatile("ld.global.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(from)
+                 : "memory");
+    return v;
+}
+// Whoever sees the sum also sees what this thread wrote or saw before.
+DEVICE void add_and_release(int* counter, int amount) {
+    asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
 }
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

@@ -9,10 +9,15 @@ DEVICE int lane_index() { return threadIdx.x % 32; }
 DEVICE int lane_index_afresh() {
     int lane;
     asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-    return lane;
+    return lane & 31;
 }
 // Lets ptxas prove that a branch on the value is uniform, without which it serialises every wgmma.
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+DEVICE int warp_index() {
+    const int warp = uniform(threadIdx.x / 32);
+    __builtin_assume(warp >= 0);  // which spares signed divisions
+    return warp;
+}
 DEVICE bool elect_one() {
     u32 elected;
     asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
@@ -42,6 +47,11 @@ DEVICE int cluster_count() {
 }
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
+// Each block then sees what the others wrote.
+DEVICE void cluster_sync() {
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+}
 
 DEVICE void wait_for_prior_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }

@@ -1,19 +1,13 @@
-// What the grouped schedules need of a warp.
+// What the schedules need of a warp.
 #pragma once
-#include "ptx/memory.cuh"
 #include "ptx/thread.cuh"
 
 DEVICE u32 warp_ballot(bool vote) { return __ballot_sync(ALL_LANES, vote); }
 DEVICE u32 warp_sum(u32 value) { return __reduce_add_sync(ALL_LANES, value); }
+DEVICE int warp_minimum(int value) { return __reduce_min_sync(ALL_LANES, value); }
+DEVICE int warp_maximum(int value) { return __reduce_max_sync(ALL_LANES, value); }
 DEVICE int warp_broadcast(int value, int lane) { return __shfl_sync(ALL_LANES, value, lane); }
 // The first lanes keep their own value.
 DEVICE int warp_shift_up(int value, int distance) { return __shfl_up_sync(ALL_LANES, value, distance); }
 DEVICE int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 DEVICE int highest_bit(u32 bits) { return 31 - __clz(bits); }
-
-// The kernel says where a word can be written that nobody reads.
-DEVICE u32 unread_shared_word();
-
-// A copy that goes through L1 and holds no register. Call finish_warming before the block exits.
-DEVICE void warm_cache(const void* address) { copy_word_async_if(true, unread_shared_word(), address); }
-DEVICE void finish_warming() { asm volatile("cp.async.wait_all;" ::: "memory"); }

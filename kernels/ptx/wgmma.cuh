@@ -1,35 +1,62 @@
 // Warpgroup matrix multiplication.
 #pragma once
 #include "base.cuh"
-// Written by the build: wgmma_e4m3<N>(d, a, b, accumulate), since each width spells out its registers.
+// Written by the build, since each width spells out its registers: Wgmma<N>::e4m3, bf16 and fp16.
 #include "wgmma_widths.cuh"
 
 // Descriptors count 16-byte units from the start of the block's own shared memory.
 constexpr int DESCRIPTOR_UNIT = 16;
 DEVICE u32 descriptor_start(u32 address) { return (address & 0x3FFFF) / DESCRIPTOR_UNIT; }
-// A K-major tile of 128-byte rows with the 128-byte swizzle, aligned to 1024 bytes.
-DEVICE u64 tile_descriptor(u32 start) { return start | u64(1024 / DESCRIPTOR_UNIT) << 32 | 1ull << 62; }
+// A K-major tile whose rows of 128, 64 or 32 bytes are swizzled by as many, and which is aligned to eight of them.
+DEVICE u64 tile_descriptor(u32 start, int row_bytes = 128) {
+    return start | u64(8 * row_bytes / DESCRIPTOR_UNIT) << 32 |
+           u64(row_bytes == 128  ? 1
+               : row_bytes == 64 ? 2
+                                 : 3)
+               << 62;
+}
+// A transposed tile of 16-bit values: chunks of 64 x 64, in which each k has 128 swizzled bytes.
+DEVICE u64 transposed_descriptor(u32 start) { return tile_descriptor(start + (64 * 128 / DESCRIPTOR_UNIT << 16)); }
 
 // Keeps the compiler from moving uses of these registers across this point.
-template <int N>
-DEVICE void pin(float (&values)[N]) {
+template <int COUNT>
+DEVICE void pin(float* values) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) asm volatile("" : "+f"(values[i])::"memory");
+    for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
-// Starts d = A (64 x 128) * B (N x 128)^T. `a` and `b` come from descriptor_start.
-template <int N>
-DEVICE void start_block_product(float (&d)[N / 2], u32 a, u32 b) {
-    pin(d);
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+DEVICE void open_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Starts d = A (64 x K) * B (N x K)^T in E4M3. `a` and `b` come from descriptor_start.
+template <int N, int K, int ROW_BYTES = 128>
+DEVICE void start_e4m3_product(float* d, u32 a, u32 b) {
+    pin<N / 2>(d);
+    open_product();
 #pragma unroll
-    for (int step = 0; step < 4; ++step)
-        wgmma_e4m3<N>(d, tile_descriptor(a + 2 * step), tile_descriptor(b + 2 * step), step);
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    for (int step = 0; step < K / 32; ++step)
+        Wgmma<N>::e4m3(d, tile_descriptor(a + 2 * step, ROW_BYTES), tile_descriptor(b + 2 * step, ROW_BYTES), step);
+    commit_product();
+}
+
+// The same for K = 64 in 16 bits, and it may add to d.
+template <int N, bool IS_FP16, bool A_TRANSPOSED, bool B_TRANSPOSED>
+DEVICE void start_half_product(float* d, u32 a, u32 b, bool accumulate) {
+    open_product();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+        const u64 left = A_TRANSPOSED ? transposed_descriptor(a + 128 * step) : tile_descriptor(a + 2 * step);
+        const u64 right = B_TRANSPOSED ? transposed_descriptor(b + 128 * step) : tile_descriptor(b + 2 * step);
+        if constexpr (IS_FP16)
+            Wgmma<N>::template fp16<A_TRANSPOSED, B_TRANSPOSED>(d, left, right, accumulate || step);
+        else
+            Wgmma<N>::template bf16<A_TRANSPOSED, B_TRANSPOSED>(d, left, right, accumulate || step);
+    }
+    commit_product();
 }
 
 template <int N>
-DEVICE void finish_block_product(float (&d)[N]) {
+DEVICE void finish_product(float* d) {
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    pin(d);
+    pin<N / 2>(d);
 }

@@ -5,7 +5,9 @@
 #include "quantize/formats.cuh"
 
 DEVICE void convert_scales(const Cast& cast) {
-    for (u32 index = blockIdx.x * CAST_THREADS + threadIdx.x; index < cast.work; index += gridDim.x * CAST_THREADS) {
+    wait_for_prior_kernel();
+    for (u32 index = blockIdx.x * AUXILIARY_THREADS + threadIdx.x; index < cast.work;
+         index += gridDim.x * AUXILIARY_THREADS) {
         u32 row = index, block = cast.per_row.take_from(row);
         const int batch = cast.per_batch.take_from(block);
         const float scale = load_scale(cast.values, batch, cast.block_rows.quotient(row), block);

@@ -4,7 +4,9 @@
 #include "quantize/formats.cuh"
 
 DEVICE void dequantize(const Cast& cast) {
-    for (u32 index = blockIdx.x * CAST_THREADS + threadIdx.x; index < cast.work; index += gridDim.x * CAST_THREADS) {
+    wait_for_prior_kernel();
+    for (u32 index = blockIdx.x * AUXILIARY_THREADS + threadIdx.x; index < cast.work;
+         index += gridDim.x * AUXILIARY_THREADS) {
         u32 quad = index, row = cast.per_row.take_from(quad);
         const int batch = cast.per_batch.take_from(row), first = 4 * quad;
         const u8* codes = (const u8*)cast.data.row(batch, row);

@@ -7,7 +7,7 @@
 // A thread takes two neighbouring columns at a time, since two FP4 codes share a byte. Calls visit(place, values).
 template <class Visit>
 DEVICE void for_each_pair(const Cast& cast, int batch, int top, int left, Visit visit) {
-    const int across = CAST_THREADS >> cast.row_threads_log2;
+    const int across = AUXILIARY_THREADS >> cast.row_threads_log2;
     const int bottom = smaller(top + cast.block_rows.value, cast.rows),
               right = smaller(left + cast.tile_columns, cast.columns);
     for (int column = left + 2 * (threadIdx.x & (across - 1)); column < right; column += 2 * across)
@@ -19,12 +19,13 @@ DEVICE void for_each_pair(const Cast& cast, int batch, int top, int left, Visit 
 }
 
 DEVICE void quantize_blocks(const Cast& cast) {
-    __shared__ u32 largest[2 * CAST_THREADS];
+    wait_for_prior_kernel();
+    __shared__ u32 largest[2 * AUXILIARY_THREADS];
     for (u32 index = blockIdx.x; index < cast.work; index += gridDim.x) {
         u32 tile_column = index, tile_row = cast.per_row.take_from(tile_column);
         const int batch = cast.per_batch.take_from(tile_row), top = tile_row * cast.block_rows.value;
         const int left = tile_column * cast.tile_columns;
-        largest[threadIdx.x] = largest[threadIdx.x + CAST_THREADS] = 0;
+        largest[threadIdx.x] = largest[threadIdx.x + AUXILIARY_THREADS] = 0;
         __syncthreads();
 
         // All of a thread's first columns lie in one block, and so do all of its second ones.
@@ -51,7 +52,7 @@ DEVICE void quantize_blocks(const Cast& cast) {
         const int first_block = cast.block_columns.quotient(left),
                   last_block = cast.block_columns.quotient(cast.columns - 1);
         for (int i = threadIdx.x; i < cast.block_columns.quotient(cast.tile_columns) && first_block + i <= last_block;
-             i += CAST_THREADS)
+             i += AUXILIARY_THREADS)
             store_scale(cast.scales, batch, tile_row, first_block + i, first_block + i == last_block,
                         block_scale(cast, largest[i]));
         __syncthreads();

@@ -76,17 +76,18 @@ struct Run {
 
 template <ElementType TYPE>
 DEVICE void quantize_runs(const Cast& cast) {
-    constexpr int IN_FLIGHT = TYPE == FP32 ? 1 : 2, PER_BLOCK = IN_FLIGHT * CAST_THREADS;
+    constexpr int IN_FLIGHT = TYPE == FP32 ? 1 : 2, PER_BLOCK = IN_FLIGHT * AUXILIARY_THREADS;
     for (u32 first = blockIdx.x * PER_BLOCK; first < cast.work; first += gridDim.x * PER_BLOCK) {
         Run<TYPE> runs[IN_FLIGHT];
 #pragma unroll
-        for (int i = 0; i < IN_FLIGHT; ++i) runs[i].load(cast, first + i * CAST_THREADS + threadIdx.x);
+        for (int i = 0; i < IN_FLIGHT; ++i) runs[i].load(cast, first + i * AUXILIARY_THREADS + threadIdx.x);
 #pragma unroll
         for (const Run<TYPE>& run : runs) run.quantize(cast);
     }
 }
 
 DEVICE void quantize_rows(const Cast& cast) {
+    wait_for_prior_kernel();
     if (cast.values.dtype == BF16) quantize_runs<BF16>(cast);
     if (cast.values.dtype == FP16) quantize_runs<FP16>(cast);
     if (cast.values.dtype == FP32) quantize_runs<FP32>(cast);

@@ -17,12 +17,11 @@ struct GroupedSchedule {
 
     u32 index = worker.cluster;  // of the worker's next piece of work, from the first of the segments at hand
 
-    // Calls visit(tile) for each of the worker's tiles.
     template <class Visit>
     DEVICE void for_each_tile(Visit visit) {
         for (SegmentReader reader{groups, t.m}; !reader.done();) {
-            Segment mine = reader.next();
-            if (mine.group == Segment::DEAD) mine.rows = 0;
+            const Segment whole = reader.next();
+            Segment mine = {whole.group, whole.begin, whole.group == Segment::DEAD ? 0 : whole.rows};
             int put_off = SLABS > 1 && groups.kind != ROW_IDS && groups.count <= 32 ? fit_to_rounds(mine.rows) : 0;
             mine.rows -= put_off;
 #pragma unroll 1
@@ -38,12 +37,7 @@ struct GroupedSchedule {
 
     template <class Visit>
     DEVICE void visit_segments(const Segment& mine, Visit visit) {
-        u32 work_end = work_of(mine.rows);
-#pragma unroll 1
-        for (int distance = 1; distance < 32; distance *= 2) {
-            const u32 earlier = warp_shift_up(work_end, distance);
-            if (lane_index() >= distance) work_end += earlier;
-        }
+        const u32 work_end = running_sum(work_of(mine.rows));
         const u32 total = warp_broadcast(work_end, 31);
         for (; index < total; index += worker.clusters) {
             const int owner = lowest_bit(warp_ballot(index < work_end));
@@ -91,15 +85,12 @@ struct GroupedSchedule {
         // Every other band starts on the weights that are still in L2. A pair's spare block lies past the last column.
         const u32 column = band % 2 && across <= t.last_column ? t.last_column - across : across;
         const bool turns = step == (worker.rank ? 0 : band_height - 1);
-        return {groups.kind == COUNTS ? segment.group : 0,
-                segment.group,
-                segment.begin + offset,
-                int(column * COLUMNS),
-                smaller(segment.rows - offset, (height() - (lowered >= 0)) * SLAB),
-                0,
-                t.k_blocks,
-                !is_paired() ? NOTHING
-                : turns      ? TOKENS
-                             : WEIGHTS};
+        Tile tile = {};
+        tile.batch = groups.kind == COUNTS ? segment.group : 0, tile.group = segment.group;
+        tile.m0 = segment.begin + offset, tile.n0 = column * COLUMNS;
+        tile.rows = smaller(segment.rows - offset, (height() - (lowered >= 0)) * SLAB);
+        tile.k_blocks = t.k_blocks;
+        if (is_paired()) tile.share = turns ? TOKENS : WEIGHTS;
+        return tile;
     }
 };

@@ -1,4 +1,5 @@
-// Reads the layout of a product grouped by M. A whole warp does it, after the prior kernel has ended.
+// Reads the layout of a grouped product, whose rows may be those of K. A whole warp does it, after the prior kernel has
+// ended.
 //
 // Whatever the layout holds, segments stay inside the tensors and do not overlap. src/cpu/segments.rs does the same.
 // The includer supplies lane_index, warp_ballot, warp_broadcast, warp_shift_up, lowest_bit, highest_bit and warm_cache.
@@ -20,6 +21,16 @@ DEVICE int align_up(const Groups& groups, int row, int m) {
     return smaller(align_down(groups, row + (groups.alignment.value - 1)), m);
 }
 
+// Of this lane's value and those before it, up to `most`.
+DEVICE u32 running_sum(u32 value, u32 most = ~0u) {
+#pragma unroll 1
+    for (int distance = 1; distance < 32; distance *= 2) {
+        const u32 sum = value + warp_shift_up(value, distance);
+        if (lane_index() >= distance) value = sum < most ? sum : most;
+    }
+    return value;
+}
+
 // Every block reads the whole layout, so each lane takes a segment of its own.
 struct SegmentReader {
     static constexpr int WINDOW = 32 * 32, PER_SECTOR = 8;
@@ -34,20 +45,15 @@ struct SegmentReader {
     DEVICE bool done() const { return position >= length() && !warp_ballot(run_ends != 0); }
     DEVICE Segment next() { return groups.kind == ROW_IDS ? next_runs() : next_ranges(); }
 
-   private:
-    DEVICE int length() const { return groups.kind == ROW_IDS ? m : groups.count; }
-    DEVICE const char* address(int index) const { return groups.layout + index * groups.stride; }
-    DEVICE int at(int index) const { return *(const int*)address(index); }
-    // All dead ids are alike.
-    DEVICE u32 kind_of(int id) const { return u32(id) < u32(groups.count) ? id : groups.count; }
-
+    // Lane i gets the range of group position + i.
     DEVICE Segment next_ranges() {
         const int lane = lane_index(), group = position + lane, first = groups.kind == OFFSETS;
         if (groups.count > 32) warm_ahead();
         if (first && position == 0) covered = clamped(at(0), m);
-        const int value = group < groups.count ? clamped(at(group + first), m) : 0;
+        int value = group < groups.count ? clamped(at(group + first), m) : 0;
         position += 32;
         if (groups.kind == COUNTS) return {group, 0, value};
+        if (groups.kind == SIZES) value = running_sum(value + (lane == 0 ? smaller(covered, m - value) : 0), m);
 
         int furthest = larger(value, covered);
 #pragma unroll
@@ -57,6 +63,13 @@ struct SegmentReader {
         covered = warp_broadcast(furthest, 31);
         return {group, begin, larger(value - begin, 0)};
     }
+
+   private:
+    DEVICE int length() const { return groups.kind == ROW_IDS ? m : groups.count; }
+    DEVICE const char* address(int index) const { return groups.layout + index * groups.stride; }
+    DEVICE int at(int index) const { return *(const int*)address(index); }
+    // All dead ids are alike.
+    DEVICE u32 kind_of(int id) const { return u32(id) < u32(groups.count) ? id : groups.count; }
 
     // A lane gets the next run of equal ids that ends among its rows.
     DEVICE Segment next_runs() {

@@ -7,12 +7,14 @@ enum Share : int { NOTHING, WEIGHTS, TOKENS };
 
 struct Tile {
     int batch;    // of A and D
-    int group;    // of B
+    int group;    // of B. With 16-bit groups along K, B has no batches, and this is the group's first element.
     int m0, n0;   // the corner in D
     int rows;     // live rows from m0 on; 0 for a block that only keeps its cluster peer company
     int k_begin;  // in K blocks
     int k_blocks;
     Share share;
+    int spare_blocks;  // the last of the K blocks, which add nothing and only make up a kernel's minimum
+    int k_shortfall;   // with 16-bit groups along K: the elements that the group's last block lacks
 };
 
 // Which share of the work is this block's.

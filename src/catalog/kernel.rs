@@ -1,5 +1,7 @@
 use std::fmt;
 
+use super::format::{BLOCKS_32, BLOCKS_128, Format, ROWS_32, ROWS_128};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
     /// Tokens on wgmma's 64-row side.
@@ -13,6 +15,7 @@ pub enum Family {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Kernel {
     pub family: Family,
+    pub format: Format,
     /// The tile's extent along M.
     pub rows: u32,
     /// The tile's extent along N.
@@ -22,15 +25,17 @@ pub struct Kernel {
 }
 
 const fn wide(rows: u32, columns: u32, resident: u32) -> Kernel {
-    Kernel { family: Family::Wide, rows, columns, resident }
+    Kernel { family: Family::Wide, format: BLOCKS_128, rows, columns, resident }
 }
 
 const fn narrow(rows: u32, columns: u32, resident: u32) -> Kernel {
-    Kernel { family: Family::Narrow, rows, columns, resident }
+    Kernel { family: Family::Narrow, format: BLOCKS_128, rows, columns, resident }
 }
 
+const GENERAL: Kernel = Kernel { family: Family::General, format: BLOCKS_128, rows: 64, columns: 64, resident: 3 };
+
 pub const KERNELS: &[Kernel] = &[
-    Kernel { family: Family::General, rows: 64, columns: 64, resident: 3 },
+    GENERAL,
     narrow(8, 64, 4),
     narrow(16, 64, 4),
     narrow(32, 64, 3),
@@ -65,9 +70,52 @@ pub const KERNELS: &[Kernel] = &[
     wide(192, 96, 1),
     wide(192, 112, 1),
     wide(192, 128, 1),
+    GENERAL.of(Format::Halves),
+    narrow(8, 64, 4).of(Format::Halves),
+    narrow(16, 64, 4).of(Format::Halves),
+    narrow(32, 64, 3).of(Format::Halves),
+    narrow(64, 64, 2).of(Format::Halves),
+    wide(64, 32, 3).of(Format::Halves),
+    wide(64, 64, 2).of(Format::Halves),
+    wide(64, 128, 2).of(Format::Halves),
+    wide(64, 256, 1).of(Format::Halves),
+    wide(128, 32, 2).of(Format::Halves),
+    wide(128, 64, 1).of(Format::Halves),
+    wide(128, 96, 1).of(Format::Halves),
+    wide(128, 128, 1).of(Format::Halves),
+    wide(128, 176, 1).of(Format::Halves),
+    wide(128, 192, 1).of(Format::Halves),
+    wide(128, 256, 1).of(Format::Halves),
+    wide(192, 128, 1).of(Format::Halves),
+    GENERAL.of(ROWS_128),
+    narrow(16, 64, 3).of(ROWS_128),
+    narrow(32, 64, 2).of(ROWS_128),
+    wide(64, 64, 2).of(ROWS_128),
+    wide(128, 64, 1).of(ROWS_128),
+    wide(128, 128, 1).of(ROWS_128),
+    wide(128, 144, 1).of(ROWS_128),
+    wide(128, 160, 1).of(ROWS_128),
+    wide(128, 192, 1).of(ROWS_128),
+    wide(128, 224, 1).of(ROWS_128),
+    wide(192, 96, 1).of(ROWS_128),
+    GENERAL.of(BLOCKS_32),
+    narrow(16, 64, 2).of(BLOCKS_32),
+    narrow(32, 64, 1).of(BLOCKS_32),
+    wide(64, 64, 2).of(BLOCKS_32),
+    wide(128, 128, 1).of(BLOCKS_32),
+    wide(192, 96, 1).of(BLOCKS_32),
+    GENERAL.of(ROWS_32),
+    narrow(16, 64, 2).of(ROWS_32),
+    narrow(32, 64, 1).of(ROWS_32),
+    wide(64, 64, 2).of(ROWS_32),
+    wide(128, 128, 1).of(ROWS_32),
 ];
 
 impl Kernel {
+    const fn of(self, format: Format) -> Self {
+        Self { format, ..self }
+    }
+
     pub fn warpgroups(&self) -> u32 {
         match self.family {
             Family::Wide => self.rows / 64,
@@ -76,10 +124,9 @@ impl Kernel {
         }
     }
 
-    /// The wgmma runs that a warpgroup makes of one K block: past 192 columns, sums and products together
-    /// outgrow the registers.
+    /// The wgmma runs that a warpgroup makes of one K block, so that sums, products and scales fit the registers.
     pub fn pieces(&self) -> u32 {
-        if self.columns > 192 { 2 } else { 1 }
+        if self.columns > if self.format.weight_rows() == 1 { 160 } else { 192 } { 2 } else { 1 }
     }
 
     /// The free side of one wgmma.
@@ -107,6 +154,6 @@ impl fmt::Display for Kernel {
             Family::Narrow => "narrow",
             Family::General => "general",
         };
-        write!(f, "{family}_{}x{}", self.rows, self.columns)
+        write!(f, "{family}_{}x{}{}", self.rows, self.columns, self.format.suffix())
     }
 }

@@ -12,6 +12,7 @@ const FRAGMENT_BYTES: u32 = 16 * 8 * 4;
 pub struct SharedLayout {
     pub ring_offset: u32,
     pub scratch_offset: u32,
+    pub slab_bytes: u32,
     pub bytes: u32,
 }
 
@@ -22,16 +23,31 @@ impl Kernel {
 
     /// Runs of columns that each lie in one block of weight scales, wherever the tile starts.
     pub fn scale_runs(&self) -> u32 {
-        self.columns >> self.columns.trailing_zeros().min(7)
+        self.columns >> self.columns.trailing_zeros().min(self.format.weight_rows().ilog2())
     }
 
     pub fn scale_bytes(&self) -> u32 {
-        (self.rows + self.scale_runs().next_multiple_of(4)) * 4
+        self.format.parts() * (self.rows + self.scale_runs().next_multiple_of(4)) * 4
     }
 
     /// The width of one TMA store from a wide kernel's staging.
-    pub fn store_box_columns(&self) -> u32 {
-        if self.mma_width().is_multiple_of(64) { 64 } else { self.mma_width() }
+    pub fn store_box_columns(&self, is_fp32: bool) -> u32 {
+        match (self.mma_width(), is_fp32) {
+            (width, true) if width > 32 && width.is_multiple_of(32) => 32,
+            (_, true) => 16,
+            (width, false) if width.is_multiple_of(64) => 64,
+            (width, false) => width,
+        }
+    }
+
+    /// A warp's share of an unsplit wide tile's staging: the least, or for FP32 whole boxes up to its 16 rows.
+    fn slab_bytes(&self, is_fp32: bool, room: u32) -> u32 {
+        let (least, box_bytes) = (16 * self.mma_width() * 2, 16 * self.store_box_columns(true) * 4);
+        if is_fp32 {
+            (room / box_bytes * box_bytes).clamp(least.next_multiple_of(box_bytes), 16 * self.columns * 4)
+        } else {
+            least
+        }
     }
 
     /// The output staging of an unsplit wide tile; otherwise the mailbox.
@@ -43,14 +59,29 @@ impl Kernel {
         }
     }
 
-    pub fn shared_layout(&self, stages: u32, splits: u32) -> SharedLayout {
+    /// `fp32_room` is the memory that a block with FP32 output may fill.
+    pub fn shared_layout(&self, stages: u32, splits: u32, fp32_room: Option<u32>) -> SharedLayout {
         let ring_offset = (CONTROL_BYTES + stages * self.scale_bytes()).next_multiple_of(TILE_ALIGNMENT);
-        let (ring, scratch) = (stages * self.stage_bytes(), self.scratch_bytes(splits));
-        // A large mailbox reuses the ring, for the price of a wait for the whole cluster.
-        if self.family == Family::Wide && splits > 1 && scratch > 20 << 10 {
-            SharedLayout { ring_offset, scratch_offset: ring_offset, bytes: ring_offset + ring.max(scratch) }
-        } else {
-            SharedLayout { ring_offset, scratch_offset: ring_offset + ring, bytes: ring_offset + ring + scratch }
+        let (ring_end, warps) = (ring_offset + stages * self.stage_bytes(), self.rows / 16);
+        let after_ring = SharedLayout {
+            ring_offset,
+            scratch_offset: ring_end,
+            slab_bytes: 0,
+            bytes: ring_end + self.scratch_bytes(splits),
+        };
+        match (self.family, splits) {
+            (Family::Wide, 1) => {
+                let slab_bytes =
+                    self.slab_bytes(fp32_room.is_some(), fp32_room.unwrap_or(0).saturating_sub(ring_end) / warps);
+                SharedLayout { slab_bytes, bytes: ring_end + warps * slab_bytes, ..after_ring }
+            }
+            // A large mailbox reuses the ring, for the price of a wait for the whole cluster.
+            (Family::Wide, _) if self.scratch_bytes(splits) > 20 << 10 => SharedLayout {
+                scratch_offset: ring_offset,
+                bytes: ring_end.max(ring_offset + self.scratch_bytes(splits)),
+                ..after_ring
+            },
+            _ => after_ring,
         }
     }
 }

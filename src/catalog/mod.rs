@@ -1,7 +1,8 @@
 //! The finite list of kernels and what each needs. The build script reads the same files.
 #![forbid(unsafe_code)]
 
-pub(crate) mod cast;
+pub(crate) mod auxiliary;
+pub(crate) mod format;
 pub(crate) mod kernel;
 pub(crate) mod memory;
 pub(crate) mod params;

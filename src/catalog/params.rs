@@ -1,4 +1,4 @@
-//! The launch parameters, as kernels/params.cuh declares and explains them.
+//! The launch parameters, as kernels/params.cuh and each folder's arguments.cuh declare and explain them.
 
 macro_rules! mirrored {
     ($(struct $name:ident { $($field:ident: $type:ty),* $(,)? })*) => {
@@ -29,27 +29,46 @@ mirrored! {
         cluster_rows: u32, cluster_columns: u32, splits: u32, sharing_blocks: u32,
         split_blocks: u32, longer_splits: u32,
         split_reciprocal: u32, work: u32, full_bands: u32, last_column: u32,
+        summed_blocks: u32, blocks_in_batch: Divisor,
         per_batch: Divisor, per_band: Divisor, band_height: Divisor, last_band_height: Divisor,
         clusters: Divisor,
     }
     struct Groups { layout: u64, stride: i64, kind: u32, count: u32, zero_padding: u32, alignment: Divisor }
-    struct Epilogue { plain: u32, tma_store: u32, d: View, c: View, bias: View, vector: u32 }
-    struct Boxes { rows: u32, short_rows: u32, batched: u32 }
+    struct Gaps { width: u32, right: u32, period: Divisor }
+    struct Epilogue {
+        plain: u32, store: u32, signal: u64, gaps: Gaps, vector: u32, adds_early: u32, adds_to_d: u32,
+        d: View, c: View, bias: View,
+    }
+    struct Boxes { rows: u32, short_rows: u32, transposed: u32, batched: u32 }
     struct Staging {
-        token_policy: u64, weight_policy: u64, output_policy: u64,
-        stages: u32, ring_offset: u32, scratch_offset: u32,
-        early_blocks: u32, prefetch_end: u32, late_trigger: u32,
-        a: Boxes, b: Boxes, token_scale_quads: u32,
+        token_policy: u32, weight_policy: u32, output_policy: u32,
+        stages: u32, ring_offset: u32, scratch_offset: u32, slab_bytes: u32,
+        early_blocks: u32, prefetch_end: u32, prefetches_c: u32, late_trigger: u32,
+        a: Boxes, b: Boxes, scale_quads: u32,
     }
     struct Params {
-        staging: Staging, tiling: Tiling, groups: Groups,
-        a: View, b: View, a_scales: View, b_scales: View, epilogue: Epilogue,
+        staging: Staging, tiling: Tiling, groups: Groups, a_scales: View, b_scales: View, epilogue: Epilogue,
+        k_groups: Groups, group_maps: u64, a: View, b: View,
     }
     struct Cast {
         values: View, data: View, scales: View, rows: u32, columns: u32,
         block_rows: Divisor, block_columns: Divisor, per_batch: Divisor, per_row: Divisor,
         work: u32, power_of_two: u32, vector: u32, tile_columns: u32, row_threads_log2: u32,
     }
+    struct RepackedOperand { from: View, to: View, rows: u32, by_groups: u32, work: u32, blocks: u32, row_tiles: Divisor }
+    struct Repack { a: RepackedOperand, b: RepackedOperand, group_maps: u64, groups: Groups, k: u32, k_blocks: Divisor }
+    struct PartialSums { epilogue: Epilogue, partials: View, parts: u32, n: u32, quads: u32, quads_in_row: Divisor }
+    struct Prenorm {
+        a: View, b: View, d: View, squares: View, m: u32, n: u32, k: u32, split_blocks: u32, longer_splits: u32,
+        row_groups: u32, cluster: u32, work: u32, splits: Divisor, column_tiles: Divisor,
+    }
+    struct Indexer {
+        queries: View, weights: View, starts: View, ends: View, logits: View, pages: View, schedule: View,
+        key_policy: u32, logit_step: i64, requests: u32, rows: u32, heads: u32, head_bytes: u32, width: u32, keys: u32,
+        compressed: u32, fill: u32, shares_keys: u32, unit_rows: u32, items: u32, early_slabs: u32, box_keys: u32,
+        units_in_request: Divisor, parts: Divisor, page_size: Divisor,
+    }
+    struct IndexerCuts { lengths: View, schedule: View, requests: u32, rows: u32, parts: u32 }
 }
 
 impl Divisor {
@@ -74,6 +93,14 @@ pub enum ElementType {
     Int32,
 }
 
-/// L2 cache hints for TMA.
-pub const EVICT_NORMAL: u64 = 0x1000_0000_0000_0000;
-pub const EVICT_FIRST: u64 = 0x12F0_0000_0000_0000;
+/// The values of the kernels' `StoreKind`, in order.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum StoreKind {
+    ByQuads,
+    Overlapped,
+    Staged,
+}
+
+/// The upper words of L2 cache hints for TMA.
+pub const EVICT_NORMAL: u32 = 0x1000_0000;
+pub const EVICT_FIRST: u32 = 0x12F0_0000;

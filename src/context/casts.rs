@@ -1,9 +1,9 @@
 //! Quantising, its inverse, and converting scales.
 
-use super::{Backend, Context, Explanation, check_cpu_options};
+use super::{Context, Explanation};
 use crate::cpu;
-use crate::cuda::{self, Stream};
-use crate::plan::{self, CastPlan};
+use crate::cuda::Stream;
+use crate::plan::CastPlan;
 use crate::problem::{CastProblem, ConvertScales, Dequantize, Quantize};
 use crate::types::{Options, Result};
 
@@ -38,28 +38,28 @@ impl Context {
     /// As [`explain_gemm`](Self::explain_gemm), for [`quantize`](Self::quantize).
     pub fn explain_quantize(&self, args: &Quantize) -> Result<Explanation> {
         let problem = CastProblem::quantize(args)?;
-        self.explain(&args.options, problem.is_empty(), |gpu| {
+        self.explain(&problem, &args.options, |gpu| {
             Ok(Explanation::of_cast(&CastPlan::new(&problem, &args.options, gpu)?))
         })
     }
 
     unsafe fn cast(&self, problem: &CastProblem, options: &Options, stream: Stream) -> Result<()> {
-        problem.check_addresses()?;
-        let views = problem.touched().filter(|_| !options.trust_pointers);
-        match &self.0 {
-            Backend::Model(gpu) => Err(super::runs_nothing(gpu)),
-            Backend::Cuda { device, .. } if problem.is_empty() => plan::check_card(&device.gpu),
-            Backend::Cuda { device, .. } => {
-                let plan = plan::check_card(&device.gpu).and_then(|()| CastPlan::new(problem, options, &device.gpu))?;
-                // SAFETY: the caller's duty.
-                unsafe { device.launch_cast(problem, &plan, options.dependent_launch, views, stream) }
-            }
-            Backend::Cpu { threads } => {
-                check_cpu_options(options).and_then(|()| cuda::check_host_memory(views))?;
-                // SAFETY: the caller's duty.
-                unsafe { cpu::cast(problem, *threads) };
-                Ok(())
-            }
+        // SAFETY: the caller's duty.
+        unsafe {
+            self.execute(
+                problem,
+                options,
+                stream,
+                |device, _| {
+                    device.cast(
+                        problem,
+                        &CastPlan::new(problem, options, &device.gpu)?,
+                        options.dependent_launch,
+                        stream,
+                    )
+                },
+                |threads| cpu::cast(problem, threads),
+            )
         }
     }
 }

@@ -1,10 +1,11 @@
 //! What the library tells about itself, a context and a plan.
 
 use super::Context;
-use crate::catalog::cast::{CAST_KERNELS, CastKernel};
+use crate::catalog::auxiliary::Auxiliary;
 use crate::catalog::kernel::Family;
 use crate::cuda::{Driver, facts};
-use crate::plan::{self, CastPlan, Plan, Request};
+use crate::plan::{self, CastPlan, IndexerPlan, Plan, PrenormPlan, Request};
+use crate::problem::Staged;
 use crate::types::{Gpu, Result};
 
 pub(super) const CPU_PATH: &str = "cpu";
@@ -89,13 +90,42 @@ impl Explanation {
     }
 
     pub(super) fn of_cast(plan: &CastPlan) -> Self {
-        let name = CAST_KERNELS[plan.kernel as usize].to_owned();
-        if plan.kernel == CastKernel::QuantizeRows {
+        let name = plan.kernel.name();
+        if plan.kernel == Auxiliary::QuantizeRows {
             return Self::new(TUNED_PATH, name, "It reads each value once.".to_owned());
         }
         let text =
             "It reads each value twice. One pass takes aligned, contiguous rows in blocks of 1x16, 1x32, ... or 1x512.";
         Self { slow: true, ..Self::new(GENERAL_PATH, name, text.to_owned()) }
+    }
+
+    pub(super) fn of_prenorm(plan: &PrenormPlan) -> Self {
+        let (rows, cluster) = (64 * plan.params.row_groups, plan.params.cluster);
+        let text = format!("Tiles of {rows} rows on {} blocks, in clusters of {cluster} that split K.", plan.blocks);
+        if plan.kernel == (Auxiliary::Prenorm { vector: true }) {
+            return Self::new(TUNED_PATH, plan.kernel.name(), text);
+        }
+        let text = text + "\nIt reads single elements: wide loads take contiguous, aligned rows and K a multiple of 8.";
+        Self { slow: true, ..Self::new(GENERAL_PATH, plan.kernel.name(), text) }
+    }
+
+    pub(super) fn of_indexer(plan: &IndexerPlan) -> Self {
+        let text = format!("{} blocks, each with up to {} queries at a time.", plan.blocks, plan.params.unit_rows);
+        Self::new(TUNED_PATH, plan.kernel.name(), text)
+    }
+
+    pub(super) fn with_staging(self, staged: &Staged) -> Self {
+        let step = match staged.repacked {
+            [false, false] => {
+                format!("Another kernel adds up {} partial sums in workspace.", staged.product.shape.batches)
+            }
+            [true, true] => "Another kernel first copies a and b into workspace, with K contiguous.".to_owned(),
+            [is_a, _] => format!(
+                "Another kernel first copies {} into workspace, with K contiguous.",
+                if is_a { 'a' } else { 'b' }
+            ),
+        };
+        Self { workspace_bytes: staged.bytes as u64, text: format!("{}\n{step}", self.text), ..self }
     }
 
     pub(super) fn of_plan(plan: &Plan, request: &Request) -> Self {

@@ -2,7 +2,9 @@
 
 mod cache;
 mod casts;
+mod indexer;
 mod info;
+mod prenorm;
 mod products;
 
 use std::num::NonZeroUsize;
@@ -10,9 +12,10 @@ use std::num::NonZeroUsize;
 use cache::PlanCache;
 pub use info::{ContextInfo, Explanation, device_count, device_info, driver_version};
 
-use crate::cuda::Device;
+use crate::cuda::{self, Device, Stream};
 use crate::plan;
-use crate::types::{Error, Gpu, Options, Result, invalid, unsupported};
+use crate::problem::Problem;
+use crate::types::{Gpu, Options, Result, invalid, unsupported};
 
 /// Where operations run: one GPU, or the CPU. Any thread may use it at any time.
 pub struct Context(Backend);
@@ -48,17 +51,50 @@ impl Context {
         }
     }
 
+    /// Makes the checks that every operation needs. `on_gpu` runs with our CUDA context current, and `on_cpu` gets the
+    /// number of threads. Neither is called if there is nothing to write.
+    fn execute(
+        &self,
+        problem: &impl Problem,
+        options: &Options,
+        stream: Stream,
+        on_gpu: impl FnOnce(&Device, &PlanCache) -> Result<()>,
+        on_cpu: impl FnOnce(usize),
+    ) -> Result<()> {
+        problem.check_addresses()?;
+        let to_locate = problem.touched().filter(|_| !options.trust_pointers);
+        match &self.0 {
+            Backend::Model(gpu) => {
+                Err(invalid!("the context is a model of an {}, which only answers queries", gpu.name))
+            }
+            Backend::Cuda { device, .. } if problem.is_empty() => plan::check_card(&device.gpu),
+            Backend::Cuda { device, plans } => {
+                plan::check_card(&device.gpu)?;
+                let _current = device.make_current()?;
+                device.check_own_memory(to_locate, stream)?;
+                on_gpu(device, plans)
+            }
+            Backend::Cpu { threads } => {
+                check_cpu_options(options).and_then(|()| cuda::check_host_memory(to_locate))?;
+                if !problem.is_empty() {
+                    on_cpu(*threads);
+                }
+                Ok(())
+            }
+        }
+    }
+
     fn explain(
         &self,
+        problem: &impl Problem,
         options: &Options,
-        is_empty: bool,
         on_gpu: impl FnOnce(&Gpu) -> Result<Explanation>,
     ) -> Result<Explanation> {
         let Some(gpu) = self.gpu() else {
             return check_cpu_options(options).map(|()| Explanation::of_cpu());
         };
         plan::check_card(gpu)?;
-        if is_empty { Ok(Explanation::of_nothing()) } else { on_gpu(gpu) }
+        if problem.is_empty() { Ok(Explanation::of_nothing()) } else { on_gpu(gpu) }
     }
 
     fn gpu(&self) -> Option<&Gpu> {
@@ -68,10 +104,6 @@ impl Context {
             Backend::Cpu { .. } => None,
         }
     }
-}
-
-fn runs_nothing(gpu: &Gpu) -> Error {
-    invalid!("the context is a model of an {}, which only answers queries", gpu.name)
 }
 
 fn check_cpu_options(options: &Options) -> Result<()> {

@@ -1,10 +1,11 @@
 //! The dense and grouped products.
 
-use super::{Backend, Context, Explanation, check_cpu_options};
+use super::cache::PlanCache;
+use super::{Context, Explanation};
 use crate::cpu;
-use crate::cuda::{self, Stream};
-use crate::plan::{self, Plan, Request};
-use crate::problem::{Gemm, GemmProblem, GroupedGemm, MaskedGemm};
+use crate::cuda::{Device, Stream};
+use crate::plan::{Plan, Request};
+use crate::problem::{Gemm, GemmProblem, GroupedGemm, KGroupedGemm, MaskedGemm, Problem, Staged};
 use crate::types::{Options, Result};
 
 impl Context {
@@ -36,6 +37,15 @@ impl Context {
         unsafe { self.multiply(&GemmProblem::masked(args)?, &args.options, stream) }
     }
 
+    /// Writes each matrix of D as a sum over its own group's part of K.
+    ///
+    /// # Safety
+    /// As for [`gemm`](Self::gemm).
+    pub unsafe fn k_grouped_gemm(&self, args: &KGroupedGemm, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's duty.
+        unsafe { self.multiply(&GemmProblem::k_grouped(args)?, &args.options, stream) }
+    }
+
     /// Says whether [`gemm`](Self::gemm) supports these arguments, what workspace it needs and how it would run.
     /// The pointers may be null, which counts as aligned.
     pub fn explain_gemm(&self, args: &Gemm) -> Result<Explanation> {
@@ -52,36 +62,52 @@ impl Context {
         self.explain_product(&GemmProblem::masked(args)?, &args.options)
     }
 
+    /// The same for [`k_grouped_gemm`](Self::k_grouped_gemm).
+    pub fn explain_k_grouped_gemm(&self, args: &KGroupedGemm) -> Result<Explanation> {
+        self.explain_product(&GemmProblem::k_grouped(args)?, &args.options)
+    }
+
     unsafe fn multiply(&self, problem: &GemmProblem, options: &Options, stream: Stream) -> Result<()> {
-        problem.check_addresses()?;
-        let to_locate = problem.touched().filter(|_| !options.trust_pointers);
-        match &self.0 {
-            Backend::Cuda { device, plans } => {
-                plan::check_card(&device.gpu)?;
-                if problem.shape.is_empty() {
-                    return Ok(());
-                }
-                let request = Request::new(problem.shape, options, &device.gpu);
-                let choose = || Plan::choose(&request, &device.gpu, options.kernel);
-                let plan = if options.kernel.is_some() { choose()? } else { plans.get_or_plan(&request, choose)? };
-                // SAFETY: the caller's duty.
-                unsafe { device.launch(problem, &plan, &request, to_locate, stream) }
-            }
-            Backend::Cpu { threads } => {
-                check_cpu_options(options)?;
-                cuda::check_host_memory(to_locate)?;
-                // SAFETY: the caller's duty.
-                unsafe { cpu::gemm(problem, *threads) };
-                Ok(())
-            }
-            Backend::Model(gpu) => Err(super::runs_nothing(gpu)),
+        // SAFETY: the caller's duty.
+        unsafe {
+            self.execute(
+                problem,
+                options,
+                stream,
+                |device, plans| multiply_on_gpu(device, plans, problem, options, stream),
+                |threads| cpu::gemm(problem, threads),
+            )
         }
     }
 
     fn explain_product(&self, problem: &GemmProblem, options: &Options) -> Result<Explanation> {
-        self.explain(options, problem.shape.is_empty(), |gpu| {
-            let request = Request::new(problem.shape, options, gpu);
-            Ok(Explanation::of_plan(&Plan::choose(&request, gpu, options.kernel)?, &request))
+        self.explain(problem, options, |gpu| {
+            let staged = Staged::new(problem, options);
+            let request =
+                Request::new(staged.as_ref().map_or(problem.shape, |staged| staged.product.shape), options, gpu);
+            let explanation = Explanation::of_plan(&Plan::choose(&request, gpu, options.kernel)?, &request);
+            Ok(staged.iter().fold(explanation, Explanation::with_staging))
         })
+    }
+}
+
+unsafe fn multiply_on_gpu(
+    device: &Device,
+    plans: &PlanCache,
+    problem: &GemmProblem,
+    options: &Options,
+    stream: Stream,
+) -> Result<()> {
+    let staged = Staged::new(problem, options);
+    let request =
+        Request::new(staged.as_ref().map_or(problem.shape, |staged| staged.product.shape), options, &device.gpu);
+    let choose = || Plan::choose(&request, &device.gpu, options.kernel);
+    let plan = if options.kernel.is_some() { choose()? } else { plans.get_or_plan(&request, choose)? };
+    // SAFETY: the caller's duty.
+    unsafe {
+        let Some(staged) = &staged else { return device.multiply(problem, &plan, &request, stream) };
+        let workspace = problem.claim_workspace(options.workspace, staged.bytes)?;
+        device.check_own_memory([&workspace].into_iter().filter(|_| !options.trust_pointers), stream)?;
+        device.multiply_staged(problem, staged, &plan, &request, stream)
     }
 }

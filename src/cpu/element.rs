@@ -1,6 +1,7 @@
 //! Reads and writes single elements. Each function needs its place to lie in live host memory.
 
 use std::ptr;
+use std::sync::atomic::{AtomicI32, Ordering};
 
 use half::{bf16, f16};
 
@@ -56,7 +57,9 @@ pub(super) unsafe fn load(view: &View, batch: usize, row: usize, column: usize) 
 
 pub(super) unsafe fn load_scale(operand: &ScaledView, batch: usize, data_row: usize, k_block: usize) -> f32 {
     // SAFETY: the caller's duty.
-    unsafe { load(&operand.scales, batch, data_row / operand.block_rows as usize, k_block) }
+    operand
+        .scales
+        .map_or(1.0, |scales| unsafe { load(&scales, batch, data_row / operand.block_rows as usize, k_block) })
 }
 
 /// `view` is an output, so it has one of the three floating-point types.
@@ -72,9 +75,21 @@ pub(super) unsafe fn store(view: &View, batch: usize, row: usize, column: usize,
     }
 }
 
-pub(super) unsafe fn load_integer(view: &View, index: usize) -> i32 {
+pub(super) unsafe fn load_integer_at(view: &View, batch: usize, row: usize, column: usize) -> i32 {
     // SAFETY: the caller's duty.
-    unsafe { read(view.address_of(0, 0, index)) }
+    unsafe { read(view.address_of(batch, row, column)) }
+}
+
+pub(super) unsafe fn store_integer_at(view: &View, row: usize, column: usize, value: i32) {
+    // SAFETY: the caller's duty; validation checked the alignment.
+    unsafe { ptr::with_exposed_provenance_mut::<i32>(view.address_of(0, row, column)).write(value) }
+}
+
+/// Whoever sees the sum also sees this thread's earlier writes.
+pub(super) unsafe fn add_and_release(counters: &View, index: usize, amount: i32) {
+    // SAFETY: the caller's duty; validation checked the alignment.
+    unsafe { AtomicI32::from_ptr(ptr::with_exposed_provenance_mut(counters.address_of(0, 0, index))) }
+        .fetch_add(amount, Ordering::Release);
 }
 
 /// Leaves the bits in `kept` as they are.

@@ -1,10 +1,15 @@
 //! The operations on host memory, in plain threaded code.
 
+mod depth;
 mod element;
 mod gemm;
+mod indexer;
+mod prenorm;
 mod quantize;
 mod segments;
 mod threads;
 
 pub(crate) use gemm::gemm;
+pub(crate) use indexer::{indexer_logits, indexer_schedule};
+pub(crate) use prenorm::prenorm;
 pub(crate) use quantize::cast;

@@ -15,7 +15,7 @@ pub(crate) unsafe fn cast(problem: &CastProblem, threads: usize) {
     let (block_rows, block_columns) = (problem.block.0 as usize, problem.block.1 as usize);
     let (values, scales, down) = (&problem.values, &problem.scales, rows.div_ceil(block_rows));
     // SAFETY: the caller's duty; every place is inside the extents, and tasks write different rows.
-    for_each_task(if problem.is_empty() { 0 } else { batches * down }, threads, |task| unsafe {
+    for_each_task(batches * down, threads, |task| unsafe {
         let (batch, scale_row) = (task / down, task % down);
         let rows = scale_row * block_rows..rows.min((scale_row + 1) * block_rows);
         let blocks = columns.div_ceil(block_columns);

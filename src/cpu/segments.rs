@@ -1,8 +1,8 @@
-//! Which rows meet which matrix of B. kernels/schedule/grouped.cuh reads a layout in the same way.
+//! Which rows meet which matrix of B. kernels/schedule/segments.cuh reads a layout in the same way.
 
 use std::ops::Range;
 
-use super::element::load_integer;
+use super::element::load_integer_at;
 use crate::problem::{GemmProblem, GroupKind, Groups};
 
 pub(super) struct Segment {
@@ -16,40 +16,48 @@ pub(super) struct Segment {
 /// The live rows, in order. The layout must be live host memory.
 pub(super) unsafe fn segments(problem: &GemmProblem) -> Vec<Segment> {
     let m = problem.shape.m as usize;
-    let Some(Groups { kind, layout, count, alignment, .. }) = problem.groups else {
+    let Some(groups) = problem.m_groups() else {
         return (0..problem.shape.batches as usize).map(|batch| Segment { batch, group: batch, rows: 0..m }).collect();
     };
-    // SAFETY: the caller's duty.
-    let values: Vec<i32> =
-        (0..layout.extents[2] as usize).map(|index| unsafe { load_integer(&layout, index) }).collect();
-    let clamp = |value: i32| (value.max(0) as usize).min(m);
     let mut found = Vec::new();
-    match kind {
-        GroupKind::Counts => found.extend(values.iter().enumerate().map(|(group, &rows)| Segment {
-            batch: group,
-            group,
-            rows: 0..clamp(rows),
-        })),
-        GroupKind::Ids => {
-            let mut begin = 0;
-            for run in values.chunk_by(|first, second| first == second) {
-                if (run[0] as u32) < count {
-                    found.push(Segment { batch: 0, group: run[0] as usize, rows: begin..begin + run.len() });
-                }
-                begin += run.len();
+    if groups.kind == GroupKind::Ids {
+        let mut begin = 0;
+        // SAFETY: the caller's duty.
+        for run in unsafe { values(groups) }.chunk_by(|first, second| first == second) {
+            if (run[0] as u32) < groups.count {
+                found.push(Segment { batch: 0, group: run[0] as usize, rows: begin..begin + run.len() });
             }
+            begin += run.len();
         }
-        GroupKind::Ends | GroupKind::Offsets => {
-            let (mut covered, ends) =
-                if kind == GroupKind::Offsets { (clamp(values[0]), &values[1..]) } else { (0, &values[..]) };
-            for (group, &end) in ends.iter().enumerate() {
-                found.push(Segment { batch: 0, group, rows: covered.next_multiple_of(alignment as usize)..clamp(end) });
-                covered = covered.max(clamp(end));
-            }
-        }
+        return found;
     }
-    found.retain(|segment| !segment.rows.is_empty());
+    // SAFETY: the caller's duty.
+    for (group, rows) in unsafe { ranges(groups, m) }.into_iter().enumerate().filter(|(_, rows)| !rows.is_empty()) {
+        found.push(Segment { batch: if groups.kind == GroupKind::Counts { group } else { 0 }, group, rows });
+    }
     found
+}
+
+unsafe fn values(groups: &Groups) -> Vec<i32> {
+    // SAFETY: the caller's duty.
+    (0..groups.layout.extents[2] as usize)
+        .map(|index| unsafe { load_integer_at(&groups.layout, 0, 0, index) })
+        .collect()
+}
+
+/// Each group's part of `0..length`, for any layout but ids.
+pub(super) unsafe fn ranges(groups: &Groups, length: usize) -> Vec<Range<usize>> {
+    // SAFETY: the caller's duty.
+    let mut values = unsafe { values(groups) }.into_iter().map(|value| (value.max(0) as usize).min(length));
+    let mut covered = if groups.kind == GroupKind::Offsets { values.next().unwrap_or(0) } else { 0 };
+    let range_of = |value: usize| {
+        let begin =
+            if groups.kind == GroupKind::Counts { 0 } else { covered.next_multiple_of(groups.alignment as usize) };
+        let end = if groups.kind == GroupKind::Sizes { length.min(begin + value) } else { value };
+        covered = covered.max(end);
+        begin..end.max(begin)
+    };
+    values.map(range_of).collect()
 }
 
 /// The dead rows that share an aligned block with a live one.

@@ -1,42 +1,79 @@
 //! A problem and its plan as a kernel's parameters.
 
-use crate::catalog::params::{self, Divisor, ElementType, Epilogue, Params};
+use crate::catalog::params::{self, Divisor, ElementType, Epilogue, Params, StoreKind};
 use crate::plan::{Plan, Request};
-use crate::problem::{GemmProblem, ScaledView, View};
+use crate::problem::{GemmProblem, Groups, ScaledView, View};
 use crate::types::DType;
 
 pub(super) fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -> Params {
-    let scales =
-        |operand: &ScaledView| params::View { row_shift: operand.block_rows.ilog2(), ..view_of(&operand.scales) };
+    let operands = [&problem.a, &problem.b];
+    let [a_scales, b_scales] = operands
+        .map(|operand| params::View { row_shift: operand.block_rows.ilog2(), ..optional_view(&operand.scales) });
     let mut staging = plan.staging(request);
-    [staging.a.batched, staging.b.batched] =
-        [&problem.a, &problem.b].map(|operand| (operand.data.strides[0] != 0).into());
-    let View { address, strides: [batch_stride, row_stride, k_stride], .. } = problem.a.scales;
-    staging.token_scale_quads = (row_stride == 4 && (address as i64 | batch_stride | k_stride) % 16 == 0).into();
+    [staging.a.batched, staging.b.batched] = operands.map(|operand| (operand.data.strides[0] != 0).into());
+    staging.scale_quads = operands.into_iter().all(has_scale_quads).into();
+    staging.prefetches_c = (problem.c.is_some() && problem.gaps.is_none() && problem.has_vector_epilogue()).into();
     Params {
         tiling: plan.tiling(&problem.shape),
         staging,
-        groups: problem.groups.map_or_else(Default::default, |groups| params::Groups {
-            layout: groups.layout.address as u64,
-            stride: groups.layout.strides[2],
-            kind: groups.kind as u32,
-            count: groups.count,
-            zero_padding: groups.zero_padding.into(),
-            alignment: Divisor::new(groups.alignment),
-        }),
+        groups: groups_of(problem.m_groups()),
+        k_groups: groups_of(problem.k_groups()),
+        group_maps: 0,
         a: view_of(&problem.a.data),
         b: view_of(&problem.b.data),
-        a_scales: scales(&problem.a),
-        b_scales: scales(&problem.b),
+        a_scales,
+        b_scales,
         epilogue: Epilogue {
-            plain: problem.shape.plain_output.into(),
-            tma_store: plan.stores_by_tma(&problem.shape).into(),
-            d: view_of(&problem.d),
-            c: problem.c.as_ref().map(view_of).unwrap_or_default(),
-            bias: problem.bias.as_ref().map(view_of).unwrap_or_default(),
-            vector: problem.has_vector_epilogue().into(),
+            adds_early: plan.adds_early(&problem.shape).into(),
+            ..epilogue_of(problem, plan.store_kind(&problem.shape), request)
         },
     }
+}
+
+/// Or has no scales for single rows.
+fn has_scale_quads(operand: &ScaledView) -> bool {
+    operand.scales.filter(|_| operand.block_rows == 1).is_none_or(
+        |View { address, strides: [batch_stride, row_stride, k_stride], .. }| {
+            row_stride == 4 && (address as i64 | batch_stride | k_stride) % 16 == 0
+        },
+    )
+}
+
+pub(super) fn groups_of(groups: Option<&Groups>) -> params::Groups {
+    groups.map_or_else(Default::default, |groups| params::Groups {
+        layout: groups.layout.address as u64,
+        stride: groups.layout.strides[2],
+        kind: groups.kind as u32,
+        count: groups.count,
+        zero_padding: groups.zero_padding.into(),
+        alignment: Divisor::new(groups.alignment),
+    })
+}
+
+pub(super) fn epilogue_of(problem: &GemmProblem, store: StoreKind, request: &Request) -> Epilogue {
+    // TMA's addition may flush subnormals, which the other epilogues keep.
+    let may_reduce = store == StoreKind::Staged && problem.d.dtype == DType::F32 && !request.batch_invariant;
+    let adds_to_d = may_reduce && problem.adds_to_d();
+    Epilogue {
+        plain: problem.shape.output.is_plain().into(),
+        store: store as u32,
+        d: view_of(&problem.d),
+        c: if adds_to_d { params::View::default() } else { optional_view(&problem.c) },
+        bias: optional_view(&problem.bias),
+        vector: problem.has_vector_epilogue().into(),
+        adds_early: 0,
+        adds_to_d: adds_to_d.into(),
+        gaps: problem.gaps.map_or_else(Default::default, |gaps| params::Gaps {
+            width: gaps.0.gap,
+            right: gaps.0.right,
+            period: Divisor::new(gaps.period()),
+        }),
+        signal: problem.signal.map_or(0, |signal| signal.address as u64),
+    }
+}
+
+pub(super) fn optional_view(view: &Option<View>) -> params::View {
+    view.as_ref().map(view_of).unwrap_or_default()
 }
 
 pub(super) fn view_of(view: &View) -> params::View {

@@ -10,11 +10,11 @@ use once_cell::sync::OnceCell;
 use super::driver::{Driver, call};
 use super::facts::{describe, find};
 use super::launch::Grid;
-use crate::catalog::cast::CAST_KERNELS;
+use crate::catalog::auxiliary::Auxiliary;
 use crate::catalog::kernel::{Family, KERNELS};
 use crate::types::{Error, ErrorKind, Gpu, MAX_CLUSTER, Result, unsupported};
 
-/// The cubins of the products and then the casts, compressed; none without the `kernels` feature.
+/// The cubins of the products and then the other kernels, compressed; none without the `kernels` feature.
 static IMAGES: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
 
 pub(crate) struct Device {
@@ -54,7 +54,7 @@ impl Device {
     }
 
     /// Makes our context current until the guard drops, and then restores the caller's.
-    pub(super) fn make_current(&self) -> Result<Option<Pushed>> {
+    pub fn make_current(&self) -> Result<Option<Pushed>> {
         let mut current = ptr::null_mut();
         // SAFETY: the pointer is to a local, and the context is retained.
         unsafe {
@@ -84,7 +84,12 @@ impl Device {
 
     fn load(&self, index: usize) -> Result<(CUmodule, CUfunction)> {
         let (product, driver) = (KERNELS.get(index), self.driver);
-        let kernel = product.map_or_else(|| CAST_KERNELS[index - KERNELS.len()].to_owned(), ToString::to_string);
+        let auxiliary = index.checked_sub(KERNELS.len()).and_then(|place| Auxiliary::all().nth(place));
+        let kernel = product.map(ToString::to_string).or(auxiliary.map(Auxiliary::name)).unwrap_or_default();
+        let is_tuned_product = product.is_some_and(|kernel| kernel.family != Family::General);
+        let uses_tma = is_tuned_product || matches!(auxiliary, Some(Auxiliary::IndexerLogits { .. }));
+        let most_shared =
+            if is_tuned_product { self.gpu.shared_bytes } else { auxiliary.map_or(0, Auxiliary::shared_bytes) };
         let corrupt = || Error::new(ErrorKind::Internal, format!("the embedded kernel {kernel} is corrupt"));
         let cubin = miniz_oxide::inflate::decompress_to_vec_zlib(IMAGES[index]).map_err(|_| corrupt())?;
         let name = CString::new(format!("fg_{kernel}")).map_err(|_| corrupt())?;
@@ -94,11 +99,19 @@ impl Device {
             call!(driver, cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
             let mut prepare = || {
                 call!(driver, cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
-                if product.is_none_or(|kernel| kernel.family == Family::General) {
+                if most_shared > 0 {
+                    call!(
+                        driver,
+                        cuFuncSetAttribute(
+                            function,
+                            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                            most_shared as c_int
+                        )
+                    )?;
+                }
+                if !uses_tma {
                     return Ok(());
                 }
-                let most = self.gpu.shared_bytes as c_int;
-                call!(driver, cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most))?;
                 // Kernels can share an SM only if they divide it between L1 and shared memory alike.
                 call!(driver, cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))
             };
@@ -141,7 +154,7 @@ impl Drop for Device {
     }
 }
 
-pub(super) struct Pushed(&'static Driver);
+pub(crate) struct Pushed(&'static Driver);
 
 impl Drop for Pushed {
     fn drop(&mut self) {

@@ -1,4 +1,4 @@
-//! Joins a plan with a problem's pointers, and launches it.
+//! Launches a kernel.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -8,15 +8,10 @@ use cudarc::driver::sys::{
     CUfunction, CUlaunchAttribute, CUlaunchAttributeID, CUlaunchAttributeValue, CUlaunchConfig, CUstream,
 };
 
-use super::arguments::{params_of, view_of};
 use super::driver::call;
-use super::tensor_map::TensorMap;
 use super::{Device, Stream};
-use crate::catalog::cast::CAST_THREADS;
-use crate::catalog::kernel::{Family, KERNELS};
-use crate::catalog::params::Cast;
-use crate::plan::{CastPlan, Plan, Request};
-use crate::problem::{BLOCK_K, CastProblem, GemmProblem, View};
+use crate::catalog::auxiliary::Auxiliary;
+use crate::catalog::kernel::KERNELS;
 use crate::types::Result;
 
 pub(super) struct Grid {
@@ -56,89 +51,38 @@ impl Grid {
     }
 }
 
+/// A loaded kernel with all that it takes. A call prepares each of its launches before it starts the first, so that a
+/// failure leaves nothing launched.
+pub(super) struct Launch<Params, Maps = ()> {
+    pub function: CUfunction,
+    pub grid: Grid,
+    pub params: Params,
+    /// A kernel without tensor maps does not read them.
+    pub maps: Maps,
+}
+
 impl Device {
-    /// # Safety
-    /// The problem's memory must stay valid until the stream has run the kernel.
-    pub unsafe fn launch<'a>(
+    /// Our context must be current.
+    pub(super) fn prepare_auxiliary<Params>(
         &self,
-        problem: &GemmProblem,
-        plan: &Plan,
-        request: &Request,
-        to_locate: impl Iterator<Item = &'a View>,
-        stream: Stream,
-    ) -> Result<()> {
-        let _current = self.make_current()?;
-        self.check_own_memory(to_locate, stream)?;
-        let function = self.function(plan.kernel_index)?;
-        let (params, maps) = (params_of(problem, plan, request), self.maps_of(problem, plan)?);
-        // The general kernel takes only the first.
-        let arguments = [ptr::from_ref(&params).cast::<c_void>(), maps.as_ptr().cast()];
-        let grid = Grid {
-            blocks: plan.blocks,
-            threads: plan.kernel().threads(),
-            cluster: plan.cluster.size(),
-            shared_bytes: plan.shared.bytes,
-            dependent: request.dependent_launch,
-        };
-        // SAFETY: the caller's duty.
-        unsafe { self.start(function, &grid, &arguments, stream) }
-    }
-
-    /// # Safety
-    /// As for `launch`.
-    pub unsafe fn launch_cast<'a>(
-        &self,
-        problem: &CastProblem,
-        plan: &CastPlan,
+        kernel: Auxiliary,
+        blocks: u32,
         dependent: bool,
-        to_locate: impl Iterator<Item = &'a View>,
-        stream: Stream,
-    ) -> Result<()> {
-        let _current = self.make_current()?;
-        self.check_own_memory(to_locate, stream)?;
-        let function = self.function(KERNELS.len() + plan.kernel as usize)?;
-        let data = problem.data.as_ref().map(view_of).unwrap_or_default();
-        let cast = Cast { values: view_of(&problem.values), data, scales: view_of(&problem.scales), ..plan.params };
-        let grid = Grid { blocks: plan.blocks, threads: CAST_THREADS, cluster: 1, shared_bytes: 0, dependent };
-        // SAFETY: the caller's duty.
-        unsafe { self.start(function, &grid, &[ptr::from_ref(&cast).cast()], stream) }
+        params: Params,
+    ) -> Result<Launch<Params>> {
+        let index = KERNELS.len() + Auxiliary::all().take_while(|other| *other != kernel).count();
+        let grid =
+            Grid { blocks, threads: kernel.threads(), cluster: 1, shared_bytes: kernel.shared_bytes(), dependent };
+        Ok(Launch { function: self.function(index)?, grid, params, maps: () })
     }
 
-    unsafe fn start(
-        &self,
-        function: CUfunction,
-        grid: &Grid,
-        arguments: &[*const c_void],
-        stream: Stream,
-    ) -> Result<()> {
+    /// # Safety
+    /// The memory that the parameters name must stay valid until the stream has run the kernel.
+    pub(super) unsafe fn start<Params, Maps>(&self, launch: &Launch<Params, Maps>, stream: Stream) -> Result<()> {
+        let arguments = [ptr::from_ref(&launch.params).cast::<c_void>(), ptr::from_ref(&launch.maps).cast()];
         // SAFETY: the build checked the arguments' layout against the kernel's, and the driver copies them.
-        grid.with_config(stream.0.cast(), |config| unsafe {
-            call!(self.driver, cuLaunchKernelEx(config, function, arguments.as_ptr(), ptr::null_mut()))
+        launch.grid.with_config(stream.0.cast(), |config| unsafe {
+            call!(self.driver, cuLaunchKernelEx(config, launch.function, arguments.as_ptr(), ptr::null_mut()))
         })
-    }
-
-    /// The full and the short box of A, those of B, and D's.
-    fn maps_of(&self, problem: &GemmProblem, plan: &Plan) -> Result<[TensorMap; 5]> {
-        let (kernel, mut maps) = (plan.kernel(), [TensorMap::default(); 5]);
-        if kernel.family == Family::General {
-            return Ok(maps);
-        }
-        let operands = [&problem.a.data, &problem.b.data].into_iter().zip(plan.box_rows(&problem.shape));
-        for ((view, (full, short)), pair) in operands.zip(maps.chunks_exact_mut(2)) {
-            // The kernel prefetches the full box's map even where it has no use for it.
-            pair[0] =
-                TensorMap::new(self.driver, view, if view.extents[1] < full.into() { short } else { full }, BLOCK_K)?;
-            if short > 0 {
-                pair[1] = if view.extents[1] < full.into() {
-                    pair[0]
-                } else {
-                    TensorMap::new(self.driver, view, short, BLOCK_K)?
-                };
-            }
-        }
-        if plan.stores_by_tma(&problem.shape) {
-            maps[4] = TensorMap::new(self.driver, &problem.d, 16, kernel.store_box_columns())?;
-        }
-        Ok(maps)
     }
 }

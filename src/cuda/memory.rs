@@ -32,7 +32,7 @@ fn locate(driver: &Driver, address: usize) -> Result<Place> {
 
 impl Device {
     /// Our context must be current.
-    pub(super) fn check_own_memory<'a>(&self, mut views: impl Iterator<Item = &'a View>, stream: Stream) -> Result<()> {
+    pub fn check_own_memory<'a>(&self, mut views: impl Iterator<Item = &'a View>, stream: Stream) -> Result<()> {
         let ours = self.ordinal;
         views.try_for_each(|view| match locate(self.driver, view.address)? {
             // What a graph allocates for itself is unknown to the driver until the graph runs.

@@ -1,11 +1,13 @@
 //! Driver calls: finding the card, loading kernels, launching plans.
 
 mod arguments;
+mod auxiliary;
 mod device;
 mod driver;
 pub(crate) mod facts;
 mod launch;
 mod memory;
+mod product;
 mod tensor_map;
 
 use std::ffi::c_void;

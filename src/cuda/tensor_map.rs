@@ -15,15 +15,25 @@ use crate::types::Result;
 pub(super) struct TensorMap([u64; 16]);
 
 impl TensorMap {
-    /// A box whose rows are 128 bytes is swizzled. An axis that broadcasts has extent 1, so its coordinate must be 0.
-    pub fn new(driver: &Driver, view: &View, box_rows: u32, box_columns: u32) -> Result<Self> {
+    /// A swizzled box has rows of 32, 64 or 128 bytes. An axis that broadcasts has extent 1, so its coordinate must be 0.
+    pub fn new(driver: &Driver, view: &View, [box_rows, box_columns]: [u32; 2], is_swizzled: bool) -> Result<Self> {
         let ([batches, rows, columns], [batch_stride, row_stride, _]) =
             (view.extents.map(|x| x as u64), view.strides.map(|x| x as u64));
         let element = view.dtype.bytes() as u64;
         // The stride of an axis of one element is never used, but must still be valid.
         let row_stride = if row_stride == 0 { (columns * element).next_multiple_of(16) } else { row_stride };
         let (batches, batch_stride) = if batch_stride == 0 { (1, row_stride) } else { (batches, batch_stride) };
-        let swizzled = u64::from(box_columns) * element == 128;
+        let swizzle = match u64::from(box_columns) * element {
+            _ if !is_swizzled => CU_TENSOR_MAP_SWIZZLE_NONE,
+            32 => CU_TENSOR_MAP_SWIZZLE_32B,
+            64 => CU_TENSOR_MAP_SWIZZLE_64B,
+            _ => CU_TENSOR_MAP_SWIZZLE_128B,
+        };
+        let dtype = match element {
+            1 => CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            2 => CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            _ => CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+        };
         let mut map = Self::default();
         // SAFETY: the arrays have the lengths that rank 3 calls for, and the driver does not read the tensor.
         unsafe {
@@ -31,7 +41,7 @@ impl TensorMap {
                 driver,
                 cuTensorMapEncodeTiled(
                     &mut map,
-                    if element == 1 { CU_TENSOR_MAP_DATA_TYPE_UINT8 } else { CU_TENSOR_MAP_DATA_TYPE_UINT16 },
+                    dtype,
                     3,
                     view.address as *mut _,
                     [columns, rows, batches].as_ptr(),
@@ -39,7 +49,7 @@ impl TensorMap {
                     [box_columns, box_rows, 1].as_ptr(),
                     [1; 3].as_ptr(),
                     CU_TENSOR_MAP_INTERLEAVE_NONE,
-                    if swizzled { CU_TENSOR_MAP_SWIZZLE_128B } else { CU_TENSOR_MAP_SWIZZLE_NONE },
+                    swizzle,
                     CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
                 )

@@ -21,6 +21,8 @@ pub const FG_NO_DEVICE: fg_status = 3;
 pub const FG_DRIVER_ERROR: fg_status = 4;
 /// A bug in this library.
 pub const FG_INTERNAL_ERROR: fg_status = 5;
+/// fg_options.workspace is missing, or smaller than the operation's query says.
+pub const FG_NEEDS_WORKSPACE: fg_status = 6;
 
 /// No version of any struct will be longer, so a larger `struct_size` is an unset one.
 const LONGEST_STRUCT: u64 = 4096;
@@ -52,6 +54,7 @@ pub(super) fn guard(function: &str, body: impl FnOnce() -> Result<()>) -> fg_sta
         ErrorKind::NoDevice => FG_NO_DEVICE,
         ErrorKind::Driver => FG_DRIVER_ERROR,
         ErrorKind::Internal => FG_INTERNAL_ERROR,
+        ErrorKind::NeedsWorkspace => FG_NEEDS_WORKSPACE,
     }
 }
 

@@ -2,7 +2,7 @@ use std::ffi::c_void;
 
 use super::boundary::{self, Versioned, fg_status, guard};
 use super::context::{borrow, fg_context};
-use super::tensor::{fg_operand, fg_options, fg_plan_info, fg_tensor, report};
+use super::tensor::{fg_operand, fg_options, fg_plan_info, fg_tensor, read_args, report};
 use crate::cuda::Stream;
 use crate::problem::{ConvertScales, Dequantize, Quantize};
 use crate::types::Result;
@@ -72,7 +72,7 @@ impl Versioned for fg_convert_scales_args {
 
 unsafe fn convert_quantize<'a>(args: *const fg_quantize_args) -> Result<Quantize<'a>> {
     // SAFETY: the caller's duty.
-    let (args, options) = unsafe { boundary::read("args", args).and_then(|args| Ok((args, args.options.convert()?)))? };
+    let (args, options) = unsafe { read_args(args)? };
     boundary::check_reserved("args", &[args.reserved])?;
     let (values, output) = (args.values.required("values", "")?, args.output.convert("output")?);
     Ok(Quantize { values, output, power_of_two_scales: args.power_of_two_scales != 0, options })
@@ -113,9 +113,9 @@ pub unsafe extern "C" fn fg_dequantize(
 ) -> fg_status {
     // SAFETY: the caller's duty.
     guard("fg_dequantize", || unsafe {
-        let args = boundary::read("args", args)?;
+        let (args, options) = read_args(args)?;
         let (input, values) = (args.input.convert("input")?, args.values.required("values", "")?);
-        borrow(context)?.dequantize(&Dequantize { input, values, options: args.options.convert()? }, Stream(stream))
+        borrow(context)?.dequantize(&Dequantize { input, values, options }, Stream(stream))
     })
 }
 
@@ -129,11 +129,10 @@ pub unsafe extern "C" fn fg_convert_scales(
 ) -> fg_status {
     // SAFETY: the caller's duty.
     guard("fg_convert_scales", || unsafe {
-        let args = boundary::read("args", args)?;
+        let (args, options) = read_args(args)?;
         boundary::check_reserved("args", &[args.reserved])?;
         let (input, output) = (args.input.required("input", "")?, args.output.required("output", "")?);
-        let converted =
-            ConvertScales { input, output, repeat_rows: args.repeat_rows, options: args.options.convert()? };
+        let converted = ConvertScales { input, output, repeat_rows: args.repeat_rows, options };
         borrow(context)?.convert_scales(&converted, Stream(stream))
     })
 }

@@ -2,7 +2,7 @@ use std::ffi::c_void;
 
 use super::boundary::{self, Versioned, fg_status, guard};
 use super::context::{borrow, fg_context};
-use super::tensor::{fg_operand, fg_options, fg_plan_info, fg_tensor, report};
+use super::tensor::{fg_operand, fg_options, fg_plan_info, fg_tensor, read_args, report};
 use crate::cuda::Stream;
 use crate::problem::{GroupedGemm, MaskedGemm, RowLayout};
 use crate::types::{Result, invalid, unsupported};
@@ -15,6 +15,8 @@ pub const FG_ROW_IDS: u32 = 1;
 pub const FG_ROW_ENDS: u32 = 2;
 /// The layout is [G + 1]: group g has the rows from the furthest of offsets 0 to g, up to offset g + 1.
 pub const FG_ROW_OFFSETS: u32 = 3;
+/// The layout is [G]: the size of each group. They follow each other from 0, and a size below 0 counts as 0.
+pub const FG_ROW_SIZES: u32 = 4;
 
 /// The arguments of fg_grouped_gemm.
 #[repr(C)]
@@ -32,9 +34,9 @@ pub struct fg_grouped_gemm_args {
     pub d: fg_tensor,
     /// FG_I32, on the context's device. Ends and offsets are clamped to [0, M].
     pub layout: fg_tensor,
-    /// FG_ROW_IDS, FG_ROW_ENDS or FG_ROW_OFFSETS.
+    /// An FG_ROW_ constant.
     pub layout_kind: u32,
-    /// Of the groups' first rows; 0 is the default, 128. FG_ROW_OFFSETS has none.
+    /// Of the groups' first rows; 0 is the default, 128. Offsets and sizes have none.
     pub alignment: u32,
     /// Unless 0, dead rows that share an aligned block with a live row are zeroed.
     pub zero_padding: u32,
@@ -66,22 +68,31 @@ pub struct fg_masked_gemm_args {
     pub expected_rows: u32,
     /// Must be 0.
     pub reserved: u32,
+    /// Optional: G * ceil(capacity / 64) or more FG_I32 side by side, for a kernel that consumes D while this one runs.
+    /// Entry g * ceil(capacity / 64) + i grows by N in all, with release order, as the live rows from 64 i to 64 i + 63
+    /// of group g reach memory. If none of them is live it stays as it is. The caller zeroes it beforehand.
+    pub signal: fg_tensor,
 }
 
 impl Versioned for fg_masked_gemm_args {
     const FIRST_SIZE: usize = 624;
 }
 
+pub(super) fn row_layout(kind: u32) -> Result<RowLayout> {
+    match kind {
+        FG_ROW_IDS => Ok(RowLayout::Ids),
+        FG_ROW_ENDS => Ok(RowLayout::Ends),
+        FG_ROW_OFFSETS => Ok(RowLayout::Offsets),
+        FG_ROW_SIZES => Ok(RowLayout::Sizes),
+        0 => Err(invalid!("layout_kind is 0, but must be FG_ROW_IDS, FG_ROW_ENDS, FG_ROW_OFFSETS or FG_ROW_SIZES")),
+        other => Err(unsupported!("layout_kind is {other}, which this version does not know")),
+    }
+}
+
 unsafe fn convert_grouped<'a>(args: *const fg_grouped_gemm_args) -> Result<GroupedGemm<'a>> {
     // SAFETY: the caller's duty.
-    let (args, options) = unsafe { boundary::read("args", args).and_then(|args| Ok((args, args.options.convert()?)))? };
-    let kind = match args.layout_kind {
-        FG_ROW_IDS => RowLayout::Ids,
-        FG_ROW_ENDS => RowLayout::Ends,
-        FG_ROW_OFFSETS => RowLayout::Offsets,
-        0 => return Err(invalid!("layout_kind is 0, but must be FG_ROW_IDS, FG_ROW_ENDS or FG_ROW_OFFSETS")),
-        other => return Err(unsupported!("layout_kind is {other}, which this version does not know")),
-    };
+    let (args, options) = unsafe { read_args(args)? };
+    let kind = row_layout(args.layout_kind)?;
     let (a, b, d, layout) =
         (args.a.convert("a")?, args.b.convert("b")?, args.d.required("d", "")?, args.layout.required("layout", "")?);
     let (alignment, zero_padding, expected_rows) = (args.alignment, args.zero_padding != 0, args.expected_rows);
@@ -90,11 +101,19 @@ unsafe fn convert_grouped<'a>(args: *const fg_grouped_gemm_args) -> Result<Group
 
 unsafe fn convert_masked<'a>(args: *const fg_masked_gemm_args) -> Result<MaskedGemm<'a>> {
     // SAFETY: the caller's duty.
-    let (args, options) = unsafe { boundary::read("args", args).and_then(|args| Ok((args, args.options.convert()?)))? };
+    let (args, options) = unsafe { read_args(args)? };
     boundary::check_reserved("args", &[args.reserved])?;
     let (a, b, d, counts) =
         (args.a.convert("a")?, args.b.convert("b")?, args.d.required("d", "")?, args.counts.required("counts", "")?);
-    Ok(MaskedGemm { a, b, d, counts, expected_rows: args.expected_rows, options })
+    Ok(MaskedGemm {
+        a,
+        b,
+        d,
+        counts,
+        expected_rows: args.expected_rows,
+        signal: args.signal.optional("signal", "")?,
+        options,
+    })
 }
 
 /// Multiplies each live row of A by its group's matrix of B, with the types and rounding of fg_gemm. Dead rows of A

@@ -6,5 +6,8 @@ mod cast;
 mod context;
 mod gemm;
 mod grouped;
+mod indexer;
+mod k_grouped;
 mod library;
+mod prenorm;
 mod tensor;

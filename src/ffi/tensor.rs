@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 
 use super::boundary::{self, Versioned, check_reserved, text_field};
 use crate::context::Explanation;
-use crate::types::{DType, MAX_RANK, Operand, Options, Result, Tensor, invalid, unsupported};
+use crate::types::{DType, MAX_RANK, Operand, Options, Packing, Result, Tensor, Workspace, invalid, unsupported};
 
 /// IEEE single precision.
 pub const FG_F32: u32 = 1;
@@ -26,6 +26,9 @@ pub const FG_E2M1: u32 = 8;
 
 /// Elements lie where the strides say.
 pub const FG_PACKING_PLAIN: u32 = 0;
+/// For E4M3 in fg_k_grouped_gemm: a group that starts at column k is a row-major matrix of its own, rows * k elements
+/// in. The tensor states the whole, [rows, K], with the strides {K, 1}.
+pub const FG_PACKING_BY_GROUPS: u32 = 1;
 
 /// Launch with programmatic stream serialisation: the kernel sets up while the one before it still runs, and waits
 /// for that one's results before it uses any input.
@@ -34,7 +37,8 @@ pub const FG_DEPENDENT_LAUNCH: u32 = 1;
 /// `path`. For a row-major A, the path does not depend on M either. K is never split, which costs speed where M and N
 /// are both small.
 pub const FG_BATCH_INVARIANT: u32 = 2;
-/// No kernel that may still be running writes b.data, so a dependent launch starts reading it early.
+/// No kernel that may still be running writes b.data, so a dependent launch starts reading it early. It is ignored
+/// where B has 1x128 scales, is grouped, is summed over batches or goes through workspace.
 pub const FG_CONSTANT_WEIGHTS: u32 = 4;
 /// Do not ask the driver whose memory each pointer is. This allows peer and pinned memory; a wrong pointer faults.
 pub const FG_TRUST_POINTERS: u32 = 8;
@@ -57,18 +61,18 @@ pub struct fg_tensor {
     pub strides: [i64; 4],
 }
 
-/// Quantised data. A value is its element of `data` times its block's element of `scales`.
+/// Data and its scales. A value is its element of `data` times its block's element of `scales`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct fg_operand {
     /// [rows, K], after an optional batch axis.
     pub data: fg_tensor,
     /// [ceil(rows / block_rows), ceil(K / block_k)], after the same batch axis, in any strides.
-    /// FG_F32, FG_BF16, FG_UE8M0 or FG_UE8M0X4.
+    /// FG_F32, FG_BF16, FG_UE8M0 or FG_UE8M0X4. Absent for FG_BF16 and FG_F16 data.
     pub scales: fg_tensor,
-    /// Products take 1 or 128. 0 is the default: 128 for B, and otherwise 1.
+    /// Products take 1 or block_k. 0 is the default: block_k for the B of a product not grouped along K, and otherwise 1.
     pub block_rows: u32,
-    /// Products take 128. 0 is the default, 128.
+    /// Products take 32 or 128, the same for A and B. 0 is the default, 128.
     pub block_k: u32,
     /// An FG_PACKING_ constant.
     pub packing: u32,
@@ -87,7 +91,8 @@ pub struct fg_options {
     /// NULL, or a kernel to force: a name from fg_kernel_name, or fg_plan_info.kernel. For tests and tuning; the
     /// catalogue changes between versions.
     pub kernel: *const c_char,
-    /// Scratch memory on the context's device, of the size that the operation's query gives. It needs no set-up.
+    /// Scratch memory on the context's device, of the size that the operation's query gives, aligned to 16 bytes.
+    /// It needs no set-up, and is in use until the call's work is done.
     pub workspace: *mut c_void,
     /// The size of `workspace`.
     pub workspace_bytes: u64,
@@ -159,11 +164,13 @@ impl fg_tensor {
 impl fg_operand {
     pub(super) fn convert(&self, name: &str) -> Result<Operand> {
         check_reserved(name, &self.reserved)?;
-        if self.packing != FG_PACKING_PLAIN {
-            return Err(unsupported!("{name}.packing is {}, but only FG_PACKING_PLAIN is supported", self.packing));
-        }
+        let packing = match self.packing {
+            FG_PACKING_PLAIN => Packing::Plain,
+            FG_PACKING_BY_GROUPS => Packing::ByGroups,
+            other => return Err(unsupported!("{name}.packing is {other}, which this version does not know")),
+        };
         let (data, scales) = (self.data.required(name, ".data")?, self.scales.optional(name, ".scales")?);
-        Ok(Operand { data, scales, block_rows: self.block_rows, block_k: self.block_k })
+        Ok(Operand { data, scales, block_rows: self.block_rows, block_k: self.block_k, packing })
     }
 }
 
@@ -182,9 +189,21 @@ impl fg_options {
             constant_weights: has(FG_CONSTANT_WEIGHTS),
             trust_pointers: has(FG_TRUST_POINTERS),
             sm_budget: self.sm_budget,
+            workspace: Workspace::new(self.workspace, self.workspace_bytes),
             // SAFETY: the caller's duty.
             kernel: unsafe { boundary::optional_text("options.kernel", self.kernel)? },
         })
+    }
+}
+
+/// Every operation's struct has its options right after its size.
+pub(super) unsafe fn read_args<'a, T: Versioned>(pointer: *const T) -> Result<(T, Options<'a>)> {
+    // SAFETY: the caller's duty; a struct that could be read is longer than its size and its options.
+    unsafe {
+        Ok((
+            boundary::read("args", pointer)?,
+            pointer.byte_add(size_of::<u64>()).cast::<fg_options>().read_unaligned().convert()?,
+        ))
     }
 }
 

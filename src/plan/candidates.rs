@@ -16,7 +16,7 @@ pub(super) const L2_SHARE_BYTES: u64 = 16 << 20;
 
 /// Then it is better to walk whole rows of tiles, and so read each token once.
 pub(super) fn weights_stay_in_l2(shape: &GemmShape) -> bool {
-    shape.grouping.is_none() && shape.m > shape.n && u64::from(shape.n) * u64::from(shape.k) <= L2_SHARE_BYTES
+    shape.grouping.is_none() && shape.m > shape.n && f64::from(shape.n) * shape.k_bytes() <= L2_SHARE_BYTES as f64
 }
 
 pub(super) fn for_each(request: &Request, gpu: &Gpu, spec: &Spec, mut visit: impl FnMut(Plan)) {
@@ -27,9 +27,15 @@ pub(super) fn for_each(request: &Request, gpu: &Gpu, spec: &Spec, mut visit: imp
             Some(forced) => forced == kernel_index && !(tuned && request.shape.obstacle.is_some()),
             None => tuned == request.shape.obstacle.is_none() && suits_the_groups(kernel, &request.shape),
         };
-        if eligible {
+        if eligible
+            && kernel.format == request.shape.format
+            && !(request.shape.output.signals && kernel.family == Family::Narrow)
+        {
             for cluster in shared.into_iter().chain((2..=MAX_CLUSTER).map(Cluster::Split)) {
-                if spec.allows(cluster) && can_cooperate(kernel, cluster, request) {
+                if spec.allows(cluster)
+                    && can_cooperate(kernel, cluster, request)
+                    && can_load(kernel, cluster, &request.shape)
+                {
                     Arrangement::new(kernel_index, cluster, request, gpu, spec).for_each(&mut visit);
                 }
             }
@@ -39,13 +45,22 @@ pub(super) fn for_each(request: &Request, gpu: &Gpu, spec: &Spec, mut visit: imp
 
 /// Groups of so few rows only stream their weights, which many small blocks do best.
 pub(super) fn streams_groups(shape: &GemmShape) -> bool {
-    shape.grouping.is_some() && shape.typical_rows() <= 32
+    shape.grouping.is_some() && shape.typical_rows() <= 32 && !shape.output.signals && !shape.transposed[0]
 }
 
 /// One group with far more rows than expected would read its weights too often in a very low tile.
 fn suits_the_groups(kernel: &Kernel, shape: &GemmShape) -> bool {
     let is_high_enough = shape.grouping.is_none() || kernel.rows >= shape.m.min(32);
     is_high_enough && !(streams_groups(shape) && kernel.family == Family::Wide)
+}
+
+/// A transposed operand comes in chunks of 64 rows.
+fn can_load(kernel: &Kernel, cluster: Cluster, shape: &GemmShape) -> bool {
+    cluster
+        .box_rows(kernel)
+        .into_iter()
+        .zip(shape.transposed)
+        .all(|(rows, transposed)| !transposed || rows.is_multiple_of(64))
 }
 
 fn can_cooperate(kernel: &Kernel, cluster: Cluster, request: &Request) -> bool {
@@ -56,7 +71,8 @@ fn can_cooperate(kernel: &Kernel, cluster: Cluster, request: &Request) -> bool {
         }
         Cluster::Split(splits) => {
             let least_k_blocks = if kernel.family == Family::Wide { 2 * splits } else { splits };
-            let may_split = !request.batch_invariant && request.shape.grouping.is_none();
+            let may_split =
+                !request.batch_invariant && request.shape.grouping.is_none() && request.shape.runs.is_none();
             kernel.family != Family::General && may_split && request.shape.k_blocks() >= least_k_blocks
         }
     }
@@ -128,11 +144,12 @@ impl<'a> Arrangement<'a> {
         // them can land on one SM, which costs a long kernel more than the set-up would.
         let most_resident = if per_sm == 1 && steps > 40 { 1 } else { kernel.resident };
         for blocks_per_sm in per_sm..=most_resident {
-            let fits = |stages: &u32| kernel.shared_layout(*stages, splits).bytes <= room(blocks_per_sm);
+            let fp32_room = (self.request.shape.output.dtype.bytes() == 4).then(|| room(blocks_per_sm));
+            let fits = |stages: &u32| kernel.shared_layout(*stages, splits, fp32_room).bytes <= room(blocks_per_sm);
             let deepest = || (2..=useful.min(room(blocks_per_sm) / kernel.stage_bytes())).rev().find(fits);
             let stages = self.spec.stages.or_else(deepest).filter(fits);
             if let Some(depth) = stages.filter(|_| stages != previous) {
-                visit(self.plan(blocks, per_sm, depth, kernel.shared_layout(depth, splits)));
+                visit(self.plan(blocks, per_sm, depth, kernel.shared_layout(depth, splits, fp32_room)));
             }
             previous = stages;
         }
@@ -142,11 +159,11 @@ impl<'a> Arrangement<'a> {
     /// slow the prior kernel down, since L2 is hardly quicker than memory.
     fn head_start(&self, blocks: u32, per_sm: u32, stages: u32) -> (u32, bool) {
         let (request, shape) = (self.request, &self.request.shape);
-        let microseconds = |rows: f64, k: u32| rows * f64::from(k) / self.gpu.bandwidth;
-        let all_weights = microseconds(f64::from(shape.batches) * f64::from(shape.n), shape.k);
-        let one_k_block = microseconds(f64::from(blocks * self.kernel().columns), 128);
+        let microseconds = |rows: f64, k_bytes: f64| rows * k_bytes / self.gpu.bandwidth;
+        let all_weights = microseconds(f64::from(shape.batches) * f64::from(shape.n), shape.k_bytes());
+        let one_k_block = microseconds(f64::from(blocks * self.kernel().columns), 128.0);
         let is_short = all_weights < 4.0;
-        if !request.dependent_launch || self.grid.0 > 2 || shape.grouping.is_some() {
+        if !request.dependent_launch || self.grid.0 > 2 || shape.grouping.is_some() || shape.runs.is_some() {
             (0, false)
         } else if all_weights < 1.3 {
             // More prefetches would hold up the real loads where there is no prior kernel to wait for.

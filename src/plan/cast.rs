@@ -1,6 +1,6 @@
 //! Picks the kernel of a cast, and cuts up its work. kernels/quantize says what a piece of work is for each.
 
-use crate::catalog::cast::{CAST_THREADS, CastKernel};
+use crate::catalog::auxiliary::{AUXILIARY_THREADS, Auxiliary};
 use crate::catalog::params::{Cast, Divisor};
 use crate::problem::{CastKind, CastProblem};
 use crate::types::{Gpu, Options, Result, unsupported};
@@ -9,7 +9,7 @@ use crate::types::{Gpu, Options, Result, unsupported};
 const BLOCKS_PER_SM: u32 = 64;
 
 pub(crate) struct CastPlan {
-    pub kernel: CastKernel,
+    pub kernel: Auxiliary,
     pub blocks: u32,
     /// Without the views.
     pub params: Cast,
@@ -18,29 +18,26 @@ pub(crate) struct CastPlan {
 impl CastPlan {
     /// For a problem that is not empty.
     pub fn new(problem: &CastProblem, options: &Options, gpu: &Gpu) -> Result<Self> {
-        if let Some(kernel) = options.kernel {
-            return Err(unsupported!("the kernel {kernel:?} is forced, but only a product's kernel can be"));
-        }
+        super::check_not_forced(options)?;
         let ([batches, rows, columns], (block_rows, block_columns)) = (problem.extents, problem.block);
         let row_threads: u32 = if block_rows >= 4 { 4 } else { 1 };
-        let tile_columns = block_columns * (2 * CAST_THREADS / row_threads / block_columns).max(1);
+        let tile_columns = block_columns * (2 * AUXILIARY_THREADS / row_threads / block_columns).max(1);
         let (kernel, per_batch, per_row, per_block) = match problem.kind {
             CastKind::Quantize { .. } if has_aligned_runs(problem) => {
-                (CastKernel::QuantizeRows, rows, columns.next_multiple_of(block_columns) / 16, 2 * CAST_THREADS)
+                (Auxiliary::QuantizeRows, rows, columns.next_multiple_of(block_columns) / 16, 2 * AUXILIARY_THREADS)
             }
             CastKind::Quantize { .. } => {
-                (CastKernel::QuantizeBlocks, rows.div_ceil(block_rows), columns.div_ceil(tile_columns), 1)
+                (Auxiliary::QuantizeBlocks, rows.div_ceil(block_rows), columns.div_ceil(tile_columns), 1)
             }
-            CastKind::Dequantize => (CastKernel::Dequantize, rows, columns.div_ceil(4), CAST_THREADS),
-            CastKind::ConvertScales => (CastKernel::ConvertScales, columns, rows, CAST_THREADS),
+            CastKind::Dequantize => (Auxiliary::Dequantize, rows, columns.div_ceil(4), AUXILIARY_THREADS),
+            CastKind::ConvertScales => (Auxiliary::ConvertScales, columns, rows, AUXILIARY_THREADS),
         };
         let work =
             batches.checked_mul(per_batch).and_then(|work| work.checked_mul(per_row)).filter(|&work| work <= 1 << 30);
         let work = work.ok_or_else(|| {
             unsupported!("{:?} is too large for one call; pass fewer rows at a time", problem.extents)
         })?;
-        let most_blocks =
-            if (1..gpu.sms).contains(&options.sm_budget) { options.sm_budget } else { gpu.sms * BLOCKS_PER_SM };
+        let most_blocks = gpu.most_blocks(options.sm_budget, BLOCKS_PER_SM);
         let values = &problem.values;
         let params = Cast {
             rows,

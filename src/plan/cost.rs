@@ -4,6 +4,7 @@
 use super::candidates::{BLOCK_OVERHEAD, streams_groups};
 use super::{Cluster, Plan, Request};
 use crate::catalog::kernel::{Family, Kernel};
+use crate::catalog::params::StoreKind;
 use crate::types::Gpu;
 
 macro_rules! constants {
@@ -74,6 +75,9 @@ constants! {
 /// rate: this many microseconds for each MB.
 const POWER_PER_MB: f64 = 0.008;
 
+/// What a scale for each column adds to the tensor cores' time.
+const ROW_SCALING: f64 = 0.15;
+
 /// The time that the planner goes by.
 pub(super) fn sustained(plan: &Plan, request: &Request, gpu: &Gpu) -> f64 {
     let load = Load::new(plan, request, gpu);
@@ -119,15 +123,29 @@ impl<'a> Load<'a> {
 
     pub fn microseconds(&self, c: &Constants) -> f64 {
         let (shape, is_wide) = (&self.request.shape, self.kernel.family == Family::Wide);
-        let [batches, m, n, k] = [shape.matrices(), shape.typical_rows(), shape.n, shape.k].map(f64::from);
-        let output = m * n * shape.output.bytes() as f64;
+        let ([batches, m, n], k) = ([shape.matrices(), shape.typical_rows(), shape.n].map(f64::from), shape.k_bytes());
+        let output = m * n * shape.output.dtype.bytes() as f64;
         let memory = batches * (c.memory_read * (m + n) * k + c.memory_write * output) / self.gpu.bandwidth;
         let per_tile = c.tile_change
-            + 2.0 * self.tile_kilo_outputs() * if is_wide { c.wide_tile_per_kb } else { c.narrow_tile_per_kb };
+            + 2.0
+                * self.tile_kilo_outputs()
+                * self.store_effort()
+                * if is_wide { c.wide_tile_per_kb } else { c.narrow_tile_per_kb };
         let sm = self.k_blocks * self.step(c) + self.rounds * per_tile;
         let busy =
             slowest([sm * (1.0 + self.pile_up_loss(c)), c.l2_per_mb * self.l2_mb(), memory + self.ragged_end(c)]);
         busy + self.ends(c)
+    }
+
+    /// Against the stores that were fitted, which are those of plain output.
+    fn store_effort(&self) -> f64 {
+        let output = &self.request.shape.output;
+        match self.plan.store_kind(&self.request.shape) {
+            StoreKind::Overlapped => 1.0,
+            StoreKind::Staged => output.dtype.bytes() as f64,
+            StoreKind::ByQuads if output.is_plain() => 1.0,
+            StoreKind::ByQuads => 8.0 / f64::from(self.plan.cluster.splits()),
+        }
     }
 
     /// Blocks finish their groups' tiles at different times, and the last few cannot keep memory busy.
@@ -140,20 +158,26 @@ impl<'a> Load<'a> {
     /// One K block of all the busiest SM's tiles.
     fn step(&self, c: &Constants) -> f64 {
         let kernel = self.kernel;
-        let (width, pieces) = (f64::from(kernel.mma_width()), f64::from(kernel.pieces()));
+        let parts = f64::from(kernel.format.parts());
+        let pieces = if parts == 0.0 { 1.0 } else { f64::from(kernel.pieces()) };
+        let width = f64::from(kernel.mma_width() * kernel.pieces()) / pieces;
         // Narrow wgmmas wait for shared memory, not for the tensor cores.
         let mma = c.tensor_clock * (2.0 * width).max(64.0 + width) / 1e3;
+        let scaling = match kernel.format.weight_rows() {
+            1 => parts * (ROW_SCALING * mma + c.scale_run),
+            _ => parts * c.scale_run * f64::from(kernel.scale_runs()) / pieces,
+        };
         let runs = self.live_warpgroups(c) * pieces;
-        let tensor = runs * (mma + c.tensor_bubble + c.scale_run * f64::from(kernel.scale_runs()) / pieces);
+        let tensor = runs * (mma + c.tensor_bubble + scaling);
         let shared_memory = c.shared_memory_per_kb * (runs * (64.0 + width) / 8.0 + self.stage_kb());
         let (own, multicast) = self.fetched_kb();
         let ingest = c.ingest_per_kb * (own + c.multicast_ingest * multicast);
-        let serial = pieces
-            * (mma
-                + match kernel.family {
-                    Family::Wide => c.wide_latency + c.wide_promotion * width,
-                    _ => c.narrow_latency + c.narrow_promotion * width,
-                });
+        let (latency, promotion) = match kernel.family {
+            Family::Wide => (c.wide_latency, c.wide_promotion),
+            _ => (c.narrow_latency, c.narrow_promotion),
+        };
+        let waits = if kernel.family == Family::Wide { parts.max(0.5) } else { 1.0 };
+        let serial = pieces * (mma + waits * latency + parts * promotion * width);
         let (stages, steps) = (f64::from(self.plan.stages.max(1)), self.rounds * self.k_blocks);
         let refills = c.load_latency * (1.0 / stages - 1.0 / steps.max(stages));
         let [shared, own] = [self.sm_tiles, self.rounds];
@@ -204,7 +228,9 @@ impl<'a> Load<'a> {
     /// Of one stage: what a block fetches for itself alone, and what it gets by multicast.
     fn fetched_kb(&self) -> (f64, f64) {
         let tokens = f64::from(
-            self.kernel.rows.min(self.request.shape.typical_rows().max(self.plan.box_rows(&self.request.shape)[0].1)),
+            self.kernel
+                .rows
+                .min(self.request.shape.typical_rows().max(self.plan.boxes(&self.request.shape)[0].short_rows)),
         ) / 8.0;
         let weights = f64::from(self.kernel.columns.min(self.request.shape.n)) / 8.0;
         match self.plan.cluster {

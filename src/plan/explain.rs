@@ -2,6 +2,7 @@
 
 use super::{Cluster, Plan, Request};
 use crate::catalog::kernel::Family;
+use crate::catalog::params::StoreKind;
 
 pub(crate) fn describe(plan: &Plan, request: &Request) -> String {
     let (kernel, shape) = (plan.kernel(), &request.shape);
@@ -30,9 +31,9 @@ pub(crate) fn describe(plan: &Plan, request: &Request) -> String {
             lines.push(format!("Clusters of {splits} blocks split K, and add up in shared memory."))
         }
     }
-    if kernel.family == Family::Wide && !shape.plain_output {
+    if kernel.family == Family::Wide && plan.store_kind(shape) != StoreKind::Overlapped && plan.cluster.splits() == 1 {
         lines.push(
-            "Stores do not overlap the math: that takes 16-bit output in 16-byte aligned rows, and no C or bias."
+            "Stores do not overlap the math: that takes 16-bit output in 16-byte aligned rows, and no C, bias or signal."
                 .to_owned(),
         );
     }

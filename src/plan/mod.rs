@@ -5,6 +5,8 @@ mod candidates;
 mod cast;
 mod cost;
 mod explain;
+mod indexer;
+mod prenorm;
 mod spec;
 #[cfg(test)]
 mod tests;
@@ -13,12 +15,14 @@ pub mod tuning;
 
 pub(crate) use cast::CastPlan;
 pub(crate) use explain::describe;
+pub(crate) use indexer::IndexerPlan;
+pub(crate) use prenorm::PrenormPlan;
 use spec::Spec;
 
 use crate::catalog::kernel::{Family, KERNELS, Kernel};
 use crate::catalog::memory::SharedLayout;
-use crate::catalog::params::{Boxes, Divisor, EVICT_FIRST, EVICT_NORMAL, Staging, Tiling};
-use crate::problem::GemmShape;
+use crate::catalog::params::{Boxes, Divisor, EVICT_FIRST, EVICT_NORMAL, Staging, StoreKind, Tiling};
+use crate::problem::{GemmShape, Output, Runs};
 use crate::types::{Gpu, Options, Result, unsupported};
 
 /// Everything besides the card and a forced kernel that decides a plan.
@@ -36,10 +40,10 @@ impl Request {
     pub fn new(shape: GemmShape, options: &Options, gpu: &Gpu) -> Self {
         Self {
             shape,
-            sms: if options.sm_budget == 0 { gpu.sms } else { options.sm_budget.min(gpu.sms) },
+            sms: gpu.sms_within(options.sm_budget),
             batch_invariant: options.batch_invariant,
             dependent_launch: options.dependent_launch,
-            constant_weights: options.constant_weights && options.dependent_launch,
+            constant_weights: options.constant_weights && options.dependent_launch && !shape.b_is_fresh,
         }
     }
 }
@@ -62,6 +66,12 @@ impl Cluster {
     /// Tiles along M and along N.
     pub fn tiles(self) -> (u32, u32) {
         (1 + u32::from(self == Self::ShareWeights), 1 + u32::from(self == Self::ShareTokens))
+    }
+
+    /// Of A and of B: a tile's extent, or half of it where the operand may be shared.
+    pub fn box_rows(self, kernel: &Kernel) -> [u32; 2] {
+        let (down, across) = if self == Self::ShareEither { (2, 2) } else { self.tiles() };
+        [kernel.rows / across, kernel.columns / down]
     }
 
     pub fn splits(self) -> u32 {
@@ -110,7 +120,11 @@ impl Plan {
                 best = Some(plan);
             }
         });
+        let format = request.shape.format;
         best.ok_or_else(|| match (forced, request.shape.obstacle) {
+            (Some(text), _) if spec.kernel.is_some_and(|index| KERNELS[index].format != format) => {
+                unsupported!("the forced kernel {text:?} is for other operands; these take the likes of general_64x64{}", format.suffix())
+            }
             (Some(text), Some(obstacle))
                 if spec.kernel.is_some_and(|index| KERNELS[index].family != Family::General) =>
             {
@@ -118,7 +132,8 @@ impl Plan {
             }
             (Some(text), _) => unsupported!(
                 "the forced kernel {text:?} cannot run this product: its stages must fit shared memory, its clusters \
-                 the SM budget, and a split needs enough K, a block for each share of each tile, and no batch_invariant"
+                 the SM budget; a split needs enough K, a block for each share of each tile, and no batch_invariant or groups; \
+                 a transposed operand needs loads of 64 rows; and signals need a wide kernel"
             ),
             (None, _) => unsupported!("the product has more than 2^31 tiles"),
         })
@@ -128,18 +143,44 @@ impl Plan {
         &KERNELS[self.kernel_index]
     }
 
-    pub fn stores_by_tma(&self, shape: &GemmShape) -> bool {
-        shape.plain_output && self.kernel().family == Family::Wide && self.cluster.splits() == 1
+    pub fn store_kind(&self, shape: &GemmShape) -> StoreKind {
+        let (kernel, output) = (self.kernel(), &shape.output);
+        let is_fp32 = output.dtype.bytes() == 4;
+        let is_one_tile = kernel.family == Family::Wide && self.cluster.splits() == 1;
+        if !is_one_tile || !output.suits_tma || !output.gap_step.is_multiple_of(kernel.store_box_columns(is_fp32)) {
+            StoreKind::ByQuads
+        } else if is_fp32 || output.has_addends || output.signals {
+            StoreKind::Staged
+        } else {
+            StoreKind::Overlapped
+        }
+    }
+
+    /// Read after a split's sum, each fragment's addends would wait for memory in turn.
+    pub fn adds_early(&self, shape: &GemmShape) -> bool {
+        let is_wide_split = self.kernel().family == Family::Wide && self.cluster.splits() > 1;
+        is_wide_split && shape.output.has_addends && Output { has_addends: false, ..shape.output }.is_plain()
     }
 
     pub fn tiling(&self, shape: &GemmShape) -> Tiling {
         let (cluster_rows, cluster_columns) = self.cluster.tiles();
         let (splits, (rows, columns)) = (self.cluster.splits(), self.grid);
+        let (k, k_blocks, summed_blocks) = match shape.runs {
+            None => (shape.k, shape.k_blocks(), 0),
+            Some(Runs::Groups { k, blocks }) => (k, blocks, 0),
+            Some(Runs::Summed { k, blocks }) => (k, shape.k_blocks(), blocks),
+        };
         Tiling {
             m: shape.m,
             n: shape.n,
-            k: shape.k,
-            k_blocks: shape.k_blocks(),
+            k,
+            k_blocks,
+            summed_blocks,
+            blocks_in_batch: if summed_blocks > 0 {
+                Divisor::new(k.div_ceil(shape.block_elements()))
+            } else {
+                Divisor::default()
+            },
             cluster_rows,
             cluster_columns,
             splits,
@@ -158,45 +199,59 @@ impl Plan {
         }
     }
 
-    /// The rows of the full and of the short TMA box, for A and for B. The short one fits the operand's last rows.
-    pub fn box_rows(&self, shape: &GemmShape) -> [(u32, u32); 2] {
-        let kernel = self.kernel();
-        let (down, across) = if self.cluster == Cluster::ShareEither { (2, 2) } else { self.cluster.tiles() };
-        let (tokens, weights) = (kernel.rows / across, kernel.columns / down);
+    /// For A and for B. The short box fits the operand's last rows.
+    pub fn boxes(&self, shape: &GemmShape) -> [Boxes; 2] {
+        let (kernel, [tokens, weights]) = (self.kernel(), self.cluster.box_rows(self.kernel()));
         // A group's last rows are not known here, so they get a box that spares the loads of most short tails.
         let tail = if shape.grouping.is_some() && shape.m >= tokens {
             kernel.short_tail_rows(tokens)
         } else {
             shape.m % tokens
         };
-        [(tokens, tail), (weights, shape.n % weights)]
+        [(tokens, tail, shape.transposed[0]), (weights, shape.n % weights, shape.transposed[1])].map(
+            |(rows, short_rows, transposed)| Boxes {
+                rows,
+                short_rows: if transposed { 0 } else { short_rows },
+                transposed: transposed.into(),
+                batched: 0,
+            },
+        )
     }
 
     /// What depends on the tensors' layouts is left at zero.
     pub fn staging(&self, request: &Request) -> Staging {
         let shape = &request.shape;
-        let [a, b] = self.box_rows(shape).map(|(rows, short_rows)| Boxes { rows, short_rows, batched: 0 });
+        let [a, b] = self.boxes(shape);
         let output_bytes = u64::from(shape.matrices())
             * u64::from(shape.typical_rows())
             * u64::from(shape.n)
-            * shape.output.bytes() as u64;
+            * shape.output.dtype.bytes() as u64;
         // What is used once, or cannot stay anyway, should not push the rest out of L2.
         let policy = |passes_through: bool| if passes_through { EVICT_FIRST } else { EVICT_NORMAL };
         Staging {
-            token_policy: policy(self.band == 1 && candidates::weights_stay_in_l2(shape)),
+            token_policy: policy(self.band == 1 && shape.batches == 1 && candidates::weights_stay_in_l2(shape)),
             weight_policy: policy(self.grid.0 == 1),
             output_policy: policy(output_bytes > candidates::L2_SHARE_BYTES),
-            token_scale_quads: 0,
+            scale_quads: 0,
             stages: self.stages,
             ring_offset: self.shared.ring_offset,
             scratch_offset: self.shared.scratch_offset,
+            slab_bytes: self.shared.slab_bytes,
             early_blocks: if request.constant_weights { self.early.min(self.stages) } else { 0 },
             prefetch_end: self.early,
+            prefetches_c: 0,
             late_trigger: self.late_trigger.into(),
             a,
             b,
         }
     }
+}
+
+/// Only a product's kernel can be forced.
+pub(crate) fn check_not_forced(options: &Options) -> Result<()> {
+    options.kernel.map_or(Ok(()), |kernel| {
+        Err(unsupported!("the kernel {kernel:?} is forced, but only a product's kernel can be"))
+    })
 }
 
 /// Says whether the library has kernels for a card.

@@ -5,8 +5,9 @@ use proptest::test_runner::RngSeed;
 
 use super::candidates::BLOCK_OVERHEAD;
 use super::*;
+use crate::catalog::format::{BLOCKS_32, BLOCKS_128, Format, ROWS_32, ROWS_128};
 use crate::catalog::memory::{CONTROL_BYTES, MAX_STAGES};
-use crate::problem::Grouping;
+use crate::problem::{Grouping, Output};
 use crate::types::DType;
 
 fn cards() -> impl Strategy<Value = Gpu> {
@@ -26,10 +27,15 @@ prop_compose! {
         (batches, m, n, k) in (prop_oneof![Just(1), extent(7)], extent(17), extent(17), extent(17)),
         groups in prop::option::of((extent(8), extent(12))),
         sm_budget in prop_oneof![Just(0), 1..140u32],
-        [batch_invariant, dependent_launch, constant_weights, plain_output] in any::<[bool; 4]>(),
+        [batch_invariant, dependent_launch, constant_weights, suits_tma, signals] in any::<[bool; 5]>(),
+        format in prop::sample::select(vec![BLOCKS_128, ROWS_128, BLOCKS_32, ROWS_32, Format::Halves]),
+        transposed in any::<[bool; 2]>(),
+        dtype in prop::sample::select(vec![DType::BF16, DType::F32]),
     ) -> (Request, Gpu) {
         let grouping = groups.map(|(groups, rows)| Grouping { groups, expected_rows: rows.min(m) });
-        let shape = GemmShape { batches, m, n, k, output: DType::BF16, plain_output, obstacle: None, grouping };
+        let output = Output { suits_tma, signals: signals && grouping.is_some(), ..Output::aligned(dtype) };
+        let transposed = transposed.map(|wanted| wanted && format == Format::Halves);
+        let shape = GemmShape { output, transposed, grouping, ..GemmShape::dense(format, [batches, m, n, k]) };
         let options = Options { sm_budget, batch_invariant, dependent_launch, constant_weights, ..Options::default() };
         (Request::new(shape, &options, &gpu), gpu)
     }
@@ -55,8 +61,8 @@ fn assert_follows_the_kernels_rules(plan: &Plan, request: &Request) {
     assert!(ring_end.max(shared.scratch_offset + kernel.scratch_bytes(tiling.splits)) <= shared.bytes);
     assert!(shared.scratch_offset >= ring_end || (tiling.splits > 1 && kernel.family == Family::Wide));
 
-    for (full, short) in plan.box_rows(&request.shape) {
-        assert!(full <= 256 && full.is_multiple_of(8) && short < full);
+    for Boxes { rows, short_rows, transposed, .. } in plan.boxes(&request.shape) {
+        assert!(rows <= 256 && rows.is_multiple_of(if transposed == 1 { 64 } else { 8 }) && short_rows < rows);
     }
     if tiling.splits > 1 {
         assert!(!request.batch_invariant && request.shape.grouping.is_none());

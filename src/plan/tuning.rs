@@ -2,8 +2,9 @@
 
 use super::spec::Spec;
 use super::{Plan, Request, candidates, cost};
+use crate::catalog::format::BLOCKS_128;
 use crate::problem::GemmShape;
-use crate::types::{DType, Gpu, Options, Result};
+use crate::types::{Gpu, Options, Result};
 
 /// A plain BF16 product with dependent launch, on a model of a card.
 pub struct Case {
@@ -18,8 +19,7 @@ impl Case {
     /// `size` is M, N and K.
     pub fn new(gpu: &str, size: [u32; 3]) -> Result<Self> {
         let (gpu, [m, n, k]) = (Gpu::model(gpu)?, size);
-        let shape =
-            GemmShape { batches: 1, m, n, k, output: DType::BF16, plain_output: true, obstacle: None, grouping: None };
+        let shape = GemmShape::dense(BLOCKS_128, [1, m, n, k]);
         let options = Options { dependent_launch: true, ..Options::default() };
         Ok(Self { request: Request::new(shape, &options, &gpu), gpu })
     }

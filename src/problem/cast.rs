@@ -1,8 +1,8 @@
 //! Quantising, its inverse, and copying scales into another type or layout.
 
 use super::operand::SCALE_TYPES;
-use super::{View, overlap};
-use crate::types::{DType, Operand, Options, Result, Tensor, invalid, unsupported};
+use super::{Problem, View, overlap};
+use crate::types::{DType, Operand, Options, Packing, Result, Tensor, invalid, unsupported};
 
 const VALUE_TYPES: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 const WRITTEN_SCALE_TYPES: [DType; 3] = [DType::F32, DType::UE8M0, DType::UE8M0X4];
@@ -115,6 +115,9 @@ impl CastProblem {
         scale_types: &[DType],
     ) -> Result<Self> {
         let (values, data) = (View::matrices("values", tensor, &VALUE_TYPES)?, codes(names[0], &operand.data)?);
+        if operand.packing != Packing::Plain {
+            return Err(unsupported!("{} is packed {:?}, but casts take plain operands", names[0], operand.packing));
+        }
         if tensor.shape() != operand.data.shape() {
             return Err(invalid!(
                 "{} has shape {:?}, but values has {:?}",
@@ -170,31 +173,28 @@ impl CastProblem {
     }
 
     fn with_distinct_outputs(self) -> Result<Self> {
-        self.touched().filter(|view| self.writes(view)).try_for_each(overlap::check_distinct_elements)?;
+        self.outputs().try_for_each(overlap::check_distinct_elements)?;
         Ok(self)
     }
 
-    fn writes(&self, view: &View) -> bool {
-        (view.name == self.values.name) == (self.kind == CastKind::Dequantize)
+    fn views(&self, written: bool) -> impl Iterator<Item = &View> {
+        let values_fit = written == (self.kind == CastKind::Dequantize);
+        let others = std::iter::once(&self.scales).chain(&self.data).filter(move |_| !values_fit);
+        values_fit.then_some(&self.values).into_iter().chain(others)
     }
+}
 
-    pub fn is_empty(&self) -> bool {
+impl Problem for CastProblem {
+    fn is_empty(&self) -> bool {
         self.extents.contains(&0)
     }
 
-    /// The views that the call reads or writes.
-    pub fn touched(&self) -> impl Iterator<Item = &View> {
-        [&self.values, &self.scales].into_iter().chain(&self.data).filter(|_| !self.is_empty())
+    fn outputs(&self) -> impl Iterator<Item = &View> {
+        self.views(true)
     }
 
-    /// The checks that a query leaves out.
-    pub fn check_addresses(&self) -> Result<()> {
-        self.touched().try_for_each(View::check_not_null)?;
-        self.touched().filter(|view| self.writes(view)).try_for_each(|output| {
-            self.touched()
-                .filter(|other| other.name != output.name)
-                .try_for_each(|other| overlap::check_apart(output, other))
-        })
+    fn inputs(&self) -> impl Iterator<Item = &View> {
+        self.views(false)
     }
 }
 

@@ -1,12 +1,12 @@
-use std::fmt;
+//! The dense product, and the canonical form of every product.
 
-use super::operand::{self, BLOCK_K, ScaledView};
-use super::{Grouping, Groups, View, overlap};
-use crate::types::{DType, Operand, Options, Result, Tensor, invalid};
+use super::operand::{self, ScaledView};
+use super::shape::{GemmShape, Runs};
+use super::{Gaps, Groups, HeadSplit, Problem, View, overlap};
+use crate::catalog::format::Format;
+use crate::types::{DType, Operand, Options, Result, Tensor, invalid, unsupported};
 
-const OUTPUT_TYPES: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
-const TMA_ALIGNMENT: i64 = 16;
-const TMA_STRIDE_LIMIT: i64 = 1 << 40;
+pub(super) const FLOAT_TYPES: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 
 /// The arguments of D = A·Bᵀ + bias + C.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +22,10 @@ pub struct Gemm<'a> {
     pub c: Option<Tensor>,
     /// `[N]` or `[batches, N]`.
     pub bias: Option<Tensor>,
+    /// Leaves a gap in each head of `d`, which is wider by as much.
+    pub heads: Option<HeadSplit>,
+    /// `d` has no batch axis, and gets the sum over those of 16-bit `a` and `b`.
+    pub sum_batches: bool,
     /// Settings for this call.
     pub options: Options<'a>,
 }
@@ -29,77 +33,7 @@ pub struct Gemm<'a> {
 impl Gemm<'_> {
     /// D = A·Bᵀ with default options.
     pub fn new(a: Operand, b: Operand, d: Tensor) -> Self {
-        Self { a, b, d, c: None, bias: None, options: Options::default() }
-    }
-}
-
-/// Why the tuned kernels cannot take a problem.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Obstacle {
-    NoK,
-    ScaleBlocks,
-    Transposed(char),
-    Base(char),
-    Stride(char),
-}
-
-impl fmt::Display for Obstacle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NoK => write!(f, "K is 0, so there is nothing to multiply"),
-            Self::ScaleBlocks => write!(f, "the tuned kernels take 1x128 scales on a and 128x128 scales on b"),
-            Self::Transposed(name) => write!(f, "{name} is not contiguous along K, as TMA needs"),
-            Self::Base(name) => write!(f, "the address of {name} is not a multiple of 16, as TMA needs"),
-            Self::Stride(name) => {
-                write!(f, "a row or batch stride of {name} is not a positive multiple of 16 bytes, as TMA needs")
-            }
-        }
-    }
-}
-
-/// Everything about a product that a plan depends on. It holds no pointers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct GemmShape {
-    pub batches: u32,
-    pub m: u32,
-    pub n: u32,
-    pub k: u32,
-    pub output: DType,
-    /// The output is 16-bit, TMA can address it, and nothing is added to it.
-    pub plain_output: bool,
-    pub obstacle: Option<Obstacle>,
-    /// With groups, `m` is only the capacity.
-    pub grouping: Option<Grouping>,
-}
-
-impl GemmShape {
-    pub fn k_blocks(&self) -> u32 {
-        self.k.div_ceil(BLOCK_K)
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.matrices() == 0 || self.m == 0 || self.n == 0
-    }
-
-    /// The separate products: batches, or groups.
-    pub fn matrices(&self) -> u32 {
-        self.grouping.map_or(self.batches, |grouping| grouping.groups)
-    }
-
-    /// The rows of one of them.
-    pub fn typical_rows(&self) -> u32 {
-        self.grouping.map_or(self.m, |grouping| grouping.expected_rows)
-    }
-
-    /// The tiles of this height that those rows take. Groups are taken to lie within 30% of what is expected.
-    pub fn row_tiles(&self, height: u32) -> f64 {
-        let tiles =
-            |share: f64| ((share * f64::from(self.typical_rows())).min(self.m.into()) / f64::from(height)).ceil();
-        if self.grouping.is_none() {
-            tiles(1.0)
-        } else {
-            [0.75, 0.85, 0.95, 1.05, 1.15, 1.25].map(tiles).iter().sum::<f64>() / 6.0
-        }
+        Self { a, b, d, c: None, bias: None, heads: None, sum_batches: false, options: Options::default() }
     }
 }
 
@@ -111,113 +45,115 @@ pub(crate) struct GemmProblem {
     pub d: View,
     pub c: Option<View>,
     pub bias: Option<View>,
+    pub gaps: Option<Gaps>,
+    /// Along M, or with `Runs::Groups` along K.
     pub groups: Option<Groups>,
+    pub signal: Option<View>,
+    /// A has one row, with a stride that TMA would refuse for two, and the bits must not depend on M.
+    pub(super) follows_larger_m: bool,
     pub shape: GemmShape,
 }
 
 impl GemmProblem {
     /// Needs no pointers: a null one counts as aligned.
     pub fn new(args: &Gemm) -> Result<Self> {
-        let problem = Self::with_any_batches_in_b(args)?;
-        problem.b.data.check_batches(problem.d.extents[0]).map(|()| problem)
+        let mut problem = Self::with_any_batches(args, false)?;
+        if args.sum_batches {
+            problem.sum_batches(args)?;
+        } else {
+            [&problem.a.data, &problem.b.data]
+                .into_iter()
+                .try_for_each(|view| view.check_batches(problem.d.extents[0]))?;
+        }
+        problem.note_layouts();
+        Ok(problem)
     }
 
-    pub(super) fn with_any_batches_in_b(args: &Gemm) -> Result<Self> {
-        let (a, b) = (ScaledView::new(&operand::A, &args.a)?, ScaledView::new(&operand::B, &args.b)?);
-        let d = View::matrices("d", &args.d, &OUTPUT_TYPES)?;
-        let c = args.c.as_ref().map(|c| View::matrices("c", c, &OUTPUT_TYPES)).transpose()?;
-        let bias = args.bias.as_ref().map(|bias| View::vectors("bias", bias, &OUTPUT_TYPES)).transpose()?;
+    /// The caller checks the operands' batches, and ends with `note_layouts`.
+    pub(super) fn with_any_batches(args: &Gemm, has_k_groups: bool) -> Result<Self> {
+        let a = ScaledView::new(&operand::A, &args.a, has_k_groups)?;
+        let b = ScaledView::new(&operand::B, &args.b, has_k_groups)?;
+        let format = operand::common_format(&a, &b)?;
+        let d = View::matrices("d", &args.d, &FLOAT_TYPES)?;
+        let c = args.c.as_ref().map(|c| View::matrices("c", c, &FLOAT_TYPES)).transpose()?;
+        let bias = args.bias.as_ref().map(|bias| View::vectors("bias", bias, &FLOAT_TYPES)).transpose()?;
 
         let ([_, m, k], [_, n, b_k], batches) = (a.data.extents, b.data.extents, d.extents[0]);
         if b_k != k {
             let (a, b) = (args.a.data.shape(), args.b.data.shape());
             return Err(invalid!("a.data has shape {a:?} and b.data {b:?}, but their last axes must be the same K"));
         }
+        let gaps = args.heads.map(|heads| Gaps::new(heads, n)).transpose()?.flatten();
+        let width = gaps.map_or(n, |gaps| gaps.width_of(n));
         for (name, tensor) in [("d", Some(&args.d)), ("c", args.c.as_ref())] {
-            if let Some(shape) = tensor.map(Tensor::shape).filter(|shape| !shape.ends_with(&[m, n])) {
-                return Err(invalid!("{name} has shape {shape:?}, but M = {m} and N = {n} need [{m}, {n}]"));
+            if let Some(shape) = tensor.map(Tensor::shape).filter(|shape| !shape.ends_with(&[m, width])) {
+                let with_gaps = if gaps.is_some() { " with the heads' gaps" } else { "" };
+                return Err(invalid!(
+                    "{name} has shape {shape:?}, but M = {m} and N = {n} need [{m}, {width}]{with_gaps}"
+                ));
             }
         }
         if let Some(shape) = args.bias.as_ref().map(Tensor::shape).filter(|shape| !shape.ends_with(&[n])) {
             return Err(invalid!("bias has shape {shape:?}, but N = {n} needs [{n}]"));
         }
-        [Some(&a.data), c.as_ref(), bias.as_ref()]
+        c.iter().chain(&bias).try_for_each(|view| view.check_batches(batches))?;
+        overlap::check_distinct_elements(&d)?;
+
+        let shape = GemmShape::dense(format, [batches, m, n, k].map(|extent| extent as u32));
+        let follows_larger_m = args.options.batch_invariant && super::layout::stated_stride_bars_tma(&args.a.data);
+        Ok(Self { a, b, d, c, bias, gaps, groups: None, signal: None, follows_larger_m, shape })
+    }
+
+    fn sum_batches(&mut self, args: &Gemm) -> Result<()> {
+        let (a, b, d) = (args.a.data.shape(), args.b.data.shape(), args.d.shape());
+        if (a.len(), b.len(), d.len()) != (3, 3, 2) || a[0] != b[0] {
+            return Err(invalid!(
+                "a.data has shape {a:?}, b.data {b:?} and d {d:?}, but sum_batches needs [S, M, K], [S, N, K] and [M, N]"
+            ));
+        }
+        if self.shape.format != Format::Halves {
+            return Err(unsupported!("a.data has type {}, but sum_batches takes BF16 or F16", self.a.data.dtype));
+        }
+        let blocks = a[0] * i64::from(self.shape.k_blocks());
+        if blocks > 1 << 24 {
+            return Err(unsupported!(
+                "a.data has shape {a:?}, but sum_batches takes up to 2^30 elements along S and K"
+            ));
+        }
+        self.shape.runs = Some(Runs::Summed { k: self.shape.k, blocks: blocks as u32 });
+        self.shape.k = blocks as u32 * self.shape.block_elements();
+        Ok(())
+    }
+
+    pub fn adds_to_d(&self) -> bool {
+        let identity = |view: &View| (view.address, view.dtype, view.extents, view.strides);
+        self.c.as_ref().is_some_and(|c| identity(c) == identity(&self.d))
+    }
+
+    pub fn k_groups(&self) -> Option<&Groups> {
+        self.groups.as_ref().filter(|_| self.shape.grouping.is_none())
+    }
+
+    pub fn m_groups(&self) -> Option<&Groups> {
+        self.groups.as_ref().filter(|_| self.shape.grouping.is_some())
+    }
+}
+
+impl Problem for GemmProblem {
+    fn is_empty(&self) -> bool {
+        self.shape.is_empty()
+    }
+
+    fn outputs(&self) -> impl Iterator<Item = &View> {
+        std::iter::once(&self.d).chain(&self.signal)
+    }
+
+    fn inputs(&self) -> impl Iterator<Item = &View> {
+        let (c, layout) =
+            (self.c.as_ref().filter(|_| !self.adds_to_d()), self.groups.as_ref().map(|groups| &groups.layout));
+        let (a, b) = (&self.a, &self.b);
+        [Some(&a.data), a.scales.as_ref(), Some(&b.data), b.scales.as_ref(), c, self.bias.as_ref(), layout]
             .into_iter()
             .flatten()
-            .try_for_each(|view| view.check_batches(batches))?;
-        if !d.is_empty() {
-            overlap::check_distinct_elements(&d)?;
-        }
-
-        let plain_output =
-            d.dtype.bytes() == 2 && c.is_none() && bias.is_none() && n % 8 == 0 && tma_obstacle('d', &d).is_none();
-        let [batches, m, n, k] = [batches, m, n, k].map(|extent| extent as u32);
-        let shape = GemmShape {
-            batches,
-            m,
-            n,
-            k,
-            output: d.dtype,
-            plain_output,
-            obstacle: obstacle(args, &a, &b),
-            grouping: None,
-        };
-        Ok(Self { a, b, d, c, bias, groups: None, shape })
-    }
-
-    /// The views that the call reads or writes.
-    pub fn touched(&self) -> impl Iterator<Item = &View> {
-        let always = [&self.d, &self.a.data, &self.a.scales, &self.b.data, &self.b.scales];
-        let optional = self.c.iter().chain(&self.bias).chain(self.groups.as_ref().map(|groups| &groups.layout));
-        always.into_iter().chain(optional).filter(|view| !view.is_empty() && !self.shape.is_empty())
-    }
-
-    /// The checks that a query leaves out.
-    pub fn check_addresses(&self) -> Result<()> {
-        self.touched().try_for_each(View::check_not_null)?;
-        let d = &self.d;
-        let is_d = |view: &View| {
-            (view.address, view.dtype, view.extents, view.strides) == (d.address, d.dtype, d.extents, d.strides)
-        };
-        let mut inputs = self.touched().skip(1).filter(|view| !(view.name == "c" && is_d(view)));
-        inputs.try_for_each(|input| overlap::check_apart(d, input))
-    }
-
-    /// Whether the epilogue may move four neighbouring columns at once.
-    pub fn has_vector_epilogue(&self) -> bool {
-        let mut views = std::iter::once(&self.d).chain(&self.c).chain(&self.bias);
-        self.shape.n.is_multiple_of(4)
-            && views.all(|view| view.rows_are_contiguous() && view.rows_are_aligned(4 * view.dtype.bytes()))
-    }
-}
-
-fn obstacle(args: &Gemm, a: &ScaledView, b: &ScaledView) -> Option<Obstacle> {
-    if a.data.extents[2] == 0 {
-        return Some(Obstacle::NoK);
-    }
-    if (a.block_rows, b.block_rows) != (1, 128) {
-        return Some(Obstacle::ScaleBlocks);
-    }
-    // One row has no use for its stride, but the general kernel rounds differently, so it must go where two would.
-    let stated_stride = args.a.data.strides[args.a.data.rank - 2];
-    let suits_tma = stated_stride >= 0 && (stated_stride < a.data.extents[2] || stated_stride % TMA_ALIGNMENT == 0);
-    let follows_larger_m = args.options.batch_invariant && !suits_tma;
-    tma_obstacle('a', &a.data)
-        .or(follows_larger_m.then_some(Obstacle::Stride('a')))
-        .or_else(|| tma_obstacle('b', &b.data))
-}
-
-fn tma_obstacle(name: char, view: &View) -> Option<Obstacle> {
-    let [batch_stride, row_stride, _] = view.strides;
-    let steps_forward = (0..TMA_STRIDE_LIMIT).contains(&batch_stride)
-        && (view.extents[1] <= 1 || (1..TMA_STRIDE_LIMIT).contains(&row_stride));
-    if !view.rows_are_contiguous() {
-        Some(Obstacle::Transposed(name))
-    } else if view.address as i64 % TMA_ALIGNMENT != 0 {
-        Some(Obstacle::Base(name))
-    } else if !steps_forward || !view.rows_are_aligned(TMA_ALIGNMENT) {
-        Some(Obstacle::Stride(name))
-    } else {
-        None
     }
 }

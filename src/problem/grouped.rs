@@ -1,5 +1,6 @@
 //! Products whose rows belong to different matrices of B.
 
+use super::shape::Grouping;
 use super::{Gemm, GemmProblem, View};
 use crate::types::{DType, Operand, Options, Result, Tensor, invalid, unsupported};
 
@@ -7,6 +8,7 @@ use crate::types::{DType, Operand, Options, Result, Tensor, invalid, unsupported
 const MAX_GROUPS: i64 = 16_384;
 const DEFAULT_ALIGNMENT: u32 = 128;
 const MAX_ALIGNMENT: u32 = 1 << 16;
+const SIGNAL_ROWS: u32 = 64;
 
 /// How a layout tensor says which rows belong to which group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +20,8 @@ pub enum RowLayout {
     Ends,
     /// `[G + 1]`: group g has the rows from `offsets[g]` up to `offsets[g + 1]`.
     Offsets,
+    /// `[G]`: the size of each group. They follow each other from 0.
+    Sizes,
 }
 
 /// The arguments of a product in which each row of A meets its group's matrix of B.
@@ -34,7 +38,7 @@ pub struct GroupedGemm<'a> {
     pub layout: Tensor,
     /// What `layout` holds.
     pub layout_kind: RowLayout,
-    /// Of the groups' first rows; 0 for the default, 128. Offsets have none.
+    /// Of the groups' first rows; 0 for the default, 128. Offsets and sizes have none.
     pub alignment: u32,
     /// Zero the dead rows that share an aligned block with a live one.
     pub zero_padding: bool,
@@ -75,6 +79,8 @@ pub struct MaskedGemm<'a> {
     pub counts: Tensor,
     /// A hint: a typical count, or 0.
     pub expected_rows: u32,
+    /// `[G * ceil(capacity / 64)]` or longer: a counter for each 64 rows, to which N is added as they are stored.
+    pub signal: Option<Tensor>,
     /// Settings for this call.
     pub options: Options<'a>,
 }
@@ -82,7 +88,7 @@ pub struct MaskedGemm<'a> {
 impl MaskedGemm<'_> {
     /// With default settings.
     pub fn new(a: Operand, b: Operand, d: Tensor, counts: Tensor) -> Self {
-        Self { a, b, d, counts, expected_rows: 0, options: Options::default() }
+        Self { a, b, d, counts, expected_rows: 0, signal: None, options: Options::default() }
     }
 }
 
@@ -93,6 +99,7 @@ pub(crate) enum GroupKind {
     Ends,
     Offsets,
     Counts,
+    Sizes,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -105,60 +112,90 @@ pub(crate) struct Groups {
     pub zero_padding: bool,
 }
 
-/// What a plan can know of the groups, whose sizes are on the device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Grouping {
-    pub groups: u32,
-    pub expected_rows: u32,
+impl Groups {
+    /// `rows` is the length of a layout of ids.
+    pub(super) fn new(layout: &Tensor, kind: RowLayout, alignment: u32, count: u32, rows: u32) -> Result<Self> {
+        let stated = if alignment == 0 { DEFAULT_ALIGNMENT } else { alignment };
+        if stated > MAX_ALIGNMENT {
+            return Err(unsupported!("alignment is {stated}, but the largest supported is {MAX_ALIGNMENT}"));
+        }
+        let (kind, alignment, length, meaning) = match kind {
+            RowLayout::Ids => (GroupKind::Ids, stated, rows, "an id for each row"),
+            RowLayout::Ends => (GroupKind::Ends, stated, count, "an end for each group"),
+            RowLayout::Offsets => (GroupKind::Offsets, 1, count + 1, "one offset more than there are groups"),
+            RowLayout::Sizes => (GroupKind::Sizes, 1, count, "a size for each group"),
+        };
+        Ok(Self { kind, layout: integers("layout", layout, length, meaning)?, count, alignment, zero_padding: false })
+    }
 }
 
 impl GemmProblem {
     pub fn grouped(args: &GroupedGemm) -> Result<Self> {
         let (problem, count) = Self::with_groups_in_b(args.a, args.b, args.d, args.options, 2)?;
-        let (m, stated) = (problem.shape.m, if args.alignment == 0 { DEFAULT_ALIGNMENT } else { args.alignment });
-        if stated > MAX_ALIGNMENT {
-            return Err(unsupported!("alignment is {stated}, but the largest supported is {MAX_ALIGNMENT}"));
-        }
-        let (kind, alignment, length, meaning) = match args.layout_kind {
-            RowLayout::Ids => (GroupKind::Ids, stated, m, "an id for each row"),
-            RowLayout::Ends => (GroupKind::Ends, stated, count, "an end for each group"),
-            RowLayout::Offsets => (GroupKind::Offsets, 1, count + 1, "one offset more than there are groups"),
-        };
-        let layout = integers("layout", &args.layout, length, meaning)?;
-        let share = m.div_ceil(count.max(1));
-        let guess = share.saturating_sub(alignment / 2).max(share / 2);
-        let groups = Groups { kind, layout, count, alignment, zero_padding: args.zero_padding };
+        let groups = Groups::new(&args.layout, args.layout_kind, args.alignment, count, problem.shape.m)?;
+        let share = problem.shape.m.div_ceil(count.max(1));
+        let guess = share.saturating_sub(groups.alignment / 2).max(share / 2);
+        let groups = Groups { zero_padding: args.zero_padding, ..groups };
         Ok(problem.with(groups, if args.expected_rows == 0 { guess } else { args.expected_rows }))
     }
 
     pub fn masked(args: &MaskedGemm) -> Result<Self> {
-        let (problem, count) = Self::with_groups_in_b(args.a, args.b, args.d, args.options, 3)?;
+        let (mut problem, count) = Self::with_groups_in_b(args.a, args.b, args.d, args.options, 3)?;
         if let Some(view) = [&problem.a.data, &problem.d].into_iter().find(|view| view.extents[0] != count.into()) {
             return Err(invalid!("{} has {} groups, but b.data has {count}", view.name, view.extents[0]));
         }
+        let counters = i64::from(count) * i64::from(problem.shape.m.div_ceil(SIGNAL_ROWS));
+        problem.signal = args.signal.as_ref().map(|signal| signal_view(signal, counters)).transpose()?;
         let layout = integers("counts", &args.counts, count, "a count for each group")?;
         let groups = Groups { kind: GroupKind::Counts, layout, count, alignment: 1, zero_padding: false };
         Ok(problem.with(groups, if args.expected_rows == 0 { problem.shape.m / 2 } else { args.expected_rows }))
     }
 
     fn with_groups_in_b(a: Operand, b: Operand, d: Tensor, options: Options, rank: usize) -> Result<(Self, u32)> {
-        for (name, tensor, rank) in [("a.data", &a.data, rank), ("b.data", &b.data, 3), ("d", &d, rank)] {
-            if tensor.rank != rank {
-                return Err(invalid!("{name} has shape {:?}, but must have {rank} axes", tensor.shape()));
-            }
-        }
-        let problem = Self::with_any_batches_in_b(&Gemm { options, ..Gemm::new(a, b, d) })?;
-        match problem.b.data.extents[0] {
-            count @ ..=MAX_GROUPS => Ok((problem, count as u32)),
-            count => Err(unsupported!("b.data has {count} groups, but the most supported is {MAX_GROUPS}")),
-        }
+        check_ranks(&a, &b, &d, [rank, 3, rank])?;
+        let problem = Self::with_any_batches(&Gemm { options, ..Gemm::new(a, b, d) }, false)?;
+        Ok((problem, check_group_count("b.data", problem.b.data.extents[0])?))
     }
 
     fn with(mut self, groups: Groups, expected_rows: u32) -> Self {
         self.shape.grouping =
             Some(Grouping { groups: groups.count, expected_rows: expected_rows.min(self.shape.m).max(1) });
-        Self { groups: Some(groups), ..self }
+        self.groups = Some(groups);
+        self.note_layouts();
+        self
     }
+}
+
+pub(super) fn check_ranks(a: &Operand, b: &Operand, d: &Tensor, ranks: [usize; 3]) -> Result<()> {
+    match [("a.data", &a.data), ("b.data", &b.data), ("d", d)]
+        .into_iter()
+        .zip(ranks)
+        .find(|((_, tensor), rank)| tensor.rank != *rank)
+    {
+        Some(((name, tensor), rank)) => {
+            Err(invalid!("{name} has shape {:?}, but must have {rank} axes", tensor.shape()))
+        }
+        None => Ok(()),
+    }
+}
+
+pub(super) fn check_group_count(name: &str, count: i64) -> Result<u32> {
+    match count {
+        ..=MAX_GROUPS => Ok(count as u32),
+        _ => Err(unsupported!("{name} has {count} groups, but the most supported is {MAX_GROUPS}")),
+    }
+}
+
+fn signal_view(tensor: &Tensor, counters: i64) -> Result<View> {
+    let view = View::vectors("signal", tensor, &[DType::I32])?;
+    if tensor.rank != 1 || view.extents[2] < counters || !view.is_packed() {
+        return Err(invalid!(
+            "signal has shape {:?} and strides {:?}, but must be {counters} or more counters side by side",
+            tensor.shape(),
+            tensor.strides()
+        ));
+    }
+    Ok(view)
 }
 
 fn integers(name: &'static str, tensor: &Tensor, length: u32, meaning: &str) -> Result<View> {

@@ -2,17 +2,87 @@
 #![forbid(unsafe_code)]
 
 mod cast;
+mod gaps;
 mod gemm;
 mod grouped;
+mod indexer;
+mod indexer_args;
+mod k_grouped;
+mod layout;
 mod operand;
 mod overlap;
+mod prenorm;
+mod shape;
+mod staging;
 mod view;
 
 pub(crate) use cast::{CastKind, CastProblem};
 pub use cast::{ConvertScales, Dequantize, Quantize};
+pub(crate) use gaps::Gaps;
+pub use gaps::HeadSplit;
 pub use gemm::Gemm;
-pub(crate) use gemm::{GemmProblem, GemmShape};
-pub(crate) use grouped::{GroupKind, Grouping, Groups};
+pub(crate) use gemm::GemmProblem;
+pub(crate) use grouped::{GroupKind, Groups};
 pub use grouped::{GroupedGemm, MaskedGemm, RowLayout};
-pub(crate) use operand::{BLOCK_K, ScaledView};
+pub(crate) use indexer::{IndexerProblem, ScheduleProblem};
+pub use indexer_args::{IndexerLogits, IndexerSchedule, PagedIndexerLogits};
+pub use k_grouped::KGroupedGemm;
+pub(crate) use operand::{BLOCK_BYTES, ScaledView};
+pub use prenorm::PrenormGemm;
+pub(crate) use prenorm::{PrenormProblem, SPLIT_BLOCK};
+#[cfg(test)]
+pub(crate) use shape::Grouping;
+pub(crate) use shape::{GemmShape, Output, Runs};
+pub(crate) use staging::Staged;
 pub(crate) use view::View;
+
+use crate::types::{Error, ErrorKind, Result, Tensor, Workspace, invalid};
+
+/// The memory of an operation whose shapes agree.
+pub(crate) trait Problem {
+    /// Whether there is nothing to write.
+    fn is_empty(&self) -> bool;
+    fn outputs(&self) -> impl Iterator<Item = &View>;
+    /// Without any that is exactly an output, and may be.
+    fn inputs(&self) -> impl Iterator<Item = &View>;
+
+    /// The views that the call reads or writes.
+    fn touched(&self) -> impl Iterator<Item = &View> {
+        let is_empty = self.is_empty();
+        self.outputs().chain(self.inputs()).filter(move |view| !is_empty && !view.is_empty())
+    }
+
+    /// The checks that a query leaves out.
+    fn check_addresses(&self) -> Result<()> {
+        self.touched().try_for_each(View::check_not_null)?;
+        self.outputs().filter(|output| !output.is_empty()).try_for_each(|output| self.check_apart_from(output))
+    }
+
+    fn check_apart_from(&self, output: &View) -> Result<()> {
+        self.touched()
+            .filter(|other| other.name != output.name)
+            .try_for_each(|other| overlap::check_apart(output, other))
+    }
+
+    /// The part of the workspace that the call writes.
+    fn claim_workspace(&self, Workspace { address, bytes }: Workspace, needed: i64) -> Result<View> {
+        if address == 0 || bytes < needed as u64 {
+            let given = if address == 0 { 0 } else { bytes };
+            let message =
+                format!("the workspace has {given} bytes, but these arguments need {needed}, as their query says");
+            return Err(Error::new(ErrorKind::NeedsWorkspace, message));
+        }
+        if address % 16 != 0 {
+            return Err(invalid!("the workspace is at {address:#x}, but must be aligned to 16 bytes"));
+        }
+        let view = View::bytes("workspace", address, needed);
+        self.check_apart_from(&view).map(|()| view)
+    }
+}
+
+fn check_shape(name: &str, tensor: &Tensor, wanted: &[i64], meaning: &str) -> Result<()> {
+    if tensor.shape() == wanted {
+        return Ok(());
+    }
+    Err(invalid!("{name} has shape {:?}, but must be {meaning}, here {wanted:?}", tensor.shape()))
+}

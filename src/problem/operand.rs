@@ -1,8 +1,10 @@
 use super::View;
-use crate::types::{DType, Operand, Result, invalid, unsupported};
+use crate::catalog::format::Format;
+use crate::types::{DType, Operand, Packing, Result, Tensor, invalid, unsupported};
 
-/// The K extent of a scale block.
-pub(crate) const BLOCK_K: u32 = 128;
+/// Of each row, in one K block.
+pub(crate) const BLOCK_BYTES: u32 = 128;
+const DEFAULT_BLOCK_K: u32 = 128;
 pub(super) const SCALE_TYPES: [DType; 4] = [DType::F32, DType::BF16, DType::UE8M0, DType::UE8M0X4];
 
 /// What differs between the two operands of a product.
@@ -11,53 +13,97 @@ pub(super) struct Side {
     data: &'static str,
     scales: &'static str,
     rows: &'static str,
-    default_block_rows: u32,
+    has_square_blocks: bool,
 }
 
-pub(super) const A: Side = Side { name: "a", data: "a.data", scales: "a.scales", rows: "M", default_block_rows: 1 };
-pub(super) const B: Side = Side { name: "b", data: "b.data", scales: "b.scales", rows: "N", default_block_rows: 128 };
+pub(super) const A: Side = Side { name: "a", data: "a.data", scales: "a.scales", rows: "M", has_square_blocks: false };
+pub(super) const B: Side = Side { name: "b", data: "b.data", scales: "b.scales", rows: "N", has_square_blocks: true };
 
-/// An operand whose scales fit its data.
+/// An operand whose scales fit its data. Only 16-bit data has none.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ScaledView {
     pub data: View,
-    pub scales: View,
+    pub scales: Option<View>,
     pub block_rows: u32,
+    pub block_k: u32,
+    /// Each group along K is a row-major matrix of its own.
+    pub by_groups: bool,
 }
 
 impl ScaledView {
-    pub(super) fn new(side: &Side, operand: &Operand) -> Result<Self> {
-        let name = side.name;
-        if matches!(operand.data.dtype, DType::F32 | DType::BF16 | DType::F16 | DType::E2M1) {
-            return Err(unsupported!("{name}.data has type {}, but only E4M3 is supported", operand.data.dtype));
+    /// Groups along K decide how many columns the scales need, so those are left open.
+    pub(super) fn new(side: &Side, operand: &Operand, has_k_groups: bool) -> Result<Self> {
+        let (name, dtype) = (side.name, operand.data.dtype);
+        if matches!(dtype, DType::F32 | DType::E2M1) {
+            return Err(unsupported!("{name}.data has type {dtype}, but only E4M3, BF16 and F16 are supported"));
         }
-        let data = View::matrices(side.data, &operand.data, &[DType::E4M3])?;
-        let Some(scale_tensor) = &operand.scales else {
-            return Err(invalid!("{name}.scales is absent, but E4M3 data needs scales"));
-        };
-        let scales = View::matrices(side.scales, scale_tensor, &SCALE_TYPES)?;
+        let data = View::matrices(side.data, &operand.data, &[DType::E4M3, DType::BF16, DType::F16])?;
+        let by_groups = operand.packing == Packing::ByGroups;
+        if by_groups && !(has_k_groups && dtype == DType::E4M3 && data.is_packed()) {
+            return Err(invalid!(
+                "{name} is packed by groups, which needs groups along K, and E4M3 without gaps in row-major strides"
+            ));
+        }
+        let unscaled = Self { data, scales: None, block_rows: 1, block_k: DEFAULT_BLOCK_K, by_groups };
+        match (dtype, &operand.scales) {
+            (DType::E4M3, Some(scales)) => unscaled.with_scales(side, operand, scales, has_k_groups),
+            (DType::E4M3, None) => Err(invalid!("{name}.scales is absent, but E4M3 data needs scales")),
+            (_, Some(_)) => Err(unsupported!("{name}.data has type {dtype} and scales, but only E4M3 can be scaled")),
+            (_, None) => Ok(unscaled),
+        }
+    }
+
+    fn with_scales(self, side: &Side, operand: &Operand, tensor: &Tensor, has_k_groups: bool) -> Result<Self> {
+        let (name, scales) = (side.name, View::matrices(side.scales, tensor, &SCALE_TYPES)?);
         let or_default = |value: u32, default: u32| if value == 0 { default } else { value };
-        let (block_rows, block_k) =
-            (or_default(operand.block_rows, side.default_block_rows), or_default(operand.block_k, BLOCK_K));
-        if !matches!((block_rows, block_k), (1 | 128, BLOCK_K)) {
+        let block_k = or_default(operand.block_k, DEFAULT_BLOCK_K);
+        let block_rows = or_default(operand.block_rows, if side.has_square_blocks { block_k } else { 1 });
+        if !matches!((block_rows, block_k), (1 | 128, 128) | (1 | 32, 32)) {
             return Err(unsupported!(
-                "{name} has scale blocks of {block_rows}x{block_k}, but only 1x128 and 128x128 are supported"
+                "{name} has scale blocks of {block_rows}x{block_k}, but only 1x128, 128x128, 1x32 and 32x32 are supported"
             ));
         }
 
-        let [batches, rows, k] = data.extents;
+        let [batches, rows, k] = self.data.extents;
         let per_element = if scales.dtype == DType::UE8M0X4 { 4 } else { 1 };
         let blocks = |extent: i64, size: u32| i64::from((extent as u32).div_ceil(size));
-        let needed = [batches, blocks(rows, block_rows), blocks(k, block_k * per_element)];
+        let columns = if has_k_groups { scales.extents[2] } else { blocks(k, block_k * per_element) };
+        let needed = [batches, blocks(rows, block_rows), columns];
         if scales.extents != needed {
             let packing = if per_element > 1 { ", four to a word," } else { "" };
             return Err(invalid!(
                 "{name}.scales has shape {:?}, but {} = {rows} and K = {k} in {block_rows}x{block_k} blocks{packing} need {:?}",
-                scale_tensor.shape(),
+                tensor.shape(),
                 side.rows,
                 &needed[3 - operand.data.rank..]
             ));
         }
-        Ok(Self { data, scales, block_rows })
+        Ok(Self { scales: Some(scales), block_rows, block_k, ..self })
     }
+
+    pub(super) fn scale_columns(&self) -> i64 {
+        self.scales.map_or(0, |scales| scales.extents[2] * if scales.dtype == DType::UE8M0X4 { 4 } else { 1 })
+    }
+}
+
+pub(super) fn common_format(a: &ScaledView, b: &ScaledView) -> Result<Format> {
+    if a.data.dtype != b.data.dtype {
+        return Err(unsupported!(
+            "a.data has type {} and b.data {}, but they must be the same",
+            a.data.dtype,
+            b.data.dtype
+        ));
+    }
+    if a.block_k != b.block_k {
+        return Err(unsupported!(
+            "a has a scale for each {} along K and b for each {}, but they must be the same",
+            a.block_k,
+            b.block_k
+        ));
+    }
+    Ok(if b.scales.is_some() {
+        Format::Scaled { weight_rows: b.block_rows, block_k: b.block_k }
+    } else {
+        Format::Halves
+    })
 }

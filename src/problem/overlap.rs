@@ -8,7 +8,7 @@ pub(super) fn check_distinct_elements(view: &View) -> Result<()> {
     let mut axes = [0, 1, 2].map(|axis| (view.strides[axis].abs(), view.extents[axis]));
     axes.sort_unstable();
     let mut reach = view.dtype.bytes();
-    for (stride, extent) in axes.into_iter().filter(|&(_, extent)| extent > 1) {
+    for (stride, extent) in axes.into_iter().filter(|&(_, extent)| extent > 1 && !view.is_empty()) {
         if stride < reach {
             let strides = view.strides.map(|stride| stride / view.dtype.bytes());
             return Err(invalid!(

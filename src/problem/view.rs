@@ -81,6 +81,22 @@ impl View {
         Ok(view)
     }
 
+    pub fn bytes(name: &'static str, address: usize, length: i64) -> Self {
+        Self { name, address, dtype: DType::UE8M0, extents: [1, 1, length], strides: [0, 0, 1] }
+    }
+
+    /// With rows and columns swapped.
+    pub fn transposed(&self) -> Self {
+        let swap = |[batch, row, column]: [i64; 3]| [batch, column, row];
+        Self { extents: swap(self.extents), strides: swap(self.strides), ..*self }
+    }
+
+    /// Whether each matrix is row-major without gaps.
+    pub fn is_packed(&self) -> bool {
+        let has_no_gaps = self.extents[1] == 1 || self.strides[1] == self.extents[2] * self.dtype.bytes();
+        self.is_empty() || (self.rows_are_contiguous() && has_no_gaps)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.extents.contains(&0)
     }

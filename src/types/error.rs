@@ -12,6 +12,8 @@ pub enum ErrorKind {
     Driver,
     /// A bug in this library.
     Internal,
+    /// The workspace is missing, or smaller than the query says.
+    NeedsWorkspace,
 }
 
 /// A failed call. It launched and wrote nothing.

@@ -36,6 +36,16 @@ impl Gpu {
         }
     }
 
+    /// A budget of 0 means all.
+    pub fn sms_within(&self, budget: u32) -> u32 {
+        if budget == 0 { self.sms } else { budget.min(self.sms) }
+    }
+
+    /// More blocks than a budget would spread over SMs outside it.
+    pub fn most_blocks(&self, budget: u32, per_sm: u32) -> u32 {
+        if (1..self.sms).contains(&budget) { budget } else { self.sms * per_sm }
+    }
+
     pub fn is_hopper(&self) -> bool {
         self.capability == (9, 0)
     }

@@ -11,6 +11,6 @@ pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{invalid, unsupported};
 pub(crate) use gpu::{Gpu, MAX_CLUSTER};
-pub use options::Options;
+pub use options::{Options, Workspace};
 pub(crate) use tensor::MAX_RANK;
-pub use tensor::{Operand, Tensor};
+pub use tensor::{Operand, Packing, Tensor};

@@ -14,4 +14,20 @@ pub struct Options<'a> {
     pub sm_budget: u32,
     /// A kernel to use in place of the planner's choice, as [`Explanation::kernel`](crate::Explanation) spells it.
     pub kernel: Option<&'a str>,
+    /// For the calls whose [`Explanation`](crate::Explanation) asks for it.
+    pub workspace: Workspace,
+}
+
+/// Scratch memory on the context's device. It needs no set-up.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Workspace {
+    pub(crate) address: usize,
+    pub(crate) bytes: u64,
+}
+
+impl Workspace {
+    /// `start` must be aligned to 16 bytes.
+    pub fn new<T>(start: *mut T, bytes: u64) -> Self {
+        Self { address: start.expose_provenance(), bytes }
+    }
 }

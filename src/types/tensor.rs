@@ -42,23 +42,40 @@ impl Tensor {
     }
 }
 
+/// How an operand's data lies in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Packing {
+    /// Where the strides say.
+    Plain,
+    /// For groups along K: a group that starts at column k is a row-major matrix of its own, `rows * k` elements in.
+    ByGroups,
+}
+
 /// An input of a product: a value is its element of `data` times its block's element of `scales`.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Operand {
     /// `[rows, K]`, after an optional batch axis.
     pub data: Tensor,
-    /// One for each block.
+    /// One for each block; none for 16-bit data.
     pub scales: Option<Tensor>,
-    /// Rows in a block; 0 for the default, which is 1 for A and 128 for B.
+    /// Rows in a block; 0 for the default, which is 1 for A and `block_k` for B.
     pub block_rows: u32,
     /// Columns in a block; 0 for the default, 128.
     pub block_k: u32,
+    /// Of `data`.
+    pub packing: Packing,
 }
 
 impl Operand {
     /// A scaled operand with the default block size.
     pub fn new(data: Tensor, scales: Tensor) -> Self {
-        Self { data, scales: Some(scales), block_rows: 0, block_k: 0 }
+        Self { scales: Some(scales), ..Self::unscaled(data) }
+    }
+
+    /// A BF16 or FP16 operand.
+    pub fn unscaled(data: Tensor) -> Self {
+        Self { data, scales: None, block_rows: 0, block_k: 0, packing: Packing::Plain }
     }
 }

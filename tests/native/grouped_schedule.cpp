@@ -109,10 +109,15 @@ static void check(Tiling t, const Groups& groups, const std::vector<int>& layout
         std::vector<Tile> tiles[2];
         for (int rank = 0; rank < t.sharing_blocks; ++rank) {
             run_on_warp([&] {
-                GroupedSchedule<ROWS, SLABS, COLUMNS>{t, groups, {cluster, clusters, rank}}.for_each_tile(
-                    [&](Tile tile) {
-                        if (lane == 0) tiles[rank].push_back(tile);
-                    });
+                const auto visit = [&](Tile tile) {
+                    if (lane == 0) tiles[rank].push_back(tile);
+                };
+                const auto zero = [&](int row) {
+                    for (int column = 0; column < columns && lane == 0; ++column) mark(column, 0, row, ZEROED);
+                };
+                GroupedSchedule<ROWS, SLABS, COLUMNS>{t, groups, {cluster, clusters, rank}}.for_each_tile(visit);
+                const int block = cluster * t.sharing_blocks + rank;
+                if (groups.zero_padding) for_each_padding_row(groups, t.m, block, clusters * t.sharing_blocks, zero);
             });
             for (const Tile& tile : tiles[rank]) {
                 REQUIRE(tile.rows > 0 && tile.rows <= ROWS * SLABS && (tile.n0 < t.n || rank == 1));
@@ -121,12 +126,6 @@ static void check(Tiling t, const Groups& groups, const std::vector<int>& layout
             }
         }
         if (t.sharing_blocks > 1) check_peers(tiles[0], tiles[1]);
-        if (groups.zero_padding)
-            run_on_warp([&] {
-                for_each_padding_row(groups, t.m, cluster, clusters, [&](int row) {
-                    for (int column = 0; column < columns && lane == 0; ++column) mark(column, 0, row, ZEROED);
-                });
-            });
     }
     for (const auto& column : found) REQUIRE(column == expected);
 }

@@ -86,7 +86,7 @@ int cuPointerGetAttributes(unsigned count, const int* attributes, int** values, 
 int cuTensorMapEncodeTiled(void* map, int type, unsigned rank, void* base, const uint64_t* extents,
                            const uint64_t* strides, const unsigned* box, const unsigned* steps, int interleave,
                            int swizzle) {
-    const unsigned row_bytes = box[0] * (type == 0 ? 1 : 2);
+    const unsigned row_bytes = box[0] * (type == 0 ? 1 : type == 1 ? 2 : 4);
     if ((uintptr_t)map % 64 || (uintptr_t)base % 16 || row_bytes % 16 || interleave || (swizzle && row_bytes > 128))
         return INVALID_VALUE;
     for (unsigned i = 0; i < rank; ++i) {

@@ -1,6 +1,8 @@
 // The C++ wrapper turns each status into its own exception.
+#include <algorithm>
 #include <ferrogemm.hpp>
 #include <iostream>
+#include <vector>
 
 namespace fg = ferrogemm;
 
@@ -32,6 +34,38 @@ static bool other_operations_work() {
     return grouped && cpu.supports(masked) && d[0] == 448 * 448 && restored[1] == -896 && exponents[1] == 128;
 }
 
+// Everything is 1, so each result is a count.
+static bool training_and_indexer_operations_work() {
+    const auto cpu = fg::Context::cpu();
+    const uint16_t one = 0x3F80;
+    const std::vector<uint8_t> codes(16 * 32, 0x38);
+    const float scale = 1;
+    const int32_t sizes[2] = {3, 2}, page = 0;
+    int32_t cuts[4];
+    float d[2], thin, squares, logits[4];
+    const auto ones = fg::tensor(&one, FG_BF16, {1, 5}, {0, 0});
+    const auto floats = [&](const auto& shape) {
+        fg_tensor all = fg::tensor(&scale, FG_F32, shape);
+        std::fill_n(all.strides, 4, 0);
+        return all;
+    };
+    const int64_t row[] = {1, 5}, keys[] = {16}, paged_keys[] = {1, 16}, heads[] = {1, 1}, paged_heads[] = {1, 1, 1};
+    cpu.run(fg::KGroupedGemm(fg::operand(ones), fg::operand(ones), fg::tensor(d, FG_F32, {2, 1, 1}),
+                             fg::tensor(sizes, FG_I32, {2}), FG_ROW_SIZES));
+    cpu.run(fg::PrenormGemm(ones, floats(row), fg::tensor(&thin, FG_F32, {1, 1}), fg::tensor(&squares, FG_F32, {1})));
+    cpu.run(fg::IndexerLogits(fg::tensor(codes.data(), FG_E4M3, {1, 1, 32}),
+                              fg::tensor(codes.data(), FG_E4M3, {16, 32}), floats(keys), floats(heads),
+                              fg::tensor(sizes, FG_I32, {1}), fg::tensor(logits, FG_F32, {1, 2})));
+    const auto lengths = fg::tensor(sizes, FG_I32, {1, 1});
+    cpu.run(fg::IndexerSchedule(lengths, fg::tensor(cuts, FG_I32, {2, 2})));
+    cpu.run(fg::PagedIndexerLogits(fg::tensor(codes.data(), FG_E4M3, {1, 1, 1, 32}),
+                                   fg::tensor(codes.data(), FG_E4M3, {1, 16, 32}), floats(paged_keys),
+                                   floats(paged_heads), lengths, fg::tensor(&page, FG_I32, {1, 1}),
+                                   fg::tensor(logits + 2, FG_F32, {1, 1, 2})));
+    return d[0] == 3 && d[1] == 2 && thin == 5 && squares == 5 && cuts[2] == 1 &&
+           std::count(logits, logits + 4, 32.0f) == 4;
+}
+
 int main() {
     auto first = fg::Context::model("h100");
     const auto model = std::move(first);
@@ -42,9 +76,9 @@ int main() {
 
     bool ok = model.supports(gemm) && model.explain(gemm).workspace_bytes == 0 && model.info().sm_count == 132;
     ok = ok && throws<fg::InvalidArgumentError>("d is a null pointer", [&] { fg::Context::cpu().run(gemm); });
-    ok = ok && other_operations_work();
+    ok = ok && other_operations_work() && training_and_indexer_operations_work();
     gemm.b.block_k = 48;
-    ok = ok && !model.supports(gemm) && throws<fg::UnsupportedError>("128x48", [&] { model.explain(gemm); });
+    ok = ok && !model.supports(gemm) && throws<fg::UnsupportedError>("48x48", [&] { model.explain(gemm); });
     ok = ok && throws<fg::Error>("h900", [] { fg::Context::model("h900"); });
     std::cout << (ok ? "ok" : "failed") << '\n';
     return !ok;

@@ -95,6 +95,25 @@ def filled(size, byte):
         free(address)
 
 
+@contextlib.contextmanager
+def before_unmapped_page(array):
+    """Yields the address of a copy, after whose last byte nothing is mapped."""
+    page, pinned, on_device, read_and_write = c_size_t(2 << 20), 1, 1, 3
+    properties = (ctypes.c_int * 8)(pinned, 0, on_device, 0)
+    start = create("cuMemAddressReserve", c_size_t(2 * page.value), c_size_t(0), c_uint64(0), c_uint64(0))
+    memory = create("cuMemCreate", page, properties, c_uint64(0))
+    call("cuMemMap", start, page, c_size_t(0), memory, c_uint64(0))
+    try:
+        call("cuMemSetAccess", start, page, (ctypes.c_int * 3)(on_device, 0, read_and_write), c_size_t(1))
+        address = start.value + page.value - array.nbytes
+        upload(address, array)
+        yield address
+    finally:
+        synchronize()
+        call("cuMemUnmap", start, page), call("cuMemRelease", memory)
+        call("cuMemAddressFree", start, c_size_t(2 * page.value))
+
+
 def upload(address, array):
     call("cuMemcpyHtoD_v2", c_uint64(address), c_void_p(array.ctypes.data), c_size_t(array.nbytes))
     synchronize()
@@ -104,6 +123,14 @@ def download(array, address):
     synchronize()
     call("cuMemcpyDtoH_v2", c_void_p(array.ctypes.data), c_uint64(address), c_size_t(array.nbytes))
     return array
+
+
+def copy_on_stream(stream, to, source, size):
+    call("cuMemcpyDtoDAsync_v2", c_uint64(to), c_uint64(source), c_size_t(size), c_void_p(stream))
+
+
+def wait_for_word(stream, address, least):
+    call("cuStreamWaitValue32_v2", c_void_p(stream), c_uint64(address), least, 0)
 
 
 def new_stream():

@@ -38,6 +38,6 @@ def decode(bits, dtype):
     return bits.view(np.float32 if dtype == DType.F32 else np.float16).astype(np.float32)
 
 
-def dequantize(values, scales, block_rows):
+def dequantize(values, scales, block_rows, block_k=128):
     rows, k = values.shape[-2:]
-    return values * np.repeat(np.repeat(scales, block_rows, -2)[..., :rows, :], 128, -1)[..., :k]
+    return values * np.repeat(np.repeat(scales, block_rows, -2)[..., :rows, :], block_k, -1)[..., :k]

@@ -5,8 +5,8 @@ import numpy as np
 import ferrogemm
 from ferrogemm import DType, Options
 
-from .formats import decode, dequantize, encode
-from .memory import POISON, Placed, aligned_column_major, row_major
+from .formats import decode, encode
+from .memory import POISON, Placed, aligned_column_major, row_major, with_workspace
 from .products import Product
 
 DEAD = -1
@@ -28,19 +28,18 @@ def ends_of(sizes, alignment):
 class Grouped:
     """`ids` is the truth: the group of each row, [M] or for a masked product [G, capacity]."""
 
-    def __init__(self, device, ids, groups, n, k, *, output=DType.BF16, layouts=(), types=()):
+    def __init__(self, device, ids, groups, n, k, *, output=DType.BF16, layouts=(), **keywords):
         self.device, self.ids, self.output = device, np.asarray(ids), output
         *batch, m = self.ids.shape
         layouts = {"a_scales": aligned_column_major} | dict(layouts)
-        self.tokens = Product(device, m, 0, k, batch=batch, layouts=layouts, types=types)
-        self.weights = Product(device, 0, n, k, batch=(groups,), layouts=layouts, types=types)
-        for name in ("a", "a_scales"):
+        self.tokens = Product(device, m, 0, k, batch=batch, layouts=layouts, **keywords)
+        self.weights = Product(device, 0, n, k, batch=(groups,), layouts=layouts, **keywords)
+        for name in {"a", "a_scales"} & set(self.tokens.placed):
             placed = self.tokens.placed[name]
             garbage = np.iinfo(placed.bits_type).max
             placed.write(np.where(self.ids[..., None] == DEAD, garbage, placed.bits()))
         self.d = Placed(device, encode(np.zeros((*batch, m, n)), output), output, layouts.get("d", row_major))
-        a = dequantize(self.tokens.values["a"], self.tokens.values["a_scales"], 1)
-        b = dequantize(self.weights.values["b"], self.weights.values["b_scales"], 128)
+        a, b = self.tokens.operand_values("a"), self.weights.operand_values("b")
         self.exact = np.zeros((*batch, m, n))
         for group in np.unique(self.ids[self.ids != DEAD]):
             self.exact[self.ids == group] = a[self.ids == group] @ b[group].T
@@ -54,8 +53,16 @@ class Grouped:
         return self.tokens.arguments()["a"], self.weights.arguments()["b"], self.d.tensor
 
     def launch(self, kind, layout, *, options=(), **keywords):
-        operation = ferrogemm.masked_gemm if kind == "counts" else ferrogemm.grouped_gemm
-        operation(*self.arguments(), **{kind: layout.tensor}, options=Options(**dict(options)), **keywords)
+        name = "masked_gemm" if kind == "counts" else "grouped_gemm"
+        functions = getattr(ferrogemm, name), getattr(ferrogemm, f"explain_{name}")
+        with_workspace(
+            self.device,
+            *functions,
+            *self.arguments(),
+            **{kind: layout.tensor},
+            options=Options(**dict(options)),
+            **keywords,
+        )
 
     def verify(self, zeroed_alignment=None, label=""):
         written = live = self.ids != DEAD

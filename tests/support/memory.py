@@ -4,7 +4,7 @@ import weakref
 
 import numpy as np
 
-from ferrogemm import CPU, Tensor
+from ferrogemm import CPU, DType, Tensor, WorkspaceError
 
 from . import cuda
 from .formats import decode
@@ -34,6 +34,12 @@ def column_major(shape):
 def aligned_column_major(shape):
     """DeepGEMM's layout of the tokens' scales."""
     pitch = -(-shape[-2] // 4) * 4
+    return (pitch * shape[-1], 1, pitch)[-len(shape) :]
+
+
+def transposed(shape):
+    """Column-major, with columns that TMA can address."""
+    pitch = -(-shape[-2] // 16) * 16
     return (pitch * shape[-1], 1, pitch)[-len(shape) :]
 
 
@@ -93,3 +99,15 @@ class Placed:
     def _view(self, buffer):
         strides = [stride * self.bits_type.itemsize for stride in self.tensor.strides]
         return np.ndarray(self.tensor.shape, self.bits_type, buffer, self.start, strides)
+
+
+def with_workspace(device, operation, explain, *arguments, stream=None, **keywords):
+    """Runs the operation, with poisoned workspace of just the stated size if it asks for some."""
+    try:
+        operation(*arguments, stream=stream, **keywords)
+    except WorkspaceError:
+        workspace = Placed(
+            device, np.full(explain(*arguments, **keywords).workspace_bytes, POISON, np.uint8), DType.UE8M0
+        )
+        operation(*arguments, stream=stream, workspace=workspace.tensor, **keywords)
+        workspace.bits()  # waits, and checks the guards

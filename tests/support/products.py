@@ -6,9 +6,22 @@ import ferrogemm
 from ferrogemm import DType, Operand, Options
 
 from .formats import decode, dequantize, encode
-from .memory import Placed, row_major
+from .memory import Placed, row_major, with_workspace
 
 TYPES = {"a": DType.E4M3, "b": DType.E4M3, "a_scales": DType.F32, "b_scales": DType.F32, "d": DType.BF16}
+
+# By the end of the kernels' names, the keywords of a Product that they take.
+FORMATS = {
+    "": {},
+    "scales1x128": {"blocks": (1, 1)},
+    "scales32x32": {"blocks": (1, 32), "block_k": 32},
+    "scales1x32": {"blocks": (1, 1), "block_k": 32},
+    "16bit": {"data": DType.BF16},
+}
+
+
+def format_of(kernel):
+    return "".join(kernel.split(",")[0].split("_")[2:])
 
 
 def cdiv(a, b):
@@ -18,11 +31,29 @@ def cdiv(a, b):
 class Product:
     """Small random integers with varied scales. Dictionaries by tensor name override values, types and layouts."""
 
-    def __init__(self, device, m, n, k, *, batch=(), blocks=(1, 128), values=(), types=(), layouts=(), offsets=()):
-        random, self.types, self.blocks = np.random.default_rng([m, n, k]), TYPES | dict(types), blocks
+    def __init__(
+        self,
+        device,
+        m,
+        n,
+        k,
+        *,
+        batch=(),
+        data=DType.E4M3,
+        blocks=(1, 128),
+        block_k=128,
+        values=(),
+        types=(),
+        layouts=(),
+        offsets=(),
+    ):
+        random, self.device, self.blocks, self.block_k = np.random.default_rng([m, n, k]), device, blocks, block_k
+        self.types = TYPES | dict(types) | {"a": data, "b": data}
+        if data != DType.E4M3:
+            del self.types["a_scales"], self.types["b_scales"]
         shapes = {"a": (m, k), "b": (n, k), "c": (m, n), "d": (m, n), "bias": (n,)}
         shapes |= {
-            f"{side}_scales": (cdiv(rows, block), cdiv(k, 128))
+            f"{side}_scales": (cdiv(rows, block), cdiv(k, block_k))
             for side, rows, block in zip("ab", (m, n), blocks, strict=True)
         }
         self.values, self.placed = {}, {}
@@ -51,11 +82,12 @@ class Product:
     def arguments(self, tensors=()):
         tensors = {name: placed.tensor for name, placed in self.placed.items()} | dict(tensors)
         for side, block in zip("ab", self.blocks, strict=True):
-            tensors[side] = Operand(tensors[side], tensors.pop(f"{side}_scales"), block)
+            tensors[side] = Operand(tensors[side], tensors.pop(f"{side}_scales", None), block, self.block_k)
         return tensors
 
     def launch(self, *, stream=None, context=None, replacing=(), **options):
-        ferrogemm.gemm(**self.arguments(replacing), options=Options(**options), stream=stream, context=context)
+        keywords = self.arguments(replacing) | {"options": Options(**options), "stream": stream, "context": context}
+        with_workspace(self.device, ferrogemm.gemm, ferrogemm.explain_gemm, **keywords)
 
     def run(self, **options):
         self.d.poison()
@@ -65,13 +97,14 @@ class Product:
     def explain(self, **options):
         return ferrogemm.explain_gemm(**self.arguments(), options=Options(**options))
 
+    def operand_values(self, side):
+        if f"{side}_scales" not in self.values:
+            return self.values[side].astype(np.float64)
+        return dequantize(self.values[side], self.values[f"{side}_scales"], self.blocks["ab".index(side)], self.block_k)
+
     def expected(self):
         if self._expected is None:
-            a, b = (
-                dequantize(self.values[side], self.values[f"{side}_scales"], block)
-                for side, block in zip("ab", self.blocks, strict=True)
-            )
-            exact = a @ b.swapaxes(-1, -2) + self.values.get("c", 0)
+            exact = self.operand_values("a") @ self.operand_values("b").swapaxes(-1, -2) + self.values.get("c", 0)
             if "bias" in self.values:
                 exact = exact + self.values["bias"][..., None, :]
             self._expected = decode(encode(exact, self.types["d"]), self.types["d"])

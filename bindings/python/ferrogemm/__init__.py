@@ -1,4 +1,4 @@
-"""Block-scaled FP8 matrix products for LLM engines. Importing this touches no GPU."""
+"""Block-scaled FP8 and 16-bit matrix products for LLM engines. Importing this touches no GPU."""
 
 from ._casts import convert_scales, dequantize, explain_quantize, quantize, tma_aligned_size
 from ._context import Context, ContextInfo, device_count, device_info, kernel_names
@@ -9,12 +9,22 @@ from ._errors import (
     InvalidArgumentError,
     NoDeviceError,
     UnsupportedError,
+    WorkspaceError,
 )
 from ._gemm import explain_gemm, gemm, supports_gemm
-from ._grouped import explain_grouped_gemm, explain_masked_gemm, grouped_gemm, masked_gemm
+from ._grouped import (
+    explain_grouped_gemm,
+    explain_k_grouped_gemm,
+    explain_masked_gemm,
+    grouped_gemm,
+    k_grouped_gemm,
+    masked_gemm,
+)
+from ._indexer import explain_indexer_logits, indexer_logits, indexer_schedule, paged_indexer_logits
 from ._library import version as _version
 from ._options import Explanation, Options
-from ._tensors import CPU, DType, Operand, Tensor
+from ._prenorm import explain_prenorm_gemm, prenorm_gemm
+from ._tensors import CPU, DType, Operand, Packing, Tensor
 
 __version__ = _version()
 
@@ -31,20 +41,30 @@ __all__ = [
     "NoDeviceError",
     "Operand",
     "Options",
+    "Packing",
     "Tensor",
     "UnsupportedError",
+    "WorkspaceError",
     "convert_scales",
     "dequantize",
     "device_count",
     "device_info",
     "explain_gemm",
     "explain_grouped_gemm",
+    "explain_indexer_logits",
+    "explain_k_grouped_gemm",
     "explain_masked_gemm",
+    "explain_prenorm_gemm",
     "explain_quantize",
     "gemm",
     "grouped_gemm",
+    "indexer_logits",
+    "indexer_schedule",
+    "k_grouped_gemm",
     "kernel_names",
     "masked_gemm",
+    "paged_indexer_logits",
+    "prenorm_gemm",
     "quantize",
     "supports_gemm",
     "tma_aligned_size",

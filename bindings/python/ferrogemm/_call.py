@@ -1,13 +1,16 @@
 """What the operations share between packing their tensors and calling the library."""
 
 import struct
-from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+from ._arrays import current_stream, describe, is_torch
 from ._context import Context, shared_contexts
-from ._errors import InvalidArgumentError
-from ._library import check
-from ._options import Explanation, Options, query
+from ._errors import InvalidArgumentError, WorkspaceError
+from ._library import check, library
+from ._options import WORKSPACE_FIELDS, WORKSPACE_OFFSET, Explanation, Options, query
+from ._packing import check_device
+
+Output = TypeVar("Output")
 
 _SIZE = struct.Struct("Q")
 
@@ -17,18 +20,35 @@ def argument_struct(options: Options, *fields: bytes) -> bytes:
     return _SIZE.pack(_SIZE.size + len(body)) + body
 
 
-def pack_counts(**counts: int) -> bytes:
-    """32-bit fields, in the order given."""
-    try:
-        return struct.pack(f"{len(counts)}I", *counts.values())
-    except struct.error:
-        stated = ", ".join(f"{name} is {value!r}" for name, value in counts.items() if value)
-        raise InvalidArgumentError(f"{stated}, but each must be an integer in [0, 2^32)") from None
+def run(name: str, context: Context | None, device: int, args: bytes, stream: Any) -> None:
+    check(getattr(library, name)((context or shared_contexts[device])._handle, args, stream))
 
 
-def run(function: Callable[..., int], context: Context | None, device: int, args: bytes, stream: Any) -> None:
-    check(function((context or shared_contexts[device])._handle, args, stream))
+def explain(name: str, context: Context | None, device: int, args: bytes) -> Explanation:
+    return query(getattr(library, f"{name}_query"), (context or shared_contexts[device])._handle, args)
 
 
-def explain(function: Callable[..., int], context: Context | None, device: int, args: bytes) -> Explanation:
-    return query(function, (context or shared_contexts[device])._handle, args)
+def run_product(
+    name: str, context: Context | None, device: int, args: bytes, stream: int, d: Any, workspace: Any
+) -> None:
+    """Workspace that is needed and not given comes from torch, whose allocator is safe on its current stream."""
+    if workspace is None:
+        try:
+            return run(name, context, device, args, stream)
+        except WorkspaceError:
+            if not is_torch(d) or stream != current_stream(d, device):
+                raise
+        workspace = d.new_empty(-(-explain(name, context, device, args).workspace_bytes // d.element_size()))
+    return run(name, context, device, _with_workspace(args, workspace, device, stream), stream)
+
+
+def _with_workspace(args: bytes, workspace: Any, device: int, stream: int) -> bytes:
+    tensor = describe("workspace", workspace, stream=stream)
+    check_device("workspace", tensor, device)
+    if list(tensor.element_strides()) != [1] or not tensor.writable:
+        raise InvalidArgumentError("workspace must be a writable, contiguous array with one axis")
+    start, fields = (
+        _SIZE.size + WORKSPACE_OFFSET,
+        WORKSPACE_FIELDS.pack(tensor.address, tensor.shape[0] * tensor.dtype.bits // 8),
+    )
+    return args[:start] + fields + args[start + len(fields) :]

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from ._call import argument_struct, explain, pack_counts, run
+from ._call import Output, argument_struct, explain, run
 from ._context import Context
 from ._errors import InvalidArgumentError
-from ._gemm import Output
 from ._library import library
 from ._options import DEFAULT_OPTIONS, Explanation, Options
-from ._packing import locate, pack_operand, pack_tensor
+from ._packing import locate, pack_counts, pack_operand, pack_tensor
 
 _OUTPUT, _INPUT = ("output", "output.data", "output.scales"), ("input", "input.data", "input.scales")
 
@@ -28,7 +27,7 @@ def quantize(
     holds two E2M1 codes a byte. UE8M0 scales are always powers of two.
     """
     device, stream, args = _pack_quantize(values, output, power_of_two_scales, options, stream)
-    run(library.fg_quantize, context, device, args, stream)
+    run("fg_quantize", context, device, args, stream)
     return output
 
 
@@ -42,7 +41,7 @@ def explain_quantize(
 ) -> Explanation:
     """Says how `quantize` would run these arguments."""
     device, _, args = _pack_quantize(values, output, power_of_two_scales, options, None)
-    return explain(library.fg_quantize_query, context, device, args)
+    return explain("fg_quantize", context, device, args)
 
 
 def dequantize(
@@ -58,7 +57,7 @@ def dequantize(
     args = argument_struct(
         options, pack_operand(_INPUT, input, device, stream), pack_tensor("values", values, device, stream)
     )
-    run(library.fg_dequantize, context, device, args, stream)
+    run("fg_dequantize", context, device, args, stream)
     return values
 
 
@@ -78,7 +77,7 @@ def convert_scales(
     device, stream = locate("output", output, stream)
     tensors = pack_tensor("input", input, device, stream) + pack_tensor("output", output, device, stream)
     run(
-        library.fg_convert_scales,
+        "fg_convert_scales",
         context,
         device,
         argument_struct(options, tensors, pack_counts(repeat_rows=repeat_rows, reserved=0)),

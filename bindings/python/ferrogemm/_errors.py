@@ -9,6 +9,10 @@ class InvalidArgumentError(Error, ValueError):
     """The arguments break a rule, on any device."""
 
 
+class WorkspaceError(InvalidArgumentError):
+    """The workspace is missing, or smaller than the operation's `explain_` function says."""
+
+
 class UnsupportedError(Error, NotImplementedError):
     """The arguments make sense, but this library or this device cannot run them."""
 
@@ -30,4 +34,5 @@ BY_STATUS: dict[int, type[Error]] = {
     2: UnsupportedError,
     3: NoDeviceError,
     4: DriverError,
+    6: WorkspaceError,
 }

@@ -1,17 +1,15 @@
 """The dense product, and its queries."""
 
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
-from ._call import argument_struct, explain, run
+from ._call import Output, argument_struct, explain, run_product
 from ._context import Context
-from ._errors import UnsupportedError
-from ._library import library
+from ._errors import InvalidArgumentError, UnsupportedError
 from ._options import DEFAULT_OPTIONS, Explanation, Options
-from ._packing import locate, pack_operand, pack_tensor
+from ._packing import locate, pack_counts, pack_product, pack_tensor
 
-Output = TypeVar("Output")
-
-_A, _B = ("a", "a.data", "a.scales"), ("b", "b.data", "b.scales")
+_NO_EXTRAS = bytes(16)
 
 
 def gemm(
@@ -21,36 +19,38 @@ def gemm(
     *,
     c: Any = None,
     bias: Any = None,
+    heads: Sequence[int] | None = None,
+    sum_batches: bool = False,
+    workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
     context: Context | None = None,
 ) -> Output:
     """Writes D = A·Bᵀ + bias + C, and returns `d`.
 
-    `a` and `b` are (E4M3 data, scales) pairs: [M, K] with [M, ceil(K/128)], and [N, K] with [ceil(N/128),
-    ceil(K/128)]. Any of them may have a batch axis in front. The call runs where `d` is, and on a GPU it is queued on
-    `stream`, by default the current one of `d`'s library. Autograd does not see the write.
+    `a` is [M, K] and `b` [N, K]: BF16 or FP16 arrays, or (E4M3 data, scales) pairs with scales [M, ceil(K/128)] and
+    [ceil(N/128), ceil(K/128)]. Any of them may have a batch axis in front. `heads` is (left, gap, right): each head of
+    `d` has a gap of columns that are not written. With `sum_batches`, `d` gets the sum over the operands' batches.
+
+    The call runs where `d` is, and on a GPU it is queued on `stream`, by default the current one of `d`'s library.
+    Where `explain_gemm` asks for `workspace`, a torch `d` on its current stream gets it from torch. Autograd does not
+    see the write.
     """
     device, stream = locate("d", d, stream)
-    args = _pack(a, b, d, c, bias, options, device, stream)
-    run(library.fg_gemm, context, device, args, stream)
+    args = argument_struct(
+        options, pack_product(a, b, d, device, stream), _pack_rest(device, stream, c, bias, heads, sum_batches)
+    )
+    run_product("fg_gemm", context, device, args, stream, d, workspace)
     return d
 
 
 def explain_gemm(
-    a: Any,
-    b: Any,
-    d: Any,
-    *,
-    c: Any = None,
-    bias: Any = None,
-    options: Options = DEFAULT_OPTIONS,
-    context: Context | None = None,
+    a: Any, b: Any, d: Any, *, options: Options = DEFAULT_OPTIONS, context: Context | None = None, **rest: Any
 ) -> Explanation:
     """Says how `gemm` would run, and what workspace it needs. It reads no data, so addresses may be 0."""
     device, stream = locate("d", d, None)
-    args = _pack(a, b, d, c, bias, options, device, stream)
-    return explain(library.fg_gemm_query, context, device, args)
+    args = argument_struct(options, pack_product(a, b, d, device, stream), _pack_rest(device, stream, **rest))
+    return explain("fg_gemm", context, device, args)
 
 
 def supports_gemm(a: Any, b: Any, d: Any, **keywords: Any) -> bool:
@@ -62,12 +62,18 @@ def supports_gemm(a: Any, b: Any, d: Any, **keywords: Any) -> bool:
     return True
 
 
-def pack_product(a: Any, b: Any, d: Any, device: int, stream: int) -> bytes:
-    return (
-        pack_operand(_A, a, device, stream) + pack_operand(_B, b, device, stream) + pack_tensor("d", d, device, stream)
-    )
-
-
-def _pack(a: Any, b: Any, d: Any, c: Any, bias: Any, options: Options, device: int, stream: int) -> bytes:
+def _pack_rest(
+    device: int,
+    stream: int,
+    c: Any = None,
+    bias: Any = None,
+    heads: Sequence[int] | None = None,
+    sum_batches: bool = False,
+) -> bytes:
     addends = pack_tensor("c", c, device, stream) + pack_tensor("bias", bias, device, stream)
-    return argument_struct(options, pack_product(a, b, d, device, stream), addends)
+    if heads is None and not sum_batches:
+        return addends + _NO_EXTRAS
+    if heads is not None and (len(heads) != 3 or not any(heads)):
+        raise InvalidArgumentError(f"heads is {heads}, but must be a head's (left, gap, right) columns")
+    left, gap, right = heads or (0, 0, 0)
+    return addends + pack_counts(left=left, gap=gap, right=right, sum_batches=bool(sum_batches))

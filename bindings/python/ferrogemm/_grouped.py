@@ -1,14 +1,12 @@
-"""Products grouped by rows, for mixture-of-experts models."""
+"""Products grouped by rows or along K, for mixture-of-experts models. `workspace` is as for `gemm`."""
 
 from typing import Any
 
-from ._call import argument_struct, explain, pack_counts, run
+from ._call import Output, argument_struct, explain, run_product
 from ._context import Context
 from ._errors import InvalidArgumentError
-from ._gemm import Output, pack_product
-from ._library import library
 from ._options import DEFAULT_OPTIONS, Explanation, Options
-from ._packing import locate, pack_integers
+from ._packing import locate, pack_counts, pack_integers, pack_product, pack_tensor
 
 
 def grouped_gemm(
@@ -19,9 +17,11 @@ def grouped_gemm(
     ids: Any = None,
     ends: Any = None,
     offsets: Any = None,
+    sizes: Any = None,
     alignment: int = 0,
     zero_padding: bool = False,
     expected_rows: int = 0,
+    workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
     context: Context | None = None,
@@ -29,18 +29,15 @@ def grouped_gemm(
     """Multiplies each live row of `a` [M, K] by its group's matrix of `b` [G, N, K] into `d` [M, N], and returns `d`.
 
     Give one int32 layout: `ids` [M], with -1 for a dead row; `ends` [G], of groups that start at multiples of
-    `alignment` (0 means 128); or `offsets` [G + 1]. Dead rows are not written, except that `zero_padding` zeroes
-    those that share an aligned block with a live one. `expected_rows` only guides the choice of kernel.
+    `alignment` (0 means 128); `offsets` [G + 1]; or `sizes` [G]. Dead rows are not written, except that `zero_padding`
+    zeroes those that share an aligned block with a live one. `expected_rows` only guides the choice of kernel.
     """
     device, stream = locate("d", d, stream)
-    tail = _pack_layout(device, stream, ids, ends, offsets, alignment, zero_padding, expected_rows)
-    run(
-        library.fg_grouped_gemm,
-        context,
-        device,
-        argument_struct(options, pack_product(a, b, d, device, stream), tail),
-        stream,
+    tail = _pack_rows(
+        device, stream, alignment, zero_padding, expected_rows, ids=ids, ends=ends, offsets=offsets, sizes=sizes
     )
+    args = argument_struct(options, pack_product(a, b, d, device, stream), tail)
+    run_product("fg_grouped_gemm", context, device, args, stream, d, workspace)
     return d
 
 
@@ -49,8 +46,8 @@ def explain_grouped_gemm(
 ) -> Explanation:
     """Says how `grouped_gemm` would run these arguments."""
     device, stream = locate("d", d, None)
-    args = argument_struct(options, pack_product(a, b, d, device, stream), _pack_layout(device, stream, **layout))
-    return explain(library.fg_grouped_gemm_query, context, device, args)
+    args = argument_struct(options, pack_product(a, b, d, device, stream), _pack_rows(device, stream, **layout))
+    return explain("fg_grouped_gemm", context, device, args)
 
 
 def masked_gemm(
@@ -60,22 +57,21 @@ def masked_gemm(
     counts: Any,
     *,
     expected_rows: int = 0,
+    signal: Any = None,
+    workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
     context: Context | None = None,
 ) -> Output:
     """Multiplies the first `counts[g]` rows of `a` [G, capacity, K] by `b[g]` into `d[g]`, and returns `d`.
 
-    Later rows are not written. `expected_rows` only guides the choice of kernel.
+    Later rows are not written. `expected_rows` only guides the choice of kernel. `signal` is int32
+    [G * ceil(capacity / 64)]: an entry grows by N as its 64 rows reach memory, if any of them is live.
     """
     device, stream = locate("d", d, stream)
-    run(
-        library.fg_masked_gemm,
-        context,
-        device,
-        _pack_masked(a, b, d, counts, expected_rows, options, device, stream),
-        stream,
-    )
+    tail = _pack_mask(device, stream, counts, expected_rows, signal)
+    args = argument_struct(options, pack_product(a, b, d, device, stream), tail)
+    run_product("fg_masked_gemm", context, device, args, stream, d, workspace)
     return d
 
 
@@ -85,40 +81,77 @@ def explain_masked_gemm(
     d: Any,
     counts: Any,
     *,
-    expected_rows: int = 0,
     options: Options = DEFAULT_OPTIONS,
     context: Context | None = None,
+    **rest: Any,
 ) -> Explanation:
     """Says how `masked_gemm` would run these arguments."""
     device, stream = locate("d", d, None)
-    return explain(
-        library.fg_masked_gemm_query,
-        context,
-        device,
-        _pack_masked(a, b, d, counts, expected_rows, options, device, stream),
-    )
+    args = argument_struct(options, pack_product(a, b, d, device, stream), _pack_mask(device, stream, counts, **rest))
+    return explain("fg_masked_gemm", context, device, args)
 
 
-def _pack_layout(
-    device: int,
-    stream: int,
-    ids: Any = None,
+def k_grouped_gemm(
+    a: Any,
+    b: Any,
+    d: Output,
+    *,
+    c: Any = None,
+    sizes: Any = None,
     ends: Any = None,
     offsets: Any = None,
     alignment: int = 0,
-    zero_padding: bool = False,
-    expected_rows: int = 0,
+    workspace: Any = None,
+    options: Options = DEFAULT_OPTIONS,
+    stream: Any = None,
+    context: Context | None = None,
+) -> Output:
+    """Multiplies each group's columns of `a` [M, K] and `b` [N, K] into `d` [G, M, N], adds `c`, and returns `d`.
+
+    Give one layout as for `grouped_gemm`, counting columns. E4M3 has 1x128 scales on both sides, in which each group
+    takes ceil(size / 128) columns of its own.
+    """
+    device, stream = locate("d", d, stream)
+    tail = _pack_columns(device, stream, c, alignment, sizes=sizes, ends=ends, offsets=offsets)
+    args = argument_struct(options, pack_product(a, b, d, device, stream), tail)
+    run_product("fg_k_grouped_gemm", context, device, args, stream, d, workspace)
+    return d
+
+
+def explain_k_grouped_gemm(
+    a: Any, b: Any, d: Any, *, options: Options = DEFAULT_OPTIONS, context: Context | None = None, **layout: Any
+) -> Explanation:
+    """Says how `k_grouped_gemm` would run these arguments."""
+    device, stream = locate("d", d, None)
+    args = argument_struct(options, pack_product(a, b, d, device, stream), _pack_columns(device, stream, **layout))
+    return explain("fg_k_grouped_gemm", context, device, args)
+
+
+def _pack_layout(
+    device: int, stream: int, ids: Any = None, ends: Any = None, offsets: Any = None, sizes: Any = None
 ) -> bytes:
-    given = [(kind, layout) for kind, layout in enumerate((ids, ends, offsets), start=1) if layout is not None]
+    given = [(kind, layout) for kind, layout in enumerate((ids, ends, offsets, sizes), start=1) if layout is not None]
     if len(given) != 1:
-        raise InvalidArgumentError(f"{len(given)} of ids, ends and offsets are given, but exactly one must be")
+        raise InvalidArgumentError(f"{len(given)} layouts are given, but exactly one must be")
     kind, layout = given[0]
-    settings = pack_counts(alignment=alignment, zero_padding=bool(zero_padding), expected_rows=expected_rows)
-    return pack_integers("layout", layout, device, stream) + pack_counts(kind=kind) + settings
+    return pack_integers("layout", layout, device, stream) + pack_counts(kind=kind)
 
 
-def _pack_masked(
-    a: Any, b: Any, d: Any, counts: Any, expected_rows: int, options: Options, device: int, stream: int
+def _pack_rows(
+    device: int, stream: int, alignment: int = 0, zero_padding: bool = False, expected_rows: int = 0, **layout: Any
 ) -> bytes:
-    tail = pack_integers("counts", counts, device, stream) + pack_counts(expected_rows=expected_rows, reserved=0)
-    return argument_struct(options, pack_product(a, b, d, device, stream), tail)
+    settings = pack_counts(alignment=alignment, zero_padding=bool(zero_padding), expected_rows=expected_rows)
+    return _pack_layout(device, stream, **layout) + settings
+
+
+def _pack_columns(device: int, stream: int, c: Any = None, alignment: int = 0, **layout: Any) -> bytes:
+    return (
+        pack_tensor("c", c, device, stream) + _pack_layout(device, stream, **layout) + pack_counts(alignment=alignment)
+    )
+
+
+def _pack_mask(device: int, stream: int, counts: Any, expected_rows: int = 0, signal: Any = None) -> bytes:
+    if signal is not None:
+        locate("signal", signal, 0)  # it must be writable too
+    hint = pack_counts(expected_rows=expected_rows, reserved=0)
+    return pack_integers("counts", counts, device, stream) + hint + pack_integers("signal", signal, device, stream)

@@ -19,9 +19,24 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "fg_preload": (c_int32, [c_void_p]),
     "fg_tma_aligned_size": (c_int64, [c_int64, c_uint32]),
 }
-_OPERATIONS = ("fg_gemm", "fg_grouped_gemm", "fg_masked_gemm", "fg_quantize")
+_OPERATIONS = (
+    "fg_gemm",
+    "fg_grouped_gemm",
+    "fg_masked_gemm",
+    "fg_k_grouped_gemm",
+    "fg_prenorm_gemm",
+    "fg_indexer_logits",
+    "fg_paged_indexer_logits",
+    "fg_quantize",
+)
 _SIGNATURES |= dict.fromkeys(
-    (*_OPERATIONS, *(f"{name}_query" for name in _OPERATIONS), "fg_dequantize", "fg_convert_scales"),
+    (
+        *_OPERATIONS,
+        *(f"{name}_query" for name in _OPERATIONS),
+        "fg_dequantize",
+        "fg_convert_scales",
+        "fg_indexer_schedule",
+    ),
     (c_int32, [c_void_p, c_char_p, c_void_p]),
 )
 

@@ -10,6 +10,7 @@ from ._errors import InvalidArgumentError
 from ._library import check, text
 
 OPTIONS = struct.Struct("IIPPQ32x")
+WORKSPACE_OFFSET, WORKSPACE_FIELDS = 16, struct.Struct("PQ")
 _PLAN_INFO = struct.Struct("QQdI4x16s128s1024s")
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from ._arrays import current_stream, describe, is_torch, output_device
 from ._errors import InvalidArgumentError
-from ._tensors import CPU, DType, Operand
+from ._tensors import CPU, DType, Operand, Tensor
 
 _MAX_RANK = 4
 _BY_RANK = [struct.Struct("QII" + 2 * f"{rank}q{8 * (_MAX_RANK - rank)}x").pack for rank in range(_MAX_RANK + 1)]
-_OPERAND_TAIL = struct.Struct("II24x")
-_DEFAULT_TAIL = bytes(_OPERAND_TAIL.size)
+_OPERAND_RESERVED, _DEFAULT_TAIL = bytes(20), bytes(32)
+_A, _B = ("a", "a.data", "a.scales"), ("b", "b.data", "b.scales")
 ABSENT = _BY_RANK[0](0, 0, 0)
 
 # Filled as torch's tensor classes and element types are met.
@@ -39,6 +39,19 @@ def pack_tensor(name: str, array: Any, device: int, stream: int) -> bytes:
     return ABSENT if array is None else _pack_any(name, array, device, stream)
 
 
+def pack_tensors(device: int, stream: int, **arrays: Any) -> bytes:
+    return b"".join([pack_tensor(name, array, device, stream) for name, array in arrays.items()])
+
+
+def pack_counts(**counts: int) -> bytes:
+    """32-bit fields, in the order given."""
+    try:
+        return struct.pack(f"{len(counts)}I", *counts.values())
+    except struct.error:
+        stated = ", ".join(f"{name} is {value!r}" for name, value in counts.items() if value)
+        raise InvalidArgumentError(f"{stated}, but each must be an integer in [0, 2^32)") from None
+
+
 def pack_integers(name: str, array: Any, device: int, stream: int) -> bytes:
     """Elsewhere, 32-bit integers are packed scales."""
     packed = pack_tensor(name, array, device, stream)
@@ -48,17 +61,26 @@ def pack_integers(name: str, array: Any, device: int, stream: int) -> bytes:
 def pack_operand(names: tuple[str, str, str], operand: Any, device: int, stream: int) -> bytes:
     """`names` are those of the operand, its data and its scales."""
     if isinstance(operand, Operand):
-        try:
-            tail = _OPERAND_TAIL.pack(operand.block_rows, operand.block_k)
-        except struct.error:
-            raise InvalidArgumentError(
-                f"{names[0]} has the block {operand[2:]}, but its sides must be counts"
-            ) from None
-    elif isinstance(operand, (tuple, list)) and len(operand) == 2:
+        sizes = pack_counts(block_rows=operand.block_rows, block_k=operand.block_k, packing=operand.packing)
+        tail = sizes + _OPERAND_RESERVED
+    elif not isinstance(operand, (tuple, list)):
+        operand, tail = (operand, None), _DEFAULT_TAIL
+    elif len(operand) == 2:
         tail = _DEFAULT_TAIL
     else:
-        raise InvalidArgumentError(f"{names[0]} must be a (data, scales) pair or a ferrogemm.Operand")
+        raise InvalidArgumentError(f"{names[0]} must be an array, a (data, scales) pair or a ferrogemm.Operand")
     return pack_tensor(names[1], operand[0], device, stream) + pack_tensor(names[2], operand[1], device, stream) + tail
+
+
+def pack_product(a: Any, b: Any, d: Any, device: int, stream: int) -> bytes:
+    return (
+        pack_operand(_A, a, device, stream) + pack_operand(_B, b, device, stream) + pack_tensor("d", d, device, stream)
+    )
+
+
+def check_device(name: str, tensor: Tensor, device: int) -> None:
+    if tensor.device != device:
+        raise InvalidArgumentError(f"{name} is on {_place(tensor.device)}, but the output is on {_place(device)}")
 
 
 def _pack_any(name: str, array: Any, device: int, stream: int) -> bytes:
@@ -66,8 +88,7 @@ def _pack_any(name: str, array: Any, device: int, stream: int) -> bytes:
     if is_torch(array) and tensor.dtype != DType.E2M1:
         _torch_classes.add(type(array))
         _torch_dtypes[array.dtype] = int(tensor.dtype)
-    if tensor.device != device:
-        raise InvalidArgumentError(f"{name} is on {_place(tensor.device)}, but the output is on {_place(device)}")
+    check_device(name, tensor, device)
     rank = len(tensor.shape)
     # To the C library, rank 0 means absent.
     if not 0 < rank <= _MAX_RANK:

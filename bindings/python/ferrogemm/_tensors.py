@@ -54,6 +54,15 @@ class Tensor:
         return [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
 
 
+class Packing(enum.IntEnum):
+    """How an operand's elements lie, with the values of ferrogemm.h."""
+
+    #: As its shape and strides say.
+    PLAIN = 0
+    #: Each group along K is a row-major matrix of its own, one after the other.
+    BY_GROUPS = 1
+
+
 class Operand(NamedTuple):
     """An input of a product. A plain `(data, scales)` pair means the default block: 1x128 for A, 128x128 for B."""
 
@@ -61,3 +70,4 @@ class Operand(NamedTuple):
     scales: Any
     block_rows: int = 0
     block_k: int = 0
+    packing: Packing = Packing.PLAIN

@@ -1,24 +1,59 @@
 """DeepGEMM's names, on ferrogemm. They take CUDA or CPU tensors. Importing this touches no GPU."""
 
-from . import locality_domain, utils
-from ._dense import fp8_gemm_nt
-from ._grouped import m_grouped_fp8_gemm_nt_contiguous, m_grouped_fp8_gemm_nt_masked
-from ._settings import get_num_sms, get_pdl, set_constant_weights, set_num_sms, set_pdl
+from .. import __version__
+from . import locality_domain, testing, utils
+from ._attention import fp8_mqa_logits, fp8_paged_mqa_logits, get_mqa_logits_metadata, get_paged_mqa_logits_metadata
+from ._cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt
+from ._dense import (
+    bf16_gemm_nn,
+    bf16_gemm_nt,
+    bf16_gemm_tn,
+    bf16_gemm_tt,
+    fp8_gemm_nn,
+    fp8_gemm_nt,
+    fp8_gemm_nt_skip_head_mid,
+    fp8_gemm_tn,
+    fp8_gemm_tt,
+)
+from ._einsum import einsum, fp8_einsum, tf32_hc_prenorm_gemm
+from ._grouped import (
+    m_grouped_bf16_gemm_nn_contiguous,
+    m_grouped_bf16_gemm_nt_contiguous,
+    m_grouped_bf16_gemm_nt_masked,
+    m_grouped_fp8_gemm_nn_contiguous,
+    m_grouped_fp8_gemm_nt_contiguous,
+    m_grouped_fp8_gemm_nt_masked,
+)
+from ._k_grouped import (
+    k_grouped_bf16_gemm_tn_contiguous,
+    k_grouped_fp8_gemm_nt_contiguous,
+    k_grouped_fp8_gemm_tn_contiguous,
+)
+from ._not_offered import NOT_OFFERED as _NOT_OFFERED
+from ._settings import (
+    get_deterministic_algorithms,
+    get_num_sms,
+    get_pdl,
+    get_tc_util,
+    set_block_size_multiple_of,
+    set_constant_weights,
+    set_ignore_compile_dims,
+    set_num_sms,
+    set_pdl,
+    set_tc_util,
+    shutdown,
+    use_deterministic_algorithms,
+)
+from .locality_domain import get_num_locality_domains, is_localization_available, is_localized, localize
 from .utils import *  # noqa: F403
 
-fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+# The same functions under other versions' names.
+fp8_fp4_gemm_nt, fp8_fp4_gemm_nn, fp8_fp4_gemm_tn, fp8_fp4_gemm_tt = fp8_gemm_nt, fp8_gemm_nn, fp8_gemm_tn, fp8_gemm_tt
+m_grouped_fp8_fp4_gemm_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
+m_grouped_fp8_fp4_gemm_nn_contiguous = m_grouped_fp8_gemm_nn_contiguous
+m_grouped_fp8_fp4_gemm_nt_masked = fp8_m_grouped_gemm_nt_masked = m_grouped_fp8_gemm_nt_masked
+bf16_m_grouped_gemm_nt_masked = m_grouped_bf16_gemm_nt_masked
+fp8_fp4_mqa_logits, fp8_fp4_paged_mqa_logits = fp8_mqa_logits, fp8_paged_mqa_logits
 
-__all__ = [
-    "fp8_gemm_nt",
-    "fp8_m_grouped_gemm_nt_masked",
-    "get_num_sms",
-    "get_pdl",
-    "locality_domain",
-    "m_grouped_fp8_gemm_nt_contiguous",
-    "m_grouped_fp8_gemm_nt_masked",
-    "set_constant_weights",
-    "set_num_sms",
-    "set_pdl",
-    "utils",
-]
-__all__ += utils.__all__
+globals().update(_NOT_OFFERED)
+__all__ = [name for name in dir() if not name.startswith("_")]

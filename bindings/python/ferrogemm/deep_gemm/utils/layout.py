@@ -35,12 +35,12 @@ def get_tma_aligned_size(mn: int, element_size: int) -> int:
 
 
 def get_mn_major_tma_aligned_tensor(sf: Any) -> Any:
-    """FP32 scales with the same shape, column-major with aligned columns. It is `sf` itself if that is so already."""
+    """FP32 scales with the same shape, column-major with aligned columns. It shares memory if `sf` is so already."""
     wanted = _mn_major_strides(sf, sf.shape[-1] if sf.dim() else 0)
     if sf.dtype == torch.float32 and all(
         extent <= 1 or have == want for extent, have, want in zip(sf.shape, sf.stride(), wanted, strict=True)
     ):
-        return sf
+        return sf if sf.stride() == wanted else sf.as_strided(sf.shape, wanted)
     return convert_scales(sf, sf.new_empty_strided(sf.shape, wanted, dtype=torch.float32), options=_settings.options)
 
 
@@ -87,6 +87,7 @@ def transform_sf_into_required_layout(
     num_groups: int | None = None,
     is_sfa: bool | None = None,
     disable_ue8m0_cast: bool = False,
+    psum_layout: Any = None,
 ) -> Any:
     """Checks the shape, and makes FP32 scales of single rows column-major. Nothing is ever rounded."""
     if len(recipe) not in (2, 3) or min(recipe) <= 0 or (len(recipe) == 2 and is_sfa is not None):

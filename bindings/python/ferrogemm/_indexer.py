@@ -1,0 +1,116 @@
+"""The indexer's logits: a key's scale times the sum over heads of weight * max(0, query · key)."""
+
+from typing import Any
+
+from ._call import Output, argument_struct, explain, run
+from ._context import Context
+from ._options import DEFAULT_OPTIONS, Explanation, Options
+from ._packing import locate, pack_counts, pack_integers, pack_tensor, pack_tensors
+
+
+def indexer_logits(
+    queries: Any,
+    keys: Any,
+    key_scales: Any,
+    weights: Any,
+    logits: Output,
+    *,
+    ends: Any,
+    starts: Any = None,
+    compressed: bool = False,
+    fill: bool = False,
+    options: Options = DEFAULT_OPTIONS,
+    stream: Any = None,
+    context: Context | None = None,
+) -> Output:
+    """Writes `logits` [S, width] for the keys from `starts[i]` up to `ends[i]`, and returns that.
+
+    `queries` is E4M3 [S, H, D], `keys` E4M3 [keys, D], `key_scales` [keys] and `weights` [S, H]. With `compressed`,
+    column 0 is each window's first key. With `fill`, other columns get -inf; otherwise they are not written.
+    """
+    device, stream = locate("logits", logits, stream)
+    inputs = pack_tensors(device, stream, queries=queries, keys=keys, key_scales=key_scales, weights=weights)
+    args = argument_struct(options, inputs, _pack_windows(device, stream, logits, ends, starts, compressed, fill))
+    run("fg_indexer_logits", context, device, args, stream)
+    return logits
+
+
+def paged_indexer_logits(
+    queries: Any,
+    keys: Any,
+    key_scales: Any,
+    weights: Any,
+    logits: Output,
+    *,
+    lengths: Any,
+    page_table: Any,
+    schedule: Any = None,
+    fill: bool = False,
+    options: Options = DEFAULT_OPTIONS,
+    stream: Any = None,
+    context: Context | None = None,
+) -> Output:
+    """Writes `logits` [B, T, width] for the first `lengths[b, t]` keys of each request, and returns that.
+
+    `queries` is [B, T, H, D], `keys` [pages, P, D], `key_scales` [pages, P], `weights` [B, T, H] and `page_table`
+    [B, pages of a request]. `schedule`, from `indexer_schedule`, only balances the work.
+    """
+    device, stream = locate("logits", logits, stream)
+    inputs = pack_tensors(device, stream, queries=queries, keys=keys, key_scales=key_scales, weights=weights)
+    args = argument_struct(options, inputs, _pack_pages(device, stream, logits, lengths, page_table, schedule, fill))
+    run("fg_paged_indexer_logits", context, device, args, stream)
+    return logits
+
+
+def indexer_schedule(
+    lengths: Any,
+    schedule: Output,
+    *,
+    options: Options = DEFAULT_OPTIONS,
+    stream: Any = None,
+    context: Context | None = None,
+) -> Output:
+    """Shares out `lengths` [B, T] evenly in the int32 `schedule` [SMs + 1, 2], and returns that."""
+    device, stream = locate("schedule", schedule, stream)
+    tensors = pack_integers("lengths", lengths, device, stream), pack_integers("schedule", schedule, device, stream)
+    run("fg_indexer_schedule", context, device, argument_struct(options, *tensors), stream)
+    return schedule
+
+
+def explain_indexer_logits(
+    queries: Any,
+    keys: Any,
+    key_scales: Any,
+    weights: Any,
+    logits: Any,
+    *,
+    options: Options = DEFAULT_OPTIONS,
+    context: Context | None = None,
+    **rest: Any,
+) -> Explanation:
+    """Says how `indexer_logits` would run these arguments, or with a `page_table`, `paged_indexer_logits`."""
+    device, stream = locate("logits", logits, None)
+    inputs = pack_tensors(device, stream, queries=queries, keys=keys, key_scales=key_scales, weights=weights)
+    name, pack = (
+        ("fg_paged_indexer_logits", _pack_pages) if "page_table" in rest else ("fg_indexer_logits", _pack_windows)
+    )
+    return explain(name, context, device, argument_struct(options, inputs, pack(device, stream, logits, **rest)))
+
+
+def _pack_windows(
+    device: int, stream: int, logits: Any, ends: Any, starts: Any = None, compressed: bool = False, fill: bool = False
+) -> bytes:
+    edges = pack_integers("starts", starts, device, stream) + pack_integers("ends", ends, device, stream)
+    return (
+        edges
+        + pack_tensor("logits", logits, device, stream)
+        + pack_counts(compressed=bool(compressed), fill=bool(fill))
+    )
+
+
+def _pack_pages(
+    device: int, stream: int, logits: Any, lengths: Any, page_table: Any, schedule: Any = None, fill: bool = False
+) -> bytes:
+    integers = {"lengths": lengths, "page_table": page_table, "schedule": schedule}
+    packed = b"".join(pack_integers(name, array, device, stream) for name, array in integers.items())
+    return packed + pack_tensor("logits", logits, device, stream) + pack_counts(fill=bool(fill), reserved=0)

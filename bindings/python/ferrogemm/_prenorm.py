@@ -1,0 +1,37 @@
+"""The thin TF32 product that comes before a hyper-connection's norm."""
+
+from typing import Any
+
+from ._call import argument_struct, explain, run
+from ._context import Context
+from ._options import DEFAULT_OPTIONS, Explanation, Options
+from ._packing import locate, pack_tensors
+
+
+def prenorm_gemm(
+    a: Any,
+    b: Any,
+    d: Any,
+    square_sums: Any,
+    *,
+    options: Options = DEFAULT_OPTIONS,
+    stream: Any = None,
+    context: Context | None = None,
+) -> None:
+    """Writes `d` [M, N] = A·Bᵀ from BF16 `a` [M, K] and FP32 `b` [N, K], and `square_sums` [M] of A's rows.
+
+    B is rounded to TF32. With an axis of splits in front, both outputs get partial sums over runs of K.
+    """
+    locate("square_sums", square_sums, 0)  # it must be writable too
+    device, stream = locate("d", d, stream)
+    args = argument_struct(options, pack_tensors(device, stream, a=a, b=b, d=d, square_sums=square_sums))
+    run("fg_prenorm_gemm", context, device, args, stream)
+
+
+def explain_prenorm_gemm(
+    a: Any, b: Any, d: Any, square_sums: Any, *, options: Options = DEFAULT_OPTIONS, context: Context | None = None
+) -> Explanation:
+    """Says how `prenorm_gemm` would run these arguments."""
+    device, stream = locate("d", d, None)
+    args = argument_struct(options, pack_tensors(device, stream, a=a, b=b, d=d, square_sums=square_sums))
+    return explain("fg_prenorm_gemm", context, device, args)

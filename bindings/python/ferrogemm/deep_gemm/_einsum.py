@@ -1,0 +1,64 @@
+"""DeepGEMM's einsums, which are batched products in other strides, and its hyper-connection product."""
+
+from typing import Any
+
+from .._errors import InvalidArgumentError, UnsupportedError
+from .._gemm import gemm
+from .._prenorm import prenorm_gemm
+from . import _settings
+from ._cublaslt import multiply_by_torch
+from ._operands import Recipe, apply_recipes, permuted, refuse_epilogue
+
+# The orders that make [batch, M, K], [batch, N, K] and [batch, M, N] of the three tensors.
+_ORDERS = {
+    "bhr,hdr->bhd": ((1, 0, 2), (0, 1, 2), (1, 0, 2)),
+    "bhd,hdr->bhr": ((1, 0, 2), (0, 2, 1), (1, 0, 2)),
+    "bhd,bhr->hdr": ((1, 2, 0), (1, 2, 0), (0, 1, 2)),
+}
+_SUMMED = "bmk,bnk->mn"
+
+
+def einsum(expr: str, a: Any, b: Any, d: Any, c: Any = None, use_cublaslt: bool = False, epilogue: Any = None) -> None:
+    """In BF16 or FP16. Except in `bmk,bnk->mn`, K is never split, so the bits are those of one unbroken sum."""
+    refuse_epilogue(epilogue)
+    if expr.replace(" ", "") == _SUMMED and not use_cublaslt:
+        gemm(a, b, d, c=c, sum_batches=True, options=_settings.options)
+    elif use_cublaslt:
+        multiply_by_torch(*_as_batches(expr, a, b, d, c))
+    else:
+        a, b, d, c = _as_batches(expr, a, b, d, c)
+        gemm(a, b, d, c=c, options=_settings.unsplit_options)
+
+
+def fp8_einsum(
+    expr: str,
+    a: Any,
+    b: Any,
+    d: Any,
+    c: Any = None,
+    recipe: Recipe = (1, 128, 128),
+    epilogue: Any = None,
+    use_128x4_sfd_layout: bool = False,
+) -> None:
+    """The scales have the axes of their data."""
+    refuse_epilogue(epilogue)
+    if isinstance(d, (tuple, list)):
+        raise UnsupportedError("FP8 output is not offered; DeepGEMM has it only on Blackwell")
+    a, b, d, c = _as_batches(expr, a, b, d, c)
+    gemm(*apply_recipes(a, b, recipe), d, c=c, options=_settings.options)
+
+
+def tf32_hc_prenorm_gemm(a: Any, b: Any, d: Any, sqr_sum: Any, num_splits: int | None = None) -> None:
+    """With `num_splits`, both outputs have that axis in front, for the caller to sum."""
+    if list(d.shape[:-2]) != ([] if num_splits is None else [num_splits]):
+        raise InvalidArgumentError(f"d has shape {list(d.shape)}, which does not fit num_splits = {num_splits}")
+    prenorm_gemm(a, b, d, sqr_sum, options=_settings.options)
+
+
+def _as_batches(expr: str, a: Any, b: Any, d: Any, c: Any) -> tuple[Any, Any, Any, Any]:
+    if (orders := _ORDERS.get(expr.replace(" ", ""))) is None:
+        raise UnsupportedError(
+            f"{expr!r} is not offered: only {', '.join(_ORDERS)} and, in 16 bits without cuBLASLt, {_SUMMED}"
+        )
+    of_a, of_b, of_d = orders
+    return permuted(a, *of_a), permuted(b, *of_b), permuted(d, *of_d), None if c is None else permuted(c, *of_d)

@@ -1,0 +1,71 @@
+//! The kernels' headers.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use crate::Result;
+use crate::catalog::kernel::KERNELS;
+
+/// A name and a text.
+pub type Header = (String, String);
+
+/// Every header by the name it is included under, the generated one too.
+pub fn read(root: &Path) -> Result<Vec<Header>> {
+    let mut found = vec![("wgmma_widths.cuh".to_owned(), wgmma_widths())];
+    let mut folders = vec![root.to_owned()];
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(folder)? {
+            let path = entry?.path();
+            if path.is_dir() {
+                folders.push(path);
+            } else if path.extension().is_some_and(|extension| extension == "cuh") {
+                found.push((path.strip_prefix(root)?.display().to_string(), fs::read_to_string(&path)?));
+            }
+        }
+    }
+    found.sort();
+    Ok(found)
+}
+
+/// Only these go into a kernel's cache key, so that a change rebuilds what it touches.
+pub fn included_by(source: &str, all: &[Header]) -> Vec<Header> {
+    let (mut names, mut unread) = (BTreeSet::new(), vec![source]);
+    while let Some(text) = unread.pop() {
+        for name in text.lines().filter_map(|line| line.trim().strip_prefix("#include \"")?.strip_suffix('"')) {
+            if names.insert(name) {
+                unread.extend(all.iter().filter(|header| header.0 == name).map(|header| header.1.as_str()));
+            }
+        }
+    }
+    all.iter().filter(|header| names.contains(header.0.as_str())).cloned().collect()
+}
+
+fn wgmma_widths() -> String {
+    let widths: BTreeSet<_> = KERNELS.iter().flat_map(|kernel| [kernel.mma_width(), kernel.columns]).collect();
+    let specialise = |width| {
+        let methods = [("e4m3", 32), ("bf16", 16), ("fp16", 16)].map(|(name, k)| wgmma(width, name, k)).concat();
+        format!("template <> struct Wgmma<{width}> {{\n{methods}}};\n")
+    };
+    format!("template <int N> struct Wgmma;\n{}", widths.into_iter().map(specialise).collect::<String>())
+}
+
+/// Only the 16-bit types can be transposed.
+fn wgmma(width: u32, name: &str, k: u32) -> String {
+    let (count, element) = (width / 2, name.replace("fp", "f"));
+    let list = |item: fn(u32) -> String| (0..count).map(item).collect::<Vec<_>>().join(", ");
+    let (template, immediates, inputs) = match k {
+        16 => ("template <int TA, int TB>", format!(", %{}, %{}", count + 3, count + 4), ", \"n\"(TA), \"n\"(TB)"),
+        _ => ("", String::new(), ""),
+    };
+    format!(
+        "{template} static DEVICE void {name}(float* d, u64 a, u64 b, int accumulate) {{ \
+         asm volatile(\"{{.reg .pred p; setp.ne.b32 p, %{}, 0; \
+         wgmma.mma_async.sync.aligned.m64n{width}k{k}.f32.{element}.{element} {{{}}}, %{count}, %{}, p, 1, 1{immediates};}}\" \
+         : {} : \"l\"(a), \"l\"(b), \"r\"(accumulate){inputs}); }}\n",
+        count + 2,
+        list(|i| format!("%{i}")),
+        count + 1,
+        list(|i| format!("\"+f\"(d[{i}])")),
+    )
+}

@@ -1,0 +1,130 @@
+// How a wide kernel's warpgroup adds a piece of a K block to its sums, in each format.
+//
+// `add` calls back at three points: `started` when the tensor cores have work and the retired sums are still whole,
+// `last_started` when they have the last of it, and `finished` when the stage is no longer needed.
+#pragma once
+#include "epilogue/quad.cuh"
+#include "hopper/halves.cuh"
+#include "hopper/pipeline.cuh"
+
+// Where a warp finds its part of a stage.
+struct StagePlace {
+    u32 tokens, weights;  // descriptors
+    u32 scales;
+};
+
+template <class Shape, int WIDTH>
+struct ScaledSums {
+    using Format = typename Shape::Format;
+    static constexpr int PIECES = Shape::COLUMNS / WIDTH, VALUES = WIDTH / 2;
+    static constexpr int PART_K = BLOCK_K / Format::PARTS, RUN = Shape::SCALE_RUN;
+    // A stage's few scales are read a step ahead, or ptxas puts a multiply that waits for them between two wgmmas.
+    static constexpr bool READS_AHEAD = Format::PARTS == 1 && RUN > 1;
+
+    struct Scales {
+        float token[2], weight[RUN > 1 ? Shape::SCALE_RUNS : WIDTH / 4];
+    };
+
+    int first_row, first_run;  // of this warp, among the stage's scales
+    Scales current, upcoming;
+    float values[Shape::COLUMNS / 2] = {};
+
+    DEVICE explicit ScaledSums(const Params&) {}
+
+    DEVICE void open(u32 scales) {
+        if constexpr (READS_AHEAD) upcoming = read(scales, 0);
+    }
+    DEVICE void begin_step() {
+        if constexpr (READS_AHEAD) current = upcoming;
+    }
+
+    template <bool FIRST, class Started, class LastStarted, class Finished>
+    DEVICE void add(StagePlace at, int piece, Started started, LastStarted last_started, Finished finished) {
+#pragma unroll
+        for (int part = 0; part < Format::PARTS; ++part) {
+            float block[VALUES];
+            const int along_k = part * PART_K / DESCRIPTOR_UNIT;
+            start_e4m3_product<WIDTH, PART_K>(block, at.tokens + along_k, at.weights + along_k);
+            if (part == 0) started();
+            if constexpr (!READS_AHEAD) current = read(at.scales + part * Shape::PART_SCALE_BYTES, piece);
+            if (part == Format::PARTS - 1) last_started();
+            finish_product<WIDTH>(block);
+            if (part == Format::PARTS - 1) finished();
+#pragma unroll
+            for (int i = 0; i < VALUES; ++i) {
+                float& sum = values[piece * VALUES + i];
+                const float weight = current.weight[RUN > 1 ? (piece * WIDTH + i / 4 * 8) / RUN : i / 4 * 2 + i % 2];
+                sum = fmaf(block[i], current.token[i / 2 % 2] * weight, FIRST && part == 0 ? 0.0f : sum);
+                // Else the compiler delays these past the next barrier wait, and spills.
+                pin<1>(&sum);
+            }
+        }
+    }
+
+    DEVICE void retire(ElementType) {}
+    DEVICE const float* retired() const { return values; }
+
+   private:
+    DEVICE Scales read(u32 scales, int piece) const {
+        Scales found;
+        const u32 weights = scales + (Shape::ROWS + first_run) * int(sizeof(float));
+        if constexpr (RUN > 1) {
+#pragma unroll
+            for (int i = 0; i < Shape::SCALE_RUNS; ++i)
+                if (READS_AHEAD || (i * RUN < (piece + 1) * WIDTH && (i + 1) * RUN > piece * WIDTH))
+                    found.weight[i] = load_shared(weights + 4 * i);
+        } else {
+#pragma unroll
+            for (int i = 0; i < WIDTH / 8; ++i) {
+                const float2 pair = load_shared2(weights + 4 * (piece * WIDTH + 8 * i + lane_index() % 4 * 2));
+                found.weight[2 * i] = pair.x, found.weight[2 * i + 1] = pair.y;
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < 2; ++i) found.token[i] = load_shared(scales + 4 * (first_row + lane_index() / 4) + 32 * i);
+        return found;
+    }
+};
+
+template <class Shape, int WIDTH>
+struct HalfSums {
+    static constexpr int PIECES = 1;
+
+    const HalfProduct product;
+    int first_row, first_run;
+    float values[Shape::COLUMNS / 2] = {};
+    u32 pairs[Shape::COLUMNS / 4];
+
+    DEVICE explicit HalfSums(const Params& params) : product(params, params.staging.a, params.staging.b) {}
+
+    DEVICE void open(u32) {}
+    DEVICE void begin_step() {}
+
+    template <bool FIRST, class Started, class LastStarted, class Finished>
+    DEVICE void add(StagePlace at, int, Started started, LastStarted last_started, Finished finished) {
+        product.start<Shape::COLUMNS>(values, at.tokens, at.weights, !FIRST);
+        started(), last_started();
+        finish_product<Shape::COLUMNS>(values);
+        finished();
+    }
+
+    // The next tile's first wgmma overwrites the sums, so they wait for their store as 16-bit output.
+    DEVICE void retire(ElementType type) {
+        const auto pack = [&](ElementType known) {
+#pragma unroll
+            for (int i = 0; i < Shape::COLUMNS / 4; ++i)
+                pairs[i] = pack_halves(known, values[2 * i], values[2 * i + 1]);
+        };
+        type == BF16 ? pack(BF16) : pack(FP16);
+    }
+    DEVICE const u32* retired() const { return pairs; }
+};
+
+template <class Shape, int WIDTH, bool SCALED = Shape::Format::SCALED>
+struct WideSums : ScaledSums<Shape, WIDTH> {
+    using ScaledSums<Shape, WIDTH>::ScaledSums;
+};
+template <class Shape, int WIDTH>
+struct WideSums<Shape, WIDTH, false> : HalfSums<Shape, WIDTH> {
+    using HalfSums<Shape, WIDTH>::HalfSums;
+};

@@ -1,0 +1,141 @@
+// The indexer's logits: a key's scale times the sum over heads of weight * max(0, query . key).
+//
+// Keys take wgmma's 64-row side, and COLUMNS / HEADS queries the other. The warpgroups take turns at the tensor
+// cores, which hides each one's rectifying and adding.
+#pragma once
+#include "indexer/load_keys.cuh"
+#include "indexer/load_queries.cuh"
+#include "ptx/wgmma.cuh"
+
+template <class Shape>
+struct Logits {
+    static constexpr int COLUMNS = Shape::COLUMNS, HEADS = Shape::HEADS, WARPGROUPS = Shape::WARPGROUPS;
+    // A thread's columns, and how they make up queries.
+    static constexpr int OWN = COLUMNS / 4, QUERIES = OWN > HEADS ? OWN / HEADS : 1,
+                         LANES = OWN < HEADS ? HEADS / OWN : 1;
+
+    // Of this thread's first key in the slab, for one query.
+    struct Target {
+        char* address;
+        int place, count;  // in the window, and its length
+    };
+
+    const Indexer& p;
+    const int warp, lane = lane_index();
+    const int step = p.shares_keys ? 1 : WARPGROUPS;
+    // Lanes that share a query keep one of their two keys each.
+    const int own_key = warp % 4 * 16 + lane / 4 + (LANES > 1 ? lane % 2 * 8 : 0);
+    int slab = p.shares_keys ? 0 : warp / 4;  // the next of this warpgroup, in the task
+    typename Shape::KeyRing ring{slab};
+    float weights[OWN];
+    Target targets[QUERIES];
+
+    template <int HEAD_BYTES>
+    DEVICE void run() {
+        for (typename Shape::QuerySlot slot{warp / 4};; slot.advance(WARPGROUPS)) {
+            slot.wait_until_full();
+            const int4 task = load_shared_words(slot.notes());
+            const int slabs = uniform(task.y), has_queries = uniform(task.z);
+            if (!slabs) return;
+            open_task(slot.notes(), (task.x + slab) * SLAB_KEYS + own_key);
+#pragma unroll 1
+            for (; slab < slabs; slab += step, ring.advance(step)) {
+                ring.wait_until_full();
+                has_queries ? multiply<HEAD_BYTES>(descriptor_start(slot.queries())) : release(ring.empty());
+            }
+            slab -= slabs;
+            release(slot.empty());
+        }
+    }
+
+    DEVICE void release(u32 barrier) const {
+        __syncwarp();
+        if (lane == 0) barrier_arrive(barrier);
+    }
+
+    DEVICE void open_task(u32 notes, int key) {
+#pragma unroll
+        for (int i = 0; i < OWN; i += 4) {
+            const float4 four = load_shared4(notes + Shape::NOTE_WEIGHTS + 4 * (lane % 4 * OWN + i));
+            weights[i] = four.x, weights[i + 1] = four.y, weights[i + 2] = four.z, weights[i + 3] = four.w;
+        }
+#pragma unroll
+        for (int q = 0; q < QUERIES; ++q) {
+            const int4 window = load_shared_words(notes + Shape::NOTE_WINDOWS + 16 * (lane % 4 / LANES * QUERIES + q));
+            char* key_zero = (char*)(u32(window.z) | u64(window.w) << 32);
+            targets[q] = {key_zero + key * p.logits.column_stride, key - window.x,
+                          LANES == 4 && lane & 2 ? 0 : window.y - window.x};
+        }
+    }
+
+    template <int HEAD_BYTES>
+    DEVICE void multiply(u32 queries) {
+        const u32 keys = descriptor_start(ring.keys()),
+                  own_scale = ring.scales() + 4 * (p.box_keys > 16 ? own_key : own_key + own_key / 16 * 16);
+        float dots[COLUMNS / 2];
+        start_e4m3_product<COLUMNS, HEAD_BYTES, HEAD_BYTES>(dots, keys, queries);
+        const float scales[2] = {load_shared(own_scale), LANES > 1 ? 0 : load_shared(own_scale + 8 * sizeof(float))};
+        finish_product<COLUMNS>(dots);
+        __syncwarp();
+        if (lane == 0) barrier_arrive_after_load(ring.empty(), scales[0] + scales[1]);
+
+        // In runs of 16 heads and then by pairs, whatever COLUMNS is, so that the bits do not depend on the batch.
+        float runs[2][OWN / 16];
+#pragma unroll
+        for (int i = 0; i < COLUMNS / 2; ++i) {
+            const int column = i / 4 * 2 + i % 2;
+            float& run = runs[i / 2 % 2][column / 16];
+            run = fmaf(dots[i] + fabsf(dots[i]), weights[column], column % 16 ? run : 0.0f);
+        }
+#pragma unroll
+        for (int q = 0; q < QUERIES; ++q) {
+            const auto total = [&](int key) {
+                return OWN / 16 > QUERIES ? runs[key][0] + runs[key][OWN / 16 - 1] : runs[key][q];
+            };
+            if constexpr (LANES == 1) {
+                store(targets[q], 0, total(0) * scales[0]), store(targets[q], 8, total(1) * scales[1]);
+            } else {
+                const float upper = total(0), lower = total(1);
+                float sum = (lane % 2 ? lower : upper) + __shfl_xor_sync(ALL_LANES, lane % 2 ? upper : lower, 1);
+                if (LANES == 4) sum += __shfl_xor_sync(ALL_LANES, sum, 2);
+                store(targets[q], 0, sum * scales[0]);
+            }
+            targets[q].place += step * SLAB_KEYS, targets[q].address += p.logit_step;
+        }
+    }
+
+    DEVICE void store(const Target& target, int key, float logit) const {
+        const bool wanted = u32(target.place + key) < u32(target.count);
+        char* to = target.address + key * p.logits.column_stride;
+        store_word_if(wanted && p.logits.dtype == FP32, to, __float_as_uint(logit));
+        store_half_if(wanted && p.logits.dtype != FP32, to, pack_halves(p.logits.dtype, logit, logit));
+    }
+};
+
+template <class Shape>
+DEVICE void indexer_logits(const Indexer& params, const IndexerMaps& maps) {
+    constexpr int MATH_WARPS = Shape::MATH_WARPS;
+    const int warp = warp_index();
+    const typename Shape::KeyRing stage{warp};
+    const typename Shape::QuerySlot slot{warp};
+    if (elect_one()) {
+        if (warp < Shape::STAGES)
+            barrier_init(stage.full(), 1), barrier_init(stage.empty(), params.shares_keys ? MATH_WARPS : 4);
+        if (warp < Shape::SLOTS) barrier_init(slot.full(), 1), barrier_init(slot.empty(), 4);
+        if (warp == MATH_WARPS && params.keys) prefetch_map(maps.keys), prefetch_map(maps.scales);
+        barrier_init_fence();
+    }
+    block_sync();
+    if (warp == MATH_WARPS - 1 && params.early_slabs) rehearse_first_task<Shape>(params, maps);
+    wait_for_prior_kernel();
+    let_next_kernel_start();
+    if (warp < MATH_WARPS) {
+        Logits<Shape> logits{params, warp};
+        const int size = params.head_bytes;
+        size == 128 ? logits.template run<128>() : size == 64 ? logits.template run<64>() : logits.template run<32>();
+    } else if (warp == MATH_WARPS) {
+        load_keys<Shape>(params, maps);
+    } else if (warp <= MATH_WARPS + Shape::WARPGROUPS) {
+        load_queries<Shape>(params, warp - MATH_WARPS - 1);
+    }
+}

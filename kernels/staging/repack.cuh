@@ -1,0 +1,87 @@
+// Copies E4M3 operands into workspace with K contiguous, the only way in which wgmma takes them. Each group along K
+// gets whole K blocks there, filled up with zeros.
+#pragma once
+#include "ptx/warm.cuh"
+#include "ptx/warp.cuh"
+#include "staging/group_maps.cuh"
+
+DEVICE u32 unread_shared_word() {
+    __shared__ u32 word;
+    return shared_address(&word);
+}
+
+// Sixteen bytes, of which those from `count` on are zero.
+DEVICE uint4 gather(const char* from, i64 stride, int count) {
+    u64 low = 0, high = 0;
+#pragma unroll 1
+    for (int i = smaller(count, 16) - 1; i >= 0; --i)
+        high = high << 8 | low >> 56, low = low << 8 | u8(from[i * stride]);
+    return {u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
+}
+
+// Four runs, `step` apart, of which those from `runs_left` on are zero.
+DEVICE void gather_four(uint4 (&runs)[4], const char* from, i64 step, i64 stride, int runs_left, int count) {
+    const bool is_aligned = stride == 1 && count >= 16 && (u64(from) | step) % 16 == 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) runs[i] = is_aligned && i < runs_left ? *(const uint4*)(from + i * step) : uint4{};
+    if (is_aligned) return;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) runs[i] = gather(from + i * step, stride, i < runs_left ? count : 0);
+}
+
+// Byte `index` of each.
+DEVICE u32 byte_column(u32 first, u32 second, u32 third, u32 fourth, int index) {
+    return __byte_perm(__byte_perm(first, second, 0x40 + 0x11 * index), __byte_perm(third, fourth, 0x40 + 0x11 * index),
+                       0x5410);
+}
+
+// A thread ends with 16 bytes of the rows thread / 8 + 32 i. `from` starts at the tile.
+DEVICE void read_tile(uint4 (&runs)[4], const View& from, int rows, int depth) {
+    const int across = threadIdx.x % 8, down = threadIdx.x / 8;
+    if (from.row_stride != 1)
+        return gather_four(runs, from.row(0, down) + 16 * across * from.column_stride, 32 * from.row_stride,
+                           from.column_stride, (rows - down + 31) / 32, depth - 16 * across);
+    // Each run of 16 rows has its own order of columns, which keeps both passes free of bank conflicts.
+    __shared__ __align__(16) u32 turned[BLOCK_K][32];
+    gather_four(runs, from.base + 16 * across + 4 * down * from.column_stride, from.column_stride, 1, depth - 4 * down,
+                rows - 16 * across);
+    __syncthreads();
+#pragma unroll
+    for (int row = 0; row < 16; ++row) {
+        const auto word = [&](int i) {
+            return row < 4 ? runs[i].x : row < 8 ? runs[i].y : row < 12 ? runs[i].z : runs[i].w;
+        };
+        turned[16 * across + row][down ^ 4 * across] = byte_column(word(0), word(1), word(2), word(3), row % 4);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) runs[i] = *(const uint4*)&turned[down + 32 * i][4 * (across ^ (down / 16 + 2 * i))];
+}
+
+DEVICE void repack(const Repack& params, const Maps& maps) {
+    wait_for_prior_kernel();
+    if (params.group_maps && threadIdx.x < 32) write_group_maps(params, maps);
+    const bool is_a = blockIdx.x < params.a.blocks;
+    const RepackedOperand& operand = is_a ? params.a : params.b;
+    KGroupCursor<BLOCK_K> cursor{{params.groups, params.k}, int(params.k_blocks.value)};
+    for (u32 index = blockIdx.x - (is_a ? 0 : params.a.blocks); index < operand.work; index += operand.blocks) {
+        u32 row_tile = index, block = operand.row_tiles.take_from(row_tile);
+        const int batch = params.k_blocks.take_from(block), top = row_tile * BLOCK_K;
+        const KGroup group = params.groups.kind == UNGROUPED ? KGroup{0, params.k, 0, 1} : cursor.of_block(block);
+        if (!group.blocks) break;
+        if (stays_in_place(params, operand, group)) continue;
+        const int offset = (block - group.first_block) * BLOCK_K;
+        View from = operand.from;
+        from.base = start_of(operand, group);
+        if (operand.by_groups) from.row_stride = group.stated_size, from.column_stride = 1;
+        from.base = from.row(batch, top) + offset * from.column_stride;
+        uint4 runs[4];
+        read_tile(runs, from, operand.rows - top, group.size - offset);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const int row = top + threadIdx.x / 8 + 32 * i;
+            if (row < operand.rows) ((uint4*)operand.to.row(batch, row))[8 * block + threadIdx.x % 8] = runs[i];
+        }
+    }
+    finish_async_copies();
+}

@@ -1,0 +1,65 @@
+//! The kernels besides those for products. None can be forced.
+
+pub const AUXILIARY_THREADS: u32 = 256;
+/// Each has one for a warpgroup's 64 and 128 columns.
+pub const INDEXER_HEADS: [u32; 3] = [16, 32, 64];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Auxiliary {
+    QuantizeRows,
+    QuantizeBlocks,
+    Dequantize,
+    ConvertScales,
+    Repack,
+    AddPartials,
+    Prenorm { vector: bool },
+    CutRequests,
+    IndexerLogits { columns: u32, heads: u32 },
+}
+
+impl Auxiliary {
+    pub fn all() -> impl Iterator<Item = Self> {
+        let logits =
+            INDEXER_HEADS.into_iter().flat_map(|heads| [64, 128].map(|columns| Self::IndexerLogits { columns, heads }));
+        let casts = [Self::QuantizeRows, Self::QuantizeBlocks, Self::Dequantize, Self::ConvertScales];
+        casts
+            .into_iter()
+            .chain([Self::Repack, Self::AddPartials, Self::CutRequests])
+            .chain([true, false].map(|vector| Self::Prenorm { vector }))
+            .chain(logits)
+    }
+
+    pub fn name(self) -> String {
+        let name = match self {
+            Self::QuantizeRows => "quantize_rows",
+            Self::QuantizeBlocks => "quantize_blocks",
+            Self::Dequantize => "dequantize",
+            Self::ConvertScales => "convert_scales",
+            Self::Repack => "repack",
+            Self::AddPartials => "add_partials",
+            Self::Prenorm { vector: true } => "prenorm",
+            Self::Prenorm { vector: false } => "prenorm_strided",
+            Self::CutRequests => "cut_requests",
+            Self::IndexerLogits { columns, heads } => return format!("indexer_logits_{}x{heads}", columns / heads),
+        };
+        name.to_owned()
+    }
+
+    pub fn threads(self) -> u32 {
+        match self {
+            Self::IndexerLogits { columns: 64, .. } => 384,
+            Self::IndexerLogits { .. } => 512,
+            _ => AUXILIARY_THREADS,
+        }
+    }
+
+    /// The dynamic part. The build asserts that the kernel agrees.
+    pub fn shared_bytes(self) -> u32 {
+        match self {
+            Self::Prenorm { .. } => 67_584,
+            Self::IndexerLogits { columns: 64, .. } => 105_216,
+            Self::IndexerLogits { .. } => 206_976,
+            _ => 0,
+        }
+    }
+}

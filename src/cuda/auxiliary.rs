@@ -1,0 +1,68 @@
+//! Joins the plans of the other operations with their pointers, and launches them.
+
+use super::arguments::{optional_view, view_of};
+use super::launch::Launch;
+use super::tensor_map::TensorMap;
+use super::{Device, Stream};
+use crate::catalog::auxiliary::Auxiliary;
+use crate::catalog::params::{Cast, Indexer, IndexerCuts, Prenorm};
+use crate::plan::{CastPlan, IndexerPlan, PrenormPlan};
+use crate::problem::{CastProblem, IndexerProblem, PrenormProblem, ScheduleProblem};
+use crate::types::Result;
+
+/// For each of these, our context must be current, and the problem's memory must stay valid until the stream has run
+/// the kernel.
+impl Device {
+    pub unsafe fn cast(&self, problem: &CastProblem, plan: &CastPlan, dependent: bool, stream: Stream) -> Result<()> {
+        let (values, data, scales) = (view_of(&problem.values), optional_view(&problem.data), view_of(&problem.scales));
+        let launch =
+            self.prepare_auxiliary(plan.kernel, plan.blocks, dependent, Cast { values, data, scales, ..plan.params })?;
+        // SAFETY: the caller's duty.
+        unsafe { self.start(&launch, stream) }
+    }
+
+    pub unsafe fn prenorm(
+        &self,
+        problem: &PrenormProblem,
+        plan: &PrenormPlan,
+        dependent: bool,
+        stream: Stream,
+    ) -> Result<()> {
+        let [a, b, d, squares] = [&problem.a, &problem.b, &problem.d, &problem.squares].map(view_of);
+        let mut launch =
+            self.prepare_auxiliary(plan.kernel, plan.blocks, dependent, Prenorm { a, b, d, squares, ..plan.params })?;
+        launch.grid.cluster = plan.params.cluster;
+        // SAFETY: the caller's duty.
+        unsafe { self.start(&launch, stream) }
+    }
+
+    pub unsafe fn indexer_logits(
+        &self,
+        problem: &IndexerProblem,
+        plan: &IndexerPlan,
+        dependent: bool,
+        stream: Stream,
+    ) -> Result<()> {
+        let [queries, weights, ends, logits] =
+            [&problem.queries, &problem.weights, &problem.ends, &problem.logits].map(view_of);
+        let [starts, pages, schedule] = [&problem.starts, &problem.pages, &problem.schedule].map(optional_view);
+        let params = Indexer { queries, weights, starts, ends, logits, pages, schedule, ..plan.params };
+        let (mut maps, box_keys) = ([TensorMap::default(); 2], params.box_keys);
+        if params.keys > 0 {
+            maps[0] = TensorMap::new(self.driver, &problem.keys, [box_keys, params.head_bytes], true)?;
+            maps[1] = TensorMap::new(self.driver, &problem.key_scales, [1, box_keys], false)?;
+        }
+        let Launch { function, grid, params, .. } =
+            self.prepare_auxiliary(plan.kernel, plan.blocks, dependent, params)?;
+        // SAFETY: the caller's duty.
+        unsafe { self.start(&Launch { function, grid, params, maps }, stream) }
+    }
+
+    pub unsafe fn indexer_schedule(&self, problem: &ScheduleProblem, dependent: bool, stream: Stream) -> Result<()> {
+        let [requests, rows, _] = problem.lengths.extents.map(|extent| extent as u32);
+        let (lengths, schedule) = (view_of(&problem.lengths), view_of(&problem.schedule));
+        let params = IndexerCuts { lengths, schedule, requests, rows, parts: problem.schedule.extents[1] as u32 - 1 };
+        // SAFETY: the caller's duty.
+        unsafe { self.start(&self.prepare_auxiliary(Auxiliary::CutRequests, 1, dependent, params)?, stream) }
+    }
+}

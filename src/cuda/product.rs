@@ -1,0 +1,159 @@
+//! Joins a product's plan with its pointers, and launches it with the kernels that come before and after.
+
+use super::arguments::{epilogue_of, groups_of, params_of, view_of};
+use super::launch::{Grid, Launch};
+use super::tensor_map::TensorMap;
+use super::{Device, Stream};
+use crate::catalog::auxiliary::Auxiliary;
+use crate::catalog::kernel::Family;
+use crate::catalog::params::{Boxes, Divisor, Params, PartialSums, Repack, RepackedOperand, StoreKind};
+use crate::plan::{Plan, Request};
+use crate::problem::{BLOCK_BYTES, GemmProblem, ScaledView, Staged, View};
+use crate::types::{DType, Result, unsupported};
+
+/// Enough to keep every SM busy while blocks come and go.
+const STAGING_BLOCKS_PER_SM: u32 = 64;
+/// The side of a transposed operand's box.
+const CHUNK: u32 = 64;
+
+/// The full and the short box of A, those of B, and D's.
+type Maps = [TensorMap; 5];
+
+/// Our context must be current for all of these.
+impl Device {
+    /// # Safety
+    /// The problem's memory must stay valid until the stream has run the kernel.
+    pub unsafe fn multiply(&self, problem: &GemmProblem, plan: &Plan, request: &Request, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's duty.
+        unsafe { self.start(&self.prepare_product(problem, plan, request)?, stream) }
+    }
+
+    /// The plan is for the staged product.
+    ///
+    /// # Safety
+    /// As for `multiply`, with the workspace.
+    pub unsafe fn multiply_staged(
+        &self,
+        problem: &GemmProblem,
+        staged: &Staged,
+        plan: &Plan,
+        request: &Request,
+        stream: Stream,
+    ) -> Result<()> {
+        let mut product = self.prepare_product(&staged.product, plan, request)?;
+        let most_blocks = self.gpu.most_blocks(request.sms, STAGING_BLOCKS_PER_SM);
+        // SAFETY: the caller's duty.
+        unsafe {
+            if staged.has_partials {
+                let params = partial_sums_of(problem, &staged.product.d, request);
+                let sum = self.prepare_auxiliary(
+                    Auxiliary::AddPartials,
+                    params.quads.div_ceil(32).min(most_blocks),
+                    true,
+                    params,
+                )?;
+                return self.start(&product, stream).and_then(|()| self.start(&sum, stream));
+            }
+            if plan.kernel().family != Family::General {
+                product.params.group_maps = staged.group_maps as u64;
+            }
+            // Groups that stay in place leave the blocks nothing to do but start.
+            let most_blocks = if problem.a.by_groups && problem.b.by_groups { most_blocks / 16 } else { most_blocks };
+            let params =
+                Repack { group_maps: product.params.group_maps, ..repack_of(problem, staged, most_blocks.max(1))? };
+            let Launch { function, grid, params, .. } = self.prepare_auxiliary(
+                Auxiliary::Repack,
+                params.a.blocks + params.b.blocks,
+                request.dependent_launch,
+                params,
+            )?;
+            let repack = Launch { function, grid, params, maps: product.maps };
+            self.start(&repack, stream).and_then(|()| self.start(&product, stream))
+        }
+    }
+
+    fn prepare_product(&self, problem: &GemmProblem, plan: &Plan, request: &Request) -> Result<Launch<Params, Maps>> {
+        let (kernel, params) = (plan.kernel(), params_of(problem, plan, request));
+        let mut maps = Maps::default();
+        if kernel.family != Family::General {
+            let has_k_groups = problem.k_groups().is_some();
+            [maps[0], maps[1]] = self.operand_maps(&problem.a.data, params.staging.a, has_k_groups)?;
+            [maps[2], maps[3]] = self.operand_maps(&problem.b.data, params.staging.b, has_k_groups)?;
+        }
+        if params.epilogue.store != StoreKind::ByQuads as u32 {
+            let is_fp32 = problem.d.dtype == DType::F32;
+            let columns = kernel.store_box_columns(is_fp32);
+            maps[4] = TensorMap::new(self.driver, &problem.d, [16, columns], is_fp32 || columns == 64)?;
+        }
+        let grid = Grid {
+            blocks: plan.blocks,
+            threads: kernel.threads(),
+            cluster: plan.cluster.size(),
+            shared_bytes: plan.shared.bytes,
+            dependent: request.dependent_launch,
+        };
+        Ok(Launch { function: self.function(plan.kernel_index)?, grid, params, maps })
+    }
+
+    fn operand_maps(&self, view: &View, boxes: Boxes, has_k_groups: bool) -> Result<[TensorMap; 2]> {
+        if boxes.transposed != 0 {
+            let mut across = view.transposed();
+            if has_k_groups {
+                // kernels/hopper/depth.cuh slides this window along K.
+                across.extents = [across.extents[1], CHUNK.into(), across.extents[2]];
+                across.strides[0] = across.strides[1];
+            }
+            return Ok([TensorMap::new(self.driver, &across, [CHUNK; 2], true)?; 2]);
+        }
+        let with_rows = |rows| TensorMap::new(self.driver, view, [rows, BLOCK_BYTES / view.dtype.bytes() as u32], true);
+        // The kernel prefetches the full box's map even where it has no use for it.
+        match (view.extents[1] < boxes.rows.into(), boxes.short_rows) {
+            (true, short_rows) => Ok([with_rows(short_rows)?; 2]),
+            (false, 0) => Ok([with_rows(boxes.rows)?; 2]),
+            (false, short_rows) => Ok([with_rows(boxes.rows)?, with_rows(short_rows)?]),
+        }
+    }
+}
+
+fn partial_sums_of(problem: &GemmProblem, partials: &View, request: &Request) -> PartialSums {
+    let [parts, rows, columns] = partials.extents.map(|extent| extent as u32);
+    PartialSums {
+        epilogue: epilogue_of(problem, StoreKind::ByQuads, request),
+        partials: view_of(partials),
+        parts,
+        n: problem.shape.n,
+        quads: rows * (columns / 4),
+        quads_in_row: Divisor::new(columns / 4),
+    }
+}
+
+fn repack_of(problem: &GemmProblem, staged: &Staged, most_blocks: u32) -> Result<Repack> {
+    let targets = [&staged.product.a.data, &staged.product.b.data];
+    let k_blocks = targets[usize::from(staged.repacked[1])].extents[2] as u32 / BLOCK_BYTES;
+    let row_tiles = targets.map(|to| (to.extents[1] as u32).div_ceil(BLOCK_BYTES));
+    let work = [0, 1].map(|side| {
+        let batches = if targets[side].strides[0] == 0 { 1 } else { targets[side].extents[0] as u64 };
+        u64::from(staged.repacked[side]) * batches * u64::from(row_tiles[side]) * u64::from(k_blocks)
+    });
+    let all_work = work[0] + work[1];
+    if all_work > 1 << 30 {
+        return Err(unsupported!("the operands have {all_work} tiles to repack, but the most supported is 2^30"));
+    }
+    let operand = |side: usize, from: &ScaledView| RepackedOperand {
+        from: view_of(&from.data),
+        to: view_of(targets[side]),
+        rows: from.data.extents[1] as u32,
+        by_groups: from.by_groups.into(),
+        work: work[side] as u32,
+        blocks: (work[side] * u64::from(most_blocks) / all_work).max(1).min(work[side]) as u32,
+        row_tiles: Divisor::new(row_tiles[side]),
+    };
+    Ok(Repack {
+        a: operand(0, &problem.a),
+        b: operand(1, &problem.b),
+        group_maps: 0,
+        groups: groups_of(problem.k_groups()),
+        k: problem.a.data.extents[2] as u32,
+        k_blocks: Divisor::new(k_blocks),
+    })
+}

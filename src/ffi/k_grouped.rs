@@ -1,0 +1,79 @@
+use std::ffi::c_void;
+
+use super::boundary::{Versioned, fg_status, guard};
+use super::context::{borrow, fg_context};
+use super::grouped::row_layout;
+use super::tensor::{fg_operand, fg_options, fg_plan_info, fg_tensor, read_args, report};
+use crate::cuda::Stream;
+use crate::problem::KGroupedGemm;
+use crate::types::Result;
+
+/// The arguments of fg_k_grouped_gemm.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fg_k_grouped_gemm_args {
+    /// sizeof(fg_k_grouped_gemm_args).
+    pub struct_size: u64,
+    /// FG_E4M3 needs workspace.
+    pub options: fg_options,
+    /// [M, K], where K covers all the groups. FG_E4M3 has 1x128 scales, in which each group takes ceil(size / 128)
+    /// columns, one group after the other. A group is cut short where the scales end.
+    pub a: fg_operand,
+    /// [N, K], likewise.
+    pub b: fg_operand,
+    /// The output: [G, M, N], with G at most 16384.
+    pub d: fg_tensor,
+    /// Optional, as for fg_gemm.
+    pub c: fg_tensor,
+    /// FG_I32, on the context's device. It counts columns, and is clamped to [0, K].
+    pub layout: fg_tensor,
+    /// FG_ROW_SIZES, FG_ROW_ENDS or FG_ROW_OFFSETS.
+    pub layout_kind: u32,
+    /// Of the groups' first columns, for FG_ROW_ENDS; 0 is the default, 128.
+    pub alignment: u32,
+}
+
+impl Versioned for fg_k_grouped_gemm_args {
+    const FIRST_SIZE: usize = 704;
+}
+
+unsafe fn convert<'a>(args: *const fg_k_grouped_gemm_args) -> Result<KGroupedGemm<'a>> {
+    // SAFETY: the caller's duty.
+    let (args, options) = unsafe { read_args(args)? };
+    Ok(KGroupedGemm {
+        a: args.a.convert("a")?,
+        b: args.b.convert("b")?,
+        d: args.d.required("d", "")?,
+        c: args.c.optional("c", "")?,
+        layout: args.layout.required("layout", "")?,
+        layout_kind: row_layout(args.layout_kind)?,
+        alignment: args.alignment,
+        options,
+    })
+}
+
+/// D[g] = A_g * B_g^T + C[g], where A_g and B_g are group g's columns: the gradients of experts' weights. Groups may have
+/// any size, 0 included, and columns outside them may hold any bits. The fastest 16-bit kernels need A and B contiguous
+/// across their rows, as when they are stored [K, M] and [K, N].
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fg_k_grouped_gemm(
+    context: *const fg_context,
+    args: *const fg_k_grouped_gemm_args,
+    stream: *mut c_void,
+) -> fg_status {
+    // SAFETY: the caller's duty.
+    guard("fg_k_grouped_gemm", || unsafe { borrow(context)?.k_grouped_gemm(&convert(args)?, Stream(stream)) })
+}
+
+/// As fg_gemm_query.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fg_k_grouped_gemm_query(
+    context: *const fg_context,
+    args: *const fg_k_grouped_gemm_args,
+    info: *mut fg_plan_info,
+) -> fg_status {
+    // SAFETY: the caller's duty.
+    guard("fg_k_grouped_gemm_query", || unsafe {
+        report(&borrow(context)?.explain_k_grouped_gemm(&convert(args)?)?, info)
+    })
+}

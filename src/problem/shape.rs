@@ -1,0 +1,156 @@
+//! What a plan needs to know of a product.
+
+use std::fmt;
+
+use super::BLOCK_BYTES;
+use crate::catalog::format::Format;
+use crate::types::DType;
+
+/// Why the tuned kernels cannot take a problem.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Obstacle {
+    NoK,
+    ScaleBlocks,
+    NotContiguous(char),
+    NotTransposed(char),
+    UnalignedGroups,
+    Base(char),
+    Stride(char),
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoK => write!(f, "K is 0, so there is nothing to multiply"),
+            Self::ScaleBlocks => write!(f, "the tuned kernels take scales on a for each row"),
+            Self::NotContiguous(name) => write!(f, "{name} is not contiguous along K, as TMA needs"),
+            Self::NotTransposed(name) => {
+                write!(f, "{name} is not contiguous across its rows, as 16-bit groups along K need")
+            }
+            Self::UnalignedGroups => {
+                write!(f, "a is transposed, and its groups need not start at multiples of 8 rows, as TMA needs")
+            }
+            Self::Base(name) => write!(f, "the address of {name} is not a multiple of 16, as TMA needs"),
+            Self::Stride(name) => {
+                write!(f, "a row or batch stride of {name} is not a positive multiple of 16 bytes, as TMA needs")
+            }
+        }
+    }
+}
+
+/// What a plan can know of groups along M, whose sizes are on the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Grouping {
+    pub groups: u32,
+    pub expected_rows: u32,
+}
+
+/// Where each batch of the output takes a run of K of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Runs {
+    /// Groups out of `k` elements, which take up to `blocks` K blocks.
+    Groups { k: u32, blocks: u32 },
+    /// Partial sums over the `blocks` K blocks of all the operands' batches, which have `k` elements each.
+    Summed { k: u32, blocks: u32 },
+}
+
+/// What the stores have to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Output {
+    pub dtype: DType,
+    /// TMA can address it, and what is added can be read in pairs.
+    pub suits_tma: bool,
+    pub has_addends: bool,
+    pub signals: bool,
+    /// Gaps start at multiples of this many columns; 0 if there are none.
+    pub gap_step: u32,
+}
+
+impl Output {
+    pub const fn aligned(dtype: DType) -> Self {
+        Self { dtype, suits_tma: true, has_addends: false, signals: false, gap_step: 0 }
+    }
+
+    /// Fragments can go straight to memory.
+    pub fn is_plain(&self) -> bool {
+        self.suits_tma && self.dtype.bytes() == 2 && !self.has_addends && self.gap_step == 0
+    }
+}
+
+/// Everything about a product that a plan depends on. It holds no pointers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct GemmShape {
+    pub batches: u32,
+    /// With groups along M, only the capacity.
+    pub m: u32,
+    pub n: u32,
+    /// With runs, that of a typical one.
+    pub k: u32,
+    pub format: Format,
+    /// A and B, if they are 16-bit and TMA reads them across their rows.
+    pub transposed: [bool; 2],
+    pub output: Output,
+    pub obstacle: Option<Obstacle>,
+    pub grouping: Option<Grouping>,
+    pub runs: Option<Runs>,
+    /// B is no layer's weights but this step's data, so it is never read before the prior kernel has ended.
+    pub b_is_fresh: bool,
+}
+
+impl GemmShape {
+    /// With operands that the tuned kernels take, and BF16 output.
+    pub fn dense(format: Format, [batches, m, n, k]: [u32; 4]) -> Self {
+        let output = Output::aligned(DType::BF16);
+        Self {
+            batches,
+            m,
+            n,
+            k,
+            format,
+            transposed: [false; 2],
+            output,
+            obstacle: None,
+            grouping: None,
+            runs: None,
+            b_is_fresh: false,
+        }
+    }
+
+    pub fn k_bytes(&self) -> f64 {
+        f64::from(self.k) * f64::from(self.format.element_bytes())
+    }
+
+    /// The elements of a row in one K block.
+    pub fn block_elements(&self) -> u32 {
+        BLOCK_BYTES / self.format.element_bytes()
+    }
+
+    pub fn k_blocks(&self) -> u32 {
+        self.k.div_ceil(self.block_elements())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.matrices() == 0 || self.m == 0 || self.n == 0
+    }
+
+    /// The separate products: batches, or groups.
+    pub fn matrices(&self) -> u32 {
+        self.grouping.map_or(self.batches, |grouping| grouping.groups)
+    }
+
+    /// The rows of one of them.
+    pub fn typical_rows(&self) -> u32 {
+        self.grouping.map_or(self.m, |grouping| grouping.expected_rows)
+    }
+
+    /// The tiles of this height that those rows take. Groups are taken to lie within 30% of what is expected.
+    pub fn row_tiles(&self, height: u32) -> f64 {
+        let tiles =
+            |share: f64| ((share * f64::from(self.typical_rows())).min(self.m.into()) / f64::from(height)).ceil();
+        if self.grouping.is_none() {
+            tiles(1.0)
+        } else {
+            [0.75, 0.85, 0.95, 1.05, 1.15, 1.25].map(tiles).iter().sum::<f64>() / 6.0
+        }
+    }
+}
