@@ -245,8 +245,10 @@ def test_the_top_level_name_is_the_same_package_and_starts_nothing():
         from deep_gemm.testing.numeric import calc_diff
         from deep_gemm.utils.layout import get_mn_major_tma_aligned_tensor, set_mk_alignment_for_contiguous_layout
 
-        set_mk_alignment_for_contiguous_layout(32), deep_gemm.use_deterministic_algorithms(True), deep_gemm.set_tc_util(90)
-        assert deep_gemm is ours and ours.get_mk_alignment_for_contiguous_layout() == 32 and ours.get_deterministic_algorithms()
+        set_mk_alignment_for_contiguous_layout(32)
+        deep_gemm.use_deterministic_algorithms(True), deep_gemm.set_tc_util(90)
+        assert deep_gemm is ours and ours.get_mk_alignment_for_contiguous_layout() == 32
+        assert ours.get_deterministic_algorithms()
         assert "torch" not in sys.modules and "libcuda" not in open("/proc/self/maps").read()
     """)
 

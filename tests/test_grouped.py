@@ -99,7 +99,7 @@ def test_short_fp32_tiles_follow_full_ones_closely(gpu):
 
 
 def check_signals(product, counts, **keywords):
-    groups, capacity, n = product.exact.shape
+    _, capacity, n = product.exact.shape
     live = np.arange(0, capacity, 64) < np.array(counts)[:, None]
     signal = integers(product.device, [5] * (live.size + 3))
     product.check("counts", counts, signal=signal.tensor, **keywords)

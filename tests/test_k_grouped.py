@@ -50,7 +50,9 @@ class KGrouped:
         if data != DType.E4M3:
             return self.placed[-1].tensor
         self.placed.append(Placed(self.device, encode(scales, DType.F32), DType.F32, aligned_column_major))
-        return Operand(self.placed[-2].tensor, self.placed[-1].tensor, packing=Packing.BY_GROUPS if by_groups else Packing.PLAIN)
+        return Operand(
+            self.placed[-2].tensor, self.placed[-1].tensor, packing=Packing.BY_GROUPS if by_groups else Packing.PLAIN
+        )
 
     def check(self, kind, values, *, accumulate=True, alignment=0, **options):
         self.d.write(encode(self.start, self.output)) if accumulate else self.d.poison()

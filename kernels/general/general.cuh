@@ -131,9 +131,8 @@ struct General {
     static DEVICE void run(const Params& params) {
         __shared__ Shared shared;
         wait_for_prior_kernel();
-        for_each_tile<Format, SIDE, 1, SIDE>(
-            params, {int(blockIdx.x), int(gridDim.x), 0},
-            [&](const Tile& tile) { multiply_tile(shared, params, tile); });
+        for_each_tile<Format, SIDE, 1, SIDE>(params, {int(blockIdx.x), int(gridDim.x), 0},
+                                             [&](const Tile& tile) { multiply_tile(shared, params, tile); });
         if (params.groups.zero_padding && threadIdx.x < 32) zero_padding(params);
     }
 };

@@ -49,8 +49,7 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
             }
             step<true, false>(is_halved);
             if (params.staging.prefetches_c) store.prefetch_c(tile);
-#pragma unroll(Format::PARTS == 1 && PIECES == 1 && WARPGROUPS < 3 ? 2 : 1)
-            for (int k = 2; k < k_blocks; ++k) step<false, false>(is_halved);
+            is_halved ? middle_steps<true>(k_blocks) : middle_steps<false>(k_blocks);
             step<false, true>(is_halved);
             last_piece_unstored = params.epilogue.store == OVERLAPPED;
             if (!last_piece_unstored) {
@@ -62,6 +61,13 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
             sums.retire(params.epilogue.d.dtype);
         }
         store.slab.wait_until_free();
+    }
+
+    // Most of the time is spent here, so no branch on halving is left inside.
+    template <bool HALVED>
+    DEVICE void middle_steps(int k_blocks) {
+#pragma unroll(Format::PARTS == 1 && WARPGROUPS < 3 && !HALVED && (PIECES == 1 || Format::WEIGHT_ROWS > 1) ? 2 : 1)
+        for (int k = 2; k < k_blocks; ++k) step<false, false>(HALVED);
     }
 
     // One K block. Whatever can wait is done while the tensor cores are busy: storing a finished piece, of the

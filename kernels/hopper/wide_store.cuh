@@ -44,7 +44,8 @@ struct WideStore {
     // For what does not overlap the math.
     DEVICE void whole_tile(const Tile& tile, float* sums) const {
         const Epilogue& out = params.epilogue;
-        const bool is_staged = out.store == STAGED && (out.d.dtype != FP32 || tma_clips(uniform(tile.rows) - 16 * warp));
+        const bool is_staged =
+            out.store == STAGED && (out.d.dtype != FP32 || tma_clips(uniform(tile.rows) - 16 * warp));
         if (is_staged || (out.adds_early && cluster_rank() == 0)) add_addends(tile, sums);
         if (params.tiling.splits > 1) return cluster_sum(tile, sums);
         if (is_staged)

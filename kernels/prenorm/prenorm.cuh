@@ -150,7 +150,8 @@ DEVICE void prenorm(const Prenorm& params) {
     const int warp = warp_index(), shares = Warp::WARPS / params.row_groups;
     // The first read of each line of parameters is slow, so one comes before the wait. The slot is the warp's own.
     if (lane_index() == 0)
-        store_shared(shared_address(results + warp * Warp::ROWS * Warp::PITCH), ((const float*)&params)[smaller(16 * warp, sizeof(Prenorm) / 4 - 1)]);
+        store_shared(shared_address(results + warp * Warp::ROWS * Warp::PITCH),
+                     ((const float*)&params)[smaller(16 * warp, sizeof(Prenorm) / 4 - 1)]);
     for (u32 index = cluster_index(); index < params.work; index += cluster_count()) {
         u32 split = index, column = params.splits.take_from(split);
         const int m0 = params.column_tiles.take_from(column) * params.row_groups * Warp::ROWS,

@@ -25,5 +25,6 @@ DEVICE void visit_padding(const Groups& groups, int m, Segment mine, u32 block, 
 // Calls visit(row) for those that leave `block` when divided by `blocks`. A whole warp runs this.
 template <class Visit>
 DEVICE void for_each_padding_row(const Groups& groups, int m, u32 block, u32 blocks, Visit visit) {
-    for (SegmentReader reader{groups, m}; !reader.done();) visit_padding(groups, m, reader.next(), block, blocks, visit);
+    for (SegmentReader reader{groups, m}; !reader.done();)
+        visit_padding(groups, m, reader.next(), block, blocks, visit);
 }

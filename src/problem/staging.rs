@@ -102,5 +102,6 @@ fn partial_sums(problem: &GemmProblem) -> u32 {
         MANY_BLOCKS_IN_PART.. if problem.shape.m.min(problem.shape.n) > 128 => 2 * parts,
         _ => parts,
     }
-    .min(blocks / LEAST_BLOCKS_IN_PART).max(1)
+    .min(blocks / LEAST_BLOCKS_IN_PART)
+    .max(1)
 }

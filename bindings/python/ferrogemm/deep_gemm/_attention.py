@@ -71,7 +71,8 @@ def fp8_paged_mqa_logits(
     q, given = _fp8_queries(q), _by_type(rest, bool, torch.dtype)
     if q.dim() != 4 or list(weights.shape) != [q.shape[0] * q.shape[1], q.shape[2]]:
         raise InvalidArgumentError(
-            f"q has shape {list(q.shape)} and weights {list(weights.shape)}, but they must be [B, next_n, H, D] and [B * next_n, H]"
+            f"q has shape {list(q.shape)} and weights {list(weights.shape)}, "
+            "but they must be [B, next_n, H, D] and [B * next_n, H]"
         )
     requests, depth = q.shape[:2]
     logits = _allocate(q, len(weights), max_context_len, given.get(torch.dtype, logits_dtype)) if out is None else out

@@ -77,8 +77,8 @@ def m_grouped_bf16_gemm_nt_masked(
 ) -> tuple[int, int] | None:
     """Rows past a group's count are left as they are.
 
-    With `enable_overlap` it returns (block_m, threshold): an entry of the zeroed `signal` reaches the threshold once its
-    block of rows is in memory. Entries count columns and not tiles, so `max_block_n` changes nothing.
+    With `enable_overlap` it returns (block_m, threshold): an entry of the zeroed `signal` reaches the threshold once
+    its block of rows is in memory. Entries count columns and not tiles, so `max_block_n` changes nothing.
     """
     refuse_epilogue(epilogue)
     if enable_overlap and signal is None:

@@ -49,7 +49,9 @@ def k_grouped_fp8_gemm_nt_contiguous(a: Any, b: Any, d: Any, *rest: Any, **keywo
     if d.dim() != 3:
         raise InvalidArgumentError(f"d has shape {list(d.shape)}, but must be [G, M, N]")
     if d.numel():
-        _multiply_fp8(_as_rows("a", a, d.shape[1]), _as_rows("b", b, d.shape[2]), d, Packing.BY_GROUPS, *rest, **keywords)
+        _multiply_fp8(
+            _as_rows("a", a, d.shape[1]), _as_rows("b", b, d.shape[2]), d, Packing.BY_GROUPS, *rest, **keywords
+        )
 
 
 def _as_rows(name: str, pair: Any, rows: int) -> tuple[Any, Any]:
@@ -83,8 +85,8 @@ def _multiply_fp8(
         )
     if use_psum_layout and 128 % _settings.get_mk_alignment_for_contiguous_layout():
         raise UnsupportedError(
-            "K-grouped FP8 ends need an alignment that divides 128: beyond that, versions of DeepGEMM disagree on where "
-            "a group's scales start"
+            "K-grouped FP8 ends need an alignment that divides 128: beyond that, versions of DeepGEMM disagree on "
+            "where a group's scales start"
         )
     _multiply(a, b, d, c, use_psum_layout, ks, grouped_layout, **other_names)
 

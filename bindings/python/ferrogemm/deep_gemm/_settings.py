@@ -1,8 +1,8 @@
 """DeepGEMM's process-wide settings. They become the options of each call, and setting them starts no driver."""
 
-import numbers
 import dataclasses
 import functools
+import numbers
 import sys
 from typing import Any
 
