@@ -128,6 +128,29 @@ def test_foreign_pointers_are_refused_unless_trusted(launches):
     assert len(found) == 1
 
 
+def test_a_repeated_call_is_prepared_once_but_its_pointers_are_checked_again(launches):
+    found = launches("""
+        from dataclasses import replace
+
+        def is_prepared(*product, **keywords):
+            before = driver.stand_in_maps()
+            ferrogemm.gemm(*product, **keywords)
+            return driver.stand_in_maps() > before
+
+        a, b, d = arguments(0)
+        assert is_prepared(a, b, d) and not is_prepared(a, b, d, stream=5)
+        assert is_prepared(a, b, d, c=d) and is_prepared(a, b, replace(d, dtype=DType.F16))
+        assert is_prepared(a._replace(scales=replace(a.scales, strides=(1, 200))), b, d)
+        assert not is_prepared(a, b, d)
+        assert is_prepared(a, b, d, options=Options(batch_invariant=True))
+        assert is_prepared(a, b, d), "the oldest call with these addresses has made room"
+        os.environ["STAND_IN_FREED"] = "1"
+        with pytest.raises(ferrogemm.InvalidArgumentError, match="d is in host memory"):
+            ferrogemm.gemm(a, b, d)
+    """)
+    assert [launch["stream"] for launch in found] == [0, 5] + 6 * [0]
+
+
 @pytest.mark.parametrize("capability", ["75", "80", "86", "89", "100", "120", "121"])
 def test_other_cards_say_no_up_front(launches, capability):
     code = """

@@ -1,5 +1,6 @@
 // Measures what a call costs the host: the first one, and a warm one beside the driver's launch of an empty kernel,
-// without parameters and with as many bytes of them as a product has.
+// without parameters and with as many bytes of them as a product has. A context remembers recent calls, so one
+// kind moves its output each time.
 //
 //   cc -O2 -Iexamples/c tools/host_cost.c $(pkg-config --cflags --libs ferrogemm) -ldl
 #define _POSIX_C_SOURCE 200809L
@@ -8,7 +9,7 @@
 
 #include "device_memory.h"
 
-enum { M = 16, N = 128, K = 256, CALLS = 200, ROUNDS = 101, KINDS = 4 };
+enum { M = 16, N = 128, K = 256, CALLS = 200, ROUNDS = 101, KINDS = 5, PLACES = 4096 };
 
 static const char EMPTY_KERNELS[] =
     ".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry bare() { ret; }\n"
@@ -36,6 +37,12 @@ static int call_with(uint32_t flags) {
 }
 static int call_ferrogemm(void) { return call_with(0); }
 static int call_trusting(void) { return call_with(FG_TRUST_POINTERS); }
+static int call_afresh(void) {
+    static int place;
+    fg_gemm_args moved = state.gemm;
+    moved.options.flags = 0, moved.d.data = (const char*)moved.d.data + 16 * (++place % PLACES);
+    return fg_gemm(state.context, &moved, state.stream);
+}
 static int launch(void* kernel, void** arguments) {
     return state.launch(kernel, 1, 1, 1, 32, 1, 1, 0, state.stream, arguments, NULL);
 }
@@ -60,8 +67,8 @@ static double one_round(int (*call)(void)) {
 // The kinds of call take turns, so that a change in the host's pace meets them all.
 static void print_medians(void) {
     const char* names[] = {"driver's launch, no parameters", "driver's launch, 1280 bytes of them", "fg_gemm",
-                           "fg_gemm with FG_TRUST_POINTERS"};
-    int (*const calls[])(void) = {call_bare, call_laden, call_ferrogemm, call_trusting};
+                           "fg_gemm with FG_TRUST_POINTERS", "fg_gemm with new arguments"};
+    int (*const calls[])(void) = {call_bare, call_laden, call_ferrogemm, call_trusting, call_afresh};
     double costs[KINDS][ROUNDS];
     for (int round = 0; round < ROUNDS; ++round)
         for (int kind = 0; kind < KINDS; ++kind) costs[kind][round] = one_round(calls[kind]);

@@ -146,13 +146,11 @@ struct SlabStore {
 
     template <class Pair>
     DEVICE void stage_pairs(Pair pair) const {
-        const int lane = lane_index_afresh();
+        const int lane = lane_index_afresh(), chunk = SWIZZLED ? lane / 16 ^ lane % 8 : lane / 16;
+        const u32 first = staging + lane % 16 * BOX_COLUMNS * 2 + chunk * 16;
 #pragma unroll
-        for (int i = 0; i < WIDTH / 16; ++i) {
-            const u32 offset =
-                SWIZZLED ? i / 4 * BOX_BYTES + ((i % 4 * 2 + lane / 16) ^ lane % 8) * 16 : i * 32 + lane / 16 * 16;
-            store_matrices(staging + lane % 16 * BOX_COLUMNS * 2 + offset, pair(4 * i), pair(4 * i + 1),
-                           pair(4 * i + 2), pair(4 * i + 3));
-        }
+        for (int i = 0; i < WIDTH / 16; ++i)
+            store_matrices(SWIZZLED ? (first ^ i % 4 * 32) + i / 4 * BOX_BYTES : first + i * 32, pair(4 * i),
+                           pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3));
     }
 };

@@ -16,17 +16,20 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
     // A warpgroup that scales its sums takes as long alone as beside another. So with only one slab of live rows, the
     // two take a piece each. Each then sees the tile shifted so that its piece is the last.
     static constexpr bool MAY_HALVE = Format::SCALED && WARPGROUPS == 2 && PIECES == 2 && WIDTH % Shape::SCALE_RUN == 0;
+    static constexpr bool UNROLLS = Format::PARTS == 1 && WARPGROUPS < 3 && (PIECES == 1 || Format::WEIGHT_ROWS > 1);
 
     const Params& params;
     const int warp;
     StageRing<Shape> ring{params.staging};
     const StageRelease release{params.tiling};
     const u32 first_stage = descriptor_start(ring.operands());
+    const u32 own_row = 16 * warp + lane_index() / 4,
+              own_scale = UNROLLS && Format::WEIGHT_ROWS > 1 ? kept(own_row * sizeof(float)) : own_row * sizeof(float);
     const WideStore<Shape, WIDTH, Sum> store;
     Sums sums{params};
     TileQueue queue;
     Tile tile, next;
-    bool next_is_halved = false, last_piece_unstored = false;
+    bool last_piece_unstored = false;
 
     DEVICE Wide(const Maps& maps, const Params& params, int warp)
         : params(params), warp(warp), store(maps, params, warp) {}
@@ -38,68 +41,89 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
     DEVICE void run() {
         open_next_tile();
         for (;;) {
-            const int k_blocks = next.k_blocks;
-            const bool is_idle = uniform(next.rows) <= warp / 4 * 64 && params.tiling.splits == 1,
-                       is_halved = next_is_halved;
-            if (!k_blocks || is_idle || is_halved) leave_tile();
-            if (!k_blocks) break;
-            if (is_idle) {
-                pass_over_tile();
+            if (next.k_blocks && uniform(next.rows) > fewest_rows()) {
+                multiply_tile<false>();
+                if (__builtin_expect(!last_piece_unstored, 0)) store_at_once();
+                sums.retire(params.epilogue.d.dtype);
                 continue;
             }
-            step<true, false>(is_halved);
-            if (params.staging.prefetches_c) store.prefetch_c(tile);
-            is_halved ? middle_steps<true>(k_blocks) : middle_steps<false>(k_blocks);
-            step<false, true>(is_halved);
-            last_piece_unstored = params.epilogue.store == OVERLAPPED;
-            if (!last_piece_unstored) {
-                store.whole_tile(tile, sums.values);
-                // Else the compiler takes them to be needed throughout those stores, and spills.
-#pragma unroll
-                for (float& value : sums.values) value = 0;
-            }
-            sums.retire(params.epilogue.d.dtype);
+            leave_tile();
+            if (!next.k_blocks) break;
+            if (MAY_HALVE && params.epilogue.store == OVERLAPPED && uniform(next.rows) > 0)
+                multiply_halved_tile();
+            else
+                pass_over_tile();
         }
         store.slab.wait_until_free();
     }
 
-    // Most of the time is spent here, so no branch on halving is left inside.
+    // With no more than these, the tile is halved, or this warpgroup has nothing to do.
+    DEVICE int fewest_rows() const {
+        if (params.tiling.splits > 1) return -1;
+        return MAY_HALVE && params.epilogue.store == OVERLAPPED ? 64 : warp / 4 * 64;
+    }
+
+    DEVICE void multiply_halved_tile() {
+        const int row_shift = warp / 4 * 64;
+        tile.m0 -= row_shift, tile.rows += row_shift, tile.n0 += (warp / 4 - 1) * WIDTH;
+        sums.open(place<true>());
+        multiply_tile<true>();
+    }
+
     template <bool HALVED>
-    DEVICE void middle_steps(int k_blocks) {
-#pragma unroll(Format::PARTS == 1 && WARPGROUPS < 3 && !HALVED && (PIECES == 1 || Format::WEIGHT_ROWS > 1) ? 2 : 1)
-        for (int k = 2; k < k_blocks; ++k) step<false, false>(HALVED);
+    DEVICE void multiply_tile() {
+        int left = next.k_blocks - 2;
+        step<HALVED, true, false>();
+        if (!HALVED && __builtin_expect(params.staging.prefetches_c, 0)) store.prefetch_c(tile);
+#pragma unroll 1
+        for (; UNROLLS && !HALVED && left >= 2; left -= 2) step<HALVED, false, false>(), step<HALVED, false, false>();
+#pragma unroll 1
+        for (; left > 0; --left) step<HALVED, false, false>();
+        step<HALVED, false, true>();
+        last_piece_unstored = params.epilogue.store == OVERLAPPED;
+    }
+
+    DEVICE void store_at_once() {
+        store.whole_tile(tile, sums.values);
+        // Else the compiler takes them to be needed throughout those stores, and spills.
+#pragma unroll
+        for (float& value : sums.values) value = 0;
     }
 
     // One K block. Whatever can wait is done while the tensor cores are busy: storing a finished piece, of the
     // tile before too, and waiting for the next stage.
-    template <bool FIRST, bool LAST>
-    DEVICE void step(bool is_halved) {
-        constexpr int COUNT = Sums::PIECES;
-        constexpr int PER_ROW = BLOCK_K / DESCRIPTOR_UNIT;
+    template <bool HALVED, bool FIRST, bool LAST>
+    DEVICE void step() {
         const int stage = ring.stage;
-        const u32 start = first_stage + stage * (Shape::STAGE_BYTES / DESCRIPTOR_UNIT), scales = ring.scales();
-        const u32 tokens = start + (is_halved ? 0 : warp / 4 * 64 * PER_ROW);
-        const u32 weights = start + (Shape::ROWS + (is_halved ? column_shift() : 0)) * PER_ROW;
+        const StagePlace at = place<HALVED>();
         sums.begin_step();
         ring.advance();
 #pragma unroll
-        for (int piece = 0; piece < COUNT; ++piece) {
-            if (MAY_HALVE && piece == 0 && is_halved) continue;
-            const bool is_last = piece == COUNT - 1;
+        for (int piece = HALVED; piece < Sums::PIECES; ++piece) {
+            const bool is_last = piece == Sums::PIECES - 1;
             sums.template add<FIRST>(
-                {tokens, weights + piece * WIDTH * PER_ROW, scales}, piece,
+                at, piece,
                 [&] {
                     if (FIRST && piece == 0) leave_tile();
-                    if (LAST && piece > 0 && params.epilogue.store == OVERLAPPED && !is_halved)
+                    if (LAST && piece > HALVED && params.epilogue.store == OVERLAPPED)
                         store.piece(tile, piece - 1, sums.values);
                 },
                 [&] {
-                    if (is_last) LAST ? open_next_tile() : open_stage();
+                    if (is_last) LAST ? open_next_tile() : open_stage<HALVED>();
                 },
                 [&] {
                     if (is_last) release(stage);
                 });
         }
+    }
+
+    template <bool HALVED>
+    DEVICE StagePlace place() const {
+        const int row_shift = HALVED ? warp / 4 * 64 : 0, column = HALVED ? (warp / 4 - 1) * WIDTH : 0;
+        const u32 start = first_stage + ring.stage * (Shape::STAGE_BYTES / DESCRIPTOR_UNIT);
+        return {start + (warp / 4 * 64 - row_shift) * ROW_UNITS, start + (Shape::ROWS + column) * ROW_UNITS,
+                ring.scales() + own_scale - row_shift * int(sizeof(float)),
+                ring.scales() + (Shape::ROWS + column / Shape::SCALE_RUN) * int(sizeof(float))};
     }
 
     // This warpgroup has no live row in the tile, but the stages still count on its release.
@@ -113,21 +137,15 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
         open_next_tile();
     }
 
-    DEVICE int column_shift() const { return (warp / 4 - 1) * WIDTH; }
-
     DEVICE void open_next_tile() {
         next = queue.take();
-        next_is_halved = MAY_HALVE && uniform(next.rows) <= 64 && params.epilogue.store == OVERLAPPED;
-        const int row_shift = next_is_halved ? warp / 4 * 64 : 0;
-        sums.first_row = 16 * warp - row_shift,
-        sums.first_run = next_is_halved ? (warp / 4 - 1) * (WIDTH / Shape::SCALE_RUN) : 0;
-        next.m0 -= row_shift, next.rows += row_shift, next.n0 += next_is_halved ? column_shift() : 0;
-        if (next.k_blocks) open_stage();
+        if (next.k_blocks) open_stage<false>();
     }
 
+    template <bool HALVED>
     DEVICE void open_stage() {
         ring.wait_until_full();
-        sums.open(ring.scales());
+        sums.open(place<HALVED>());
     }
 
     DEVICE void leave_tile() {

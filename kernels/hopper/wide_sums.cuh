@@ -7,10 +7,13 @@
 #include "hopper/halves.cuh"
 #include "hopper/pipeline.cuh"
 
-// Where a warp finds its part of a stage.
+// What a row of a stage adds to a descriptor.
+constexpr int ROW_UNITS = BLOCK_K / DESCRIPTOR_UNIT;
+
+// Where a thread finds its part of a stage.
 struct StagePlace {
     u32 tokens, weights;  // descriptors
-    u32 scales;
+    u32 token_scales, weight_scales;
 };
 
 template <class Shape, int WIDTH>
@@ -25,14 +28,13 @@ struct ScaledSums {
         float token[2], weight[RUN > 1 ? Shape::SCALE_RUNS : WIDTH / 4];
     };
 
-    int first_row, first_run;  // of this warp, among the stage's scales
     Scales current, upcoming;
     float values[Shape::COLUMNS / 2] = {};
 
     DEVICE explicit ScaledSums(const Params&) {}
 
-    DEVICE void open(u32 scales) {
-        if constexpr (READS_AHEAD) upcoming = read(scales, 0);
+    DEVICE void open(StagePlace at) {
+        if constexpr (READS_AHEAD) upcoming = read(at, 0, 0);
     }
     DEVICE void begin_step() {
         if constexpr (READS_AHEAD) current = upcoming;
@@ -44,9 +46,10 @@ struct ScaledSums {
         for (int part = 0; part < Format::PARTS; ++part) {
             float block[VALUES];
             const int along_k = part * PART_K / DESCRIPTOR_UNIT;
-            start_e4m3_product<WIDTH, PART_K>(block, at.tokens + along_k, at.weights + along_k);
+            start_e4m3_product<WIDTH, PART_K>(block, at.tokens + along_k,
+                                              at.weights + piece * WIDTH * ROW_UNITS + along_k);
             if (part == 0) started();
-            if constexpr (!READS_AHEAD) current = read(at.scales + part * Shape::PART_SCALE_BYTES, piece);
+            if constexpr (!READS_AHEAD) current = read(at, part, piece);
             if (part == Format::PARTS - 1) last_started();
             finish_product<WIDTH>(block);
             if (part == Format::PARTS - 1) finished();
@@ -65,9 +68,10 @@ struct ScaledSums {
     DEVICE const float* retired() const { return values; }
 
    private:
-    DEVICE Scales read(u32 scales, int piece) const {
+    DEVICE Scales read(StagePlace at, int part, int piece) const {
         Scales found;
-        const u32 weights = scales + (Shape::ROWS + first_run) * int(sizeof(float));
+        const u32 tokens = at.token_scales + part * Shape::PART_SCALE_BYTES,
+                  weights = at.weight_scales + part * Shape::PART_SCALE_BYTES;
         if constexpr (RUN > 1) {
 #pragma unroll
             for (int i = 0; i < Shape::SCALE_RUNS; ++i)
@@ -81,7 +85,7 @@ struct ScaledSums {
             }
         }
 #pragma unroll
-        for (int i = 0; i < 2; ++i) found.token[i] = load_shared(scales + 4 * (first_row + lane_index() / 4) + 32 * i);
+        for (int i = 0; i < 2; ++i) found.token[i] = load_shared(tokens + 32 * i);
         return found;
     }
 };
@@ -91,13 +95,12 @@ struct HalfSums {
     static constexpr int PIECES = 1;
 
     const HalfProduct product;
-    int first_row, first_run;
     float values[Shape::COLUMNS / 2] = {};
     u32 pairs[Shape::COLUMNS / 4];
 
     DEVICE explicit HalfSums(const Params& params) : product(params, params.staging.a, params.staging.b) {}
 
-    DEVICE void open(u32) {}
+    DEVICE void open(StagePlace) {}
     DEVICE void begin_step() {}
 
     template <bool FIRST, class Started, class LastStarted, class Finished>

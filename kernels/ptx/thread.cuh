@@ -11,6 +11,8 @@ DEVICE int lane_index_afresh() {
     asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
     return lane & 31;
 }
+// The opposite: ptxas must hold this in a register, and cannot work it out again in the main loop.
+DEVICE u32 kept(u32 value) { return __shfl_xor_sync(ALL_LANES, value, 0); }
 // Lets ptxas prove that a branch on the value is uniform, without which it serialises every wgmma.
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 DEVICE int warp_index() {

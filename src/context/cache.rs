@@ -1,34 +1,36 @@
-//! Remembers recent plans in fixed memory. A new request takes over the slot of an old one.
+//! Remembers recent results in fixed memory. A new key takes over the slot of an old one.
 
 use std::hash::{Hash, Hasher};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::plan::{Plan, Request};
-use crate::types::Result;
-
-const SETS: usize = 1024;
 const WAYS: usize = 4;
 
-type Set = [Option<(Request, Plan)>; WAYS];
+struct Set<Key, Value> {
+    slots: [Option<(Key, Value)>; WAYS],
+    oldest: usize,
+}
 
-pub(super) struct PlanCache(Box<[Mutex<Set>]>);
+pub(super) struct Cache<Key, Value, const SETS: usize>(Box<[Mutex<Set<Key, Value>>]>);
 
-impl PlanCache {
+impl<Key: Copy + Eq + Hash, Value: Copy, const SETS: usize> Cache<Key, Value, SETS> {
     pub fn new() -> Self {
-        Self((0..SETS).map(|_| Mutex::new([None; WAYS])).collect())
+        Self((0..SETS).map(|_| Mutex::new(Set { slots: [None; WAYS], oldest: 0 })).collect())
     }
 
-    pub fn get_or_plan(&self, request: &Request, plan: impl FnOnce() -> Result<Plan>) -> Result<Plan> {
+    pub fn get(&self, key: &Key) -> Option<Value> {
+        self.set_of(key).slots.iter().flatten().find(|(known, _)| known == key).map(|(_, value)| *value)
+    }
+
+    pub fn insert(&self, key: &Key, value: &Value) {
+        let set = &mut *self.set_of(key);
+        set.slots[set.oldest] = Some((*key, *value));
+        set.oldest = (set.oldest + 1) % WAYS;
+    }
+
+    fn set_of(&self, key: &Key) -> MutexGuard<'_, Set<Key, Value>> {
         let mut hasher = Mixer(0);
-        request.hash(&mut hasher);
-        let mut set = self.0[hasher.finish() as usize % SETS].lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, known)) = set.iter().flatten().find(|(key, _)| key == request) {
-            return Ok(*known);
-        }
-        let plan = plan()?;
-        set.rotate_right(1);
-        set[0] = Some((*request, plan));
-        Ok(plan)
+        key.hash(&mut hasher);
+        self.0[hasher.finish() as usize % SETS].lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -41,7 +43,11 @@ impl Hasher for Mixer {
     }
 
     fn write_u32(&mut self, word: u32) {
-        self.0 = (self.0.rotate_left(23) ^ u64::from(word)).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        self.write_u64(word.into());
+    }
+
+    fn write_u64(&mut self, word: u64) {
+        self.0 = (self.0.rotate_left(23) ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15);
     }
 
     fn finish(&self) -> u64 {

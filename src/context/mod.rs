@@ -6,11 +6,12 @@ mod indexer;
 mod info;
 mod prenorm;
 mod products;
+mod recent;
 
 use std::num::NonZeroUsize;
 
-use cache::PlanCache;
 pub use info::{ContextInfo, Explanation, device_count, device_info, driver_version};
+use recent::Recent;
 
 use crate::cuda::{self, Device, Stream};
 use crate::plan;
@@ -21,7 +22,7 @@ use crate::types::{Gpu, Options, Result, invalid, unsupported};
 pub struct Context(Backend);
 
 enum Backend {
-    Cuda { device: Device, plans: PlanCache },
+    Cuda { device: Device, recent: Recent },
     Cpu { threads: usize },
     Model(Gpu),
 }
@@ -29,7 +30,7 @@ enum Backend {
 impl Context {
     /// A context on the primary CUDA context of a GPU, which is the one that the CUDA runtime and PyTorch use.
     pub fn cuda(device: u32) -> Result<Self> {
-        Ok(Self(Backend::Cuda { device: Device::open(device)?, plans: PlanCache::new() }))
+        Ok(Self(Backend::Cuda { device: Device::open(device)?, recent: Recent::new() }))
     }
 
     /// A context that computes on host memory, with up to `threads` threads; 0 for one on each core.
@@ -58,7 +59,7 @@ impl Context {
         problem: &impl Problem,
         options: &Options,
         stream: Stream,
-        on_gpu: impl FnOnce(&Device, &PlanCache) -> Result<()>,
+        on_gpu: impl FnOnce(&Device, &Recent) -> Result<()>,
         on_cpu: impl FnOnce(usize),
     ) -> Result<()> {
         problem.check_addresses()?;
@@ -68,11 +69,11 @@ impl Context {
                 Err(invalid!("the context is a model of an {}, which only answers queries", gpu.name))
             }
             Backend::Cuda { device, .. } if problem.is_empty() => plan::check_card(&device.gpu),
-            Backend::Cuda { device, plans } => {
+            Backend::Cuda { device, recent } => {
                 plan::check_card(&device.gpu)?;
                 let _current = device.make_current()?;
                 device.check_own_memory(to_locate, stream)?;
-                on_gpu(device, plans)
+                on_gpu(device, recent)
             }
             Backend::Cpu { threads } => {
                 check_cpu_options(options).and_then(|()| cuda::check_host_memory(to_locate))?;

@@ -1,7 +1,7 @@
 //! The dense and grouped products.
 
-use super::cache::PlanCache;
-use super::{Context, Explanation};
+use super::recent::{Call, Recent};
+use super::{Backend, Context, Explanation};
 use crate::cpu;
 use crate::cuda::{Device, Stream};
 use crate::plan::{Plan, Request};
@@ -15,8 +15,18 @@ impl Context {
     /// Each tensor must describe memory that stays valid until the work is done. Nothing else may write the inputs
     /// or use the output meanwhile. `stream` must be a live stream of this GPU's primary context.
     pub unsafe fn gemm(&self, args: &Gemm, stream: Stream) -> Result<()> {
+        let call = Call::of(args);
+        if let (Backend::Cuda { device, recent }, Some(call)) = (&self.0, &call)
+            && let Some((problem, launch)) = &recent.calls.get(call)
+        {
+            let _current = device.make_current()?;
+            // The memory may have changed hands since.
+            device.check_own_memory(problem.touched().filter(|_| !args.options.trust_pointers), stream)?;
+            // SAFETY: the caller's duty.
+            return unsafe { device.start(launch, stream) };
+        }
         // SAFETY: the caller's duty.
-        unsafe { self.multiply(&GemmProblem::new(args)?, &args.options, stream) }
+        unsafe { self.multiply(&GemmProblem::new(args)?, &args.options, call.as_ref(), stream) }
     }
 
     /// Multiplies each live row of A by its group's matrix of B.
@@ -25,7 +35,7 @@ impl Context {
     /// As for [`gemm`](Self::gemm).
     pub unsafe fn grouped_gemm(&self, args: &GroupedGemm, stream: Stream) -> Result<()> {
         // SAFETY: the caller's duty.
-        unsafe { self.multiply(&GemmProblem::grouped(args)?, &args.options, stream) }
+        unsafe { self.multiply(&GemmProblem::grouped(args)?, &args.options, None, stream) }
     }
 
     /// Multiplies the first rows of each matrix of A by that group's matrix of B.
@@ -34,7 +44,7 @@ impl Context {
     /// As for [`gemm`](Self::gemm).
     pub unsafe fn masked_gemm(&self, args: &MaskedGemm, stream: Stream) -> Result<()> {
         // SAFETY: the caller's duty.
-        unsafe { self.multiply(&GemmProblem::masked(args)?, &args.options, stream) }
+        unsafe { self.multiply(&GemmProblem::masked(args)?, &args.options, None, stream) }
     }
 
     /// Writes each matrix of D as a sum over its own group's part of K.
@@ -43,7 +53,7 @@ impl Context {
     /// As for [`gemm`](Self::gemm).
     pub unsafe fn k_grouped_gemm(&self, args: &KGroupedGemm, stream: Stream) -> Result<()> {
         // SAFETY: the caller's duty.
-        unsafe { self.multiply(&GemmProblem::k_grouped(args)?, &args.options, stream) }
+        unsafe { self.multiply(&GemmProblem::k_grouped(args)?, &args.options, None, stream) }
     }
 
     /// Says whether [`gemm`](Self::gemm) supports these arguments, what workspace it needs and how it would run.
@@ -67,14 +77,20 @@ impl Context {
         self.explain_product(&GemmProblem::k_grouped(args)?, &args.options)
     }
 
-    unsafe fn multiply(&self, problem: &GemmProblem, options: &Options, stream: Stream) -> Result<()> {
+    unsafe fn multiply(
+        &self,
+        problem: &GemmProblem,
+        options: &Options,
+        call: Option<&Call>,
+        stream: Stream,
+    ) -> Result<()> {
         // SAFETY: the caller's duty.
         unsafe {
             self.execute(
                 problem,
                 options,
                 stream,
-                |device, plans| multiply_on_gpu(device, plans, problem, options, stream),
+                |device, recent| multiply_on_gpu(device, recent, problem, options, call, stream),
                 |threads| cpu::gemm(problem, threads),
             )
         }
@@ -93,19 +109,23 @@ impl Context {
 
 unsafe fn multiply_on_gpu(
     device: &Device,
-    plans: &PlanCache,
+    recent: &Recent,
     problem: &GemmProblem,
     options: &Options,
+    call: Option<&Call>,
     stream: Stream,
 ) -> Result<()> {
     let staged = Staged::new(problem, options);
     let request =
         Request::new(staged.as_ref().map_or(problem.shape, |staged| staged.product.shape), options, &device.gpu);
-    let choose = || Plan::choose(&request, &device.gpu, options.kernel);
-    let plan = if options.kernel.is_some() { choose()? } else { plans.get_or_plan(&request, choose)? };
+    let plan = recent.plan(&request, &device.gpu, options.kernel)?;
     // SAFETY: the caller's duty.
     unsafe {
-        let Some(staged) = &staged else { return device.multiply(problem, &plan, &request, stream) };
+        let Some(staged) = &staged else {
+            let launch = device.prepare_product(problem, &plan, &request)?;
+            call.inspect(|call| recent.calls.insert(call, &(*problem, launch)));
+            return device.start(&launch, stream);
+        };
         let workspace = problem.claim_workspace(options.workspace, staged.bytes)?;
         device.check_own_memory([&workspace].into_iter().filter(|_| !options.trust_pointers), stream)?;
         device.multiply_staged(problem, staged, &plan, &request, stream)

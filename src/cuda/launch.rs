@@ -14,7 +14,8 @@ use crate::catalog::auxiliary::Auxiliary;
 use crate::catalog::kernel::KERNELS;
 use crate::types::Result;
 
-pub(super) struct Grid {
+#[derive(Clone, Copy)]
+pub(crate) struct Grid {
     pub blocks: u32,
     pub threads: u32,
     pub cluster: u32,
@@ -53,13 +54,17 @@ impl Grid {
 
 /// A loaded kernel with all that it takes. A call prepares each of its launches before it starts the first, so that a
 /// failure leaves nothing launched.
-pub(super) struct Launch<Params, Maps = ()> {
+#[derive(Clone, Copy)]
+pub(crate) struct Launch<Params, Maps = ()> {
     pub function: CUfunction,
     pub grid: Grid,
     pub params: Params,
     /// A kernel without tensor maps does not read them.
     pub maps: Maps,
 }
+
+// SAFETY: a kernel's handle may be used from any thread.
+unsafe impl<Params: Send, Maps: Send> Send for Launch<Params, Maps> {}
 
 impl Device {
     /// Our context must be current.
@@ -78,7 +83,7 @@ impl Device {
 
     /// # Safety
     /// The memory that the parameters name must stay valid until the stream has run the kernel.
-    pub(super) unsafe fn start<Params, Maps>(&self, launch: &Launch<Params, Maps>, stream: Stream) -> Result<()> {
+    pub unsafe fn start<Params, Maps>(&self, launch: &Launch<Params, Maps>, stream: Stream) -> Result<()> {
         let arguments = [ptr::from_ref(&launch.params).cast::<c_void>(), ptr::from_ref(&launch.maps).cast()];
         // SAFETY: the build checked the arguments' layout against the kernel's, and the driver copies them.
         launch.grid.with_config(stream.0.cast(), |config| unsafe {

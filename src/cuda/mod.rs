@@ -15,6 +15,7 @@ use std::ffi::c_void;
 pub(crate) use device::Device;
 pub(crate) use driver::Driver;
 pub(crate) use memory::check_host_memory;
+pub(crate) use product::ProductLaunch;
 
 /// A `CUstream`, which is also a `cudaStream_t`.
 #[derive(Clone, Copy, Debug)]

@@ -18,20 +18,14 @@ const CHUNK: u32 = 64;
 
 /// The full and the short box of A, those of B, and D's.
 type Maps = [TensorMap; 5];
+pub(crate) type ProductLaunch = Launch<Params, Maps>;
 
 /// Our context must be current for all of these.
 impl Device {
-    /// # Safety
-    /// The problem's memory must stay valid until the stream has run the kernel.
-    pub unsafe fn multiply(&self, problem: &GemmProblem, plan: &Plan, request: &Request, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's duty.
-        unsafe { self.start(&self.prepare_product(problem, plan, request)?, stream) }
-    }
-
     /// The plan is for the staged product.
     ///
     /// # Safety
-    /// As for `multiply`, with the workspace.
+    /// The problem's memory and the workspace must stay valid until the stream has run the kernels.
     pub unsafe fn multiply_staged(
         &self,
         problem: &GemmProblem,
@@ -72,7 +66,7 @@ impl Device {
         }
     }
 
-    fn prepare_product(&self, problem: &GemmProblem, plan: &Plan, request: &Request) -> Result<Launch<Params, Maps>> {
+    pub fn prepare_product(&self, problem: &GemmProblem, plan: &Plan, request: &Request) -> Result<ProductLaunch> {
         let (kernel, params) = (plan.kernel(), params_of(problem, plan, request));
         let mut maps = Maps::default();
         if kernel.family != Family::General {

@@ -12,7 +12,7 @@ use crate::types::Result;
 
 #[repr(C, align(64))]
 #[derive(Clone, Copy, Default)]
-pub(super) struct TensorMap([u64; 16]);
+pub(crate) struct TensorMap([u64; 16]);
 
 impl TensorMap {
     /// A swizzled box has rows of 32, 64 or 128 bytes. An axis that broadcasts has extent 1, so its coordinate must be 0.

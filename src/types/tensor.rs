@@ -53,7 +53,7 @@ pub enum Packing {
 }
 
 /// An input of a product: a value is its element of `data` times its block's element of `scales`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Operand {
     /// `[rows, K]`, after an optional batch axis.

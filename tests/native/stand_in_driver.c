@@ -1,5 +1,6 @@
 // A libcuda.so.1 with two GPUs that runs nothing. It checks the rules that the real one documents, and prints each
 // launch. STAND_IN_CAPABILITY sets the cards' compute capability, and STAND_IN_FAIL names a function that fails.
+// With STAND_IN_FREED, no memory is a GPU's.
 // The bits of an address from 40 up are 1 + its GPU, or 0 for the host.
 #include <stdint.h>
 #include <stdio.h>
@@ -14,7 +15,7 @@ enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, FROM_A_LATER_DRIVER = 4242, SHA
 // A context is 1 + its GPU. So are its modules and functions.
 static __thread intptr_t stack[8];
 static __thread int depth;
-static int retained, modules;
+static int retained, modules, maps;
 
 typedef struct {
     unsigned id, padding, value[16];
@@ -28,6 +29,7 @@ typedef struct {
 } launch_config;
 
 int stand_in_depth(void) { return depth; }
+int stand_in_maps(void) { return maps; }
 int stand_in_held(void) { return retained + modules; }
 
 int cuInit(void) {
@@ -79,7 +81,9 @@ int cuOccupancyMaxActiveClusters(int* count, intptr_t function, const launch_con
 int cuPointerGetAttributes(unsigned count, const int* attributes, int** values, uint64_t address) {
     const int owner = address >> 40 <= 2 ? (int)(address >> 40) : 0;
     for (unsigned i = 0; i < count; ++i)
-        *values[i] = attributes[i] == 2 ? 2 * (owner > 0) : attributes[i] == 9 ? owner - 1 : 0;
+        *values[i] = attributes[i] == 2   ? 2 * (owner > 0 && !getenv("STAND_IN_FREED"))
+                     : attributes[i] == 9 ? owner - 1
+                                          : 0;
     return 0;
 }
 
@@ -94,7 +98,7 @@ int cuTensorMapEncodeTiled(void* map, int type, unsigned rank, void* base, const
             return INVALID_VALUE;
         if (i > 0 && (strides[i - 1] % 16 || strides[i - 1] == 0 || strides[i - 1] >= 1ull << 40)) return INVALID_VALUE;
     }
-    return 0;
+    return ++maps, 0;
 }
 
 int cuLaunchKernelEx(const launch_config* config, intptr_t function) {
