@@ -98,7 +98,8 @@ struct SlabStore {
     }
 
     // Any epilogue, for the PIECES slabs side by side from `row` of the tile. The staging memory holds half a slab in
-    // FP32.
+    // FP32. Each pair is stored swapped, which makes ptxas keep a sum and its product in different register banks. In
+    // one bank, they slow the main loop.
     template <int PIECES>
     DEVICE void by_quads(const Params& params, const Tile& tile, int row, const float* sum) const {
         constexpr int FRAGMENTS = WIDTH / 16, QUADS_PER_ROW = 2 * FRAGMENTS;
@@ -111,15 +112,16 @@ struct SlabStore {
             for (int i = 0; i < 2 * PIECES * FRAGMENTS; ++i)
                 if (i / FRAGMENTS == round) {
                     const u32 at = fragment_row(i % FRAGMENTS, lane / 4) + lane % 4 * 8;
-                    store_shared2(at, sum[4 * i], sum[4 * i + 1]);
-                    store_shared2(at + 8 * 32, sum[4 * i + 2], sum[4 * i + 3]);
+                    store_shared2(at, sum[4 * i + 1], sum[4 * i]);
+                    store_shared2(at + 8 * 32, sum[4 * i + 3], sum[4 * i + 2]);
                 }
             __syncwarp();
 #pragma unroll 1
             for (int i = lane; i < 16 * QUADS_PER_ROW; i += 32) {
                 const int r = i / QUADS_PER_ROW, quad = i % QUADS_PER_ROW;
                 const QuadPlace at = place_in_tile(tile, params.tiling.n, row + r, round * WIDTH / 2 + quad * 4);
-                finish_quad(params.epilogue, at, load_shared4(fragment_row(quad / 2, r) + quad % 2 * 16));
+                const float4 swapped = load_shared4(fragment_row(quad / 2, r) + quad % 2 * 16);
+                finish_quad(params.epilogue, at, {swapped.y, swapped.x, swapped.w, swapped.z});
             }
         }
     }

@@ -28,7 +28,7 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
     const WideStore<Shape, WIDTH, Sum> store;
     Sums sums{params};
     TileQueue queue;
-    Tile tile, next;
+    Tile tile = {}, next = {};  // with `tile` left unset, the compiler has taken `next` for it
     bool last_piece_unstored = false;
 
     DEVICE Wide(const Maps& maps, const Params& params, int warp)
@@ -43,7 +43,7 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
         for (;;) {
             if (next.k_blocks && uniform(next.rows) > fewest_rows()) {
                 multiply_tile<false>();
-                if (__builtin_expect(!last_piece_unstored, 0)) store_at_once();
+                if (!last_piece_unstored) store_at_once();
                 sums.retire(params.epilogue.d.dtype);
                 continue;
             }
@@ -74,7 +74,7 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
     DEVICE void multiply_tile() {
         int left = next.k_blocks - 2;
         step<HALVED, true, false>();
-        if (!HALVED && __builtin_expect(params.staging.prefetches_c, 0)) store.prefetch_c(tile);
+        if (!HALVED && params.staging.prefetches_c) store.prefetch_c(tile);
 #pragma unroll 1
         for (; UNROLLS && !HALVED && left >= 2; left -= 2) step<HALVED, false, false>(), step<HALVED, false, false>();
 #pragma unroll 1

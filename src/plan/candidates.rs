@@ -143,13 +143,17 @@ impl<'a> Arrangement<'a> {
         // A shallower pipeline leaves room for the next kernel's blocks to set up meanwhile. But then two of
         // them can land on one SM, which costs a long kernel more than the set-up would.
         let most_resident = if per_sm == 1 && steps > 40 { 1 } else { kernel.resident };
+        let is_fp32 = self.request.shape.output.dtype.bytes() == 4;
+        let layout = |stages, blocks_per_sm| kernel.shared_layout(stages, splits, is_fp32.then(|| room(blocks_per_sm)));
+        let fits_in = |stages, blocks_per_sm| layout(stages, blocks_per_sm).bytes <= room(blocks_per_sm);
         for blocks_per_sm in per_sm..=most_resident {
-            let fp32_room = (self.request.shape.output.dtype.bytes() == 4).then(|| room(blocks_per_sm));
-            let fits = |stages: &u32| kernel.shared_layout(*stages, splits, fp32_room).bytes <= room(blocks_per_sm);
+            let fits = |stages: &u32| fits_in(*stages, blocks_per_sm);
             let deepest = || (2..=useful.min(room(blocks_per_sm) / kernel.stage_bytes())).rev().find(fits);
             let stages = self.spec.stages.or_else(deepest).filter(fits);
             if let Some(depth) = stages.filter(|_| stages != previous) {
-                visit(self.plan(blocks, per_sm, depth, kernel.shared_layout(depth, splits, fp32_room)));
+                // FP32 staging takes what is left, without keeping out a block that would fit.
+                let sharing = (blocks_per_sm..=most_resident).rfind(|&count| fits_in(depth, count));
+                visit(self.plan(blocks, per_sm, depth, layout(depth, sharing.unwrap_or(blocks_per_sm))));
             }
             previous = stages;
         }

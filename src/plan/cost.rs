@@ -3,6 +3,7 @@
 
 use super::candidates::{BLOCK_OVERHEAD, streams_groups};
 use super::{Cluster, Plan, Request};
+use crate::catalog::format::Format;
 use crate::catalog::kernel::{Family, Kernel};
 use crate::catalog::params::StoreKind;
 use crate::types::Gpu;
@@ -75,6 +76,9 @@ constants! {
 /// rate: this many microseconds for each MB.
 const POWER_PER_MB: f64 = 0.008;
 
+/// The constants were fitted to E4M3, and miss what it costs when two rows of tiles stream the same 16-bit weights.
+const SECOND_READ_PER_MB: f64 = 0.08;
+
 /// What a scale for each column adds to the tensor cores' time.
 const ROW_SCALING: f64 = 0.15;
 
@@ -83,7 +87,7 @@ pub(super) fn sustained(plan: &Plan, request: &Request, gpu: &Gpu) -> f64 {
     let load = Load::new(plan, request, gpu);
     // A group's tiles drift apart, so more of what they share comes from memory again.
     let traffic = load.l2_mb() * if request.shape.grouping.is_some() { 2.0 } else { 1.0 };
-    load.microseconds(&FITTED) + POWER_PER_MB * traffic
+    load.microseconds(&FITTED) + POWER_PER_MB * traffic + SECOND_READ_PER_MB * load.halves_read_twice_mb()
 }
 
 /// What a plan asks of a card.
@@ -101,13 +105,19 @@ pub(super) struct Load<'a> {
 
 impl<'a> Load<'a> {
     pub fn new(plan: &'a Plan, request: &'a Request, gpu: &'a Gpu) -> Self {
-        let row_tiles = request.shape.row_tiles(plan.kernel().rows * plan.cluster.tiles().0);
+        let height = plan.kernel().rows * plan.cluster.tiles().0;
+        let row_tiles = request.shape.row_tiles(height);
         let tiles = f64::from(request.shape.matrices())
             * row_tiles
             * f64::from(plan.grid.1 * plan.cluster.tiles().0 * plan.cluster.tiles().1 * plan.cluster.splits());
         let share = tiles / f64::from(plan.blocks);
-        // The groups' sizes are a guess, and so is how full the last round is.
-        let rounds = if request.shape.grouping.is_some() { (share + 0.4).max(1.0) } else { share.ceil() };
+        let rounds = match request.shape.grouping.map(|_| request.shape.most_row_tiles(height)) {
+            None => share.ceil(),
+            // The groups' sizes are a guess, and so is how full the last round is. But with few tiles in a group, their
+            // number is nearly sure.
+            Some(most @ ..=3.0) => (share + 0.4).min((share * most / row_tiles).ceil()).max(1.0),
+            Some(_) => (share + 0.4).max(1.0),
+        };
         let k_blocks = f64::from(request.shape.k_blocks().div_ceil(plan.cluster.splits()));
         Self {
             plan,
@@ -248,6 +258,17 @@ impl<'a> Load<'a> {
     fn l2_mb(&self) -> f64 {
         let (own, multicast) = self.fetched_kb();
         self.tiles * self.k_blocks * (own + multicast / 2.0) / 1e3
+    }
+
+    fn halves_read_twice_mb(&self) -> f64 {
+        let shape = &self.request.shape;
+        let is_dense = shape.grouping.is_none() && shape.runs.is_none() && shape.batches == 1;
+        let reads_twice = shape.format == Format::Halves && is_dense && shape.m <= 128 && shape.m > self.kernel.rows;
+        if reads_twice && self.plan.cluster != Cluster::ShareWeights {
+            f64::from(shape.n) * shape.k_bytes() / 1e6
+        } else {
+            0.0
+        }
     }
 
     fn pile_up_loss(&self, c: &Constants) -> f64 {

@@ -30,7 +30,6 @@ impl IndexerPlan {
         let padded_heads = heads.next_power_of_two().max(INDEXER_HEADS[0]);
         let (columns, shares_keys) = match rows.saturating_mul(padded_heads) {
             ..=64 => (64, false),
-            65..=128 if std::env::var("FG_S").is_ok() => (64, true),
             65..=128 => (128, false),
             _ => (128, true),
         };

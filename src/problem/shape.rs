@@ -6,6 +6,9 @@ use super::BLOCK_BYTES;
 use crate::catalog::format::Format;
 use crate::types::DType;
 
+/// Samples of a group's rows over those expected.
+const GROUP_SIZES: [f64; 6] = [0.75, 0.85, 0.95, 1.05, 1.15, 1.25];
+
 /// Why the tuned kernels cannot take a problem.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Obstacle {
@@ -145,12 +148,18 @@ impl GemmShape {
 
     /// The tiles of this height that those rows take. Groups are taken to lie within 30% of what is expected.
     pub fn row_tiles(&self, height: u32) -> f64 {
-        let tiles =
-            |share: f64| ((share * f64::from(self.typical_rows())).min(self.m.into()) / f64::from(height)).ceil();
         if self.grouping.is_none() {
-            tiles(1.0)
-        } else {
-            [0.75, 0.85, 0.95, 1.05, 1.15, 1.25].map(tiles).iter().sum::<f64>() / 6.0
+            return self.tiles_for(1.0, height);
         }
+        GROUP_SIZES.map(|share| self.tiles_for(share, height)).iter().sum::<f64>() / GROUP_SIZES.len() as f64
+    }
+
+    /// The same for the largest of those groups.
+    pub fn most_row_tiles(&self, height: u32) -> f64 {
+        self.tiles_for(GROUP_SIZES[GROUP_SIZES.len() - 1], height)
+    }
+
+    fn tiles_for(&self, share: f64, height: u32) -> f64 {
+        ((share * f64::from(self.typical_rows())).min(self.m.into()) / f64::from(height)).ceil()
     }
 }
