@@ -1,5 +1,5 @@
-// What the Hopper kernels have in common: a persistent block whose math warps are served by three helper warps, for
-// the operands, the scales and the schedule.
+// What the Hopper kernels have in common: a persistent block whose math warps are served by four helper warps, for
+// the operands, the scales, the schedule, and the padding that a grouped product zeroes.
 //
 // `Math` is a TileShape with SLAB (see GroupedSchedule), MIN_K_BLOCKS, MAY_SHARE (by multicast), MATH_REGISTERS and
 // HELPER_REGISTERS (0 to keep the launch's share), Sum (its ClusterSum) and multiply_tiles.
