@@ -63,6 +63,9 @@
 // 4-bit float with the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Its last axis is contiguous and of even extent.
 #define FG_E2M1 8
 
+// 64-bit signed integer, for the ids of experts.
+#define FG_I64 9
+
 // Elements lie where the strides say.
 #define FG_PACKING_PLAIN 0
 
@@ -133,9 +136,10 @@ typedef struct fg_operand {
     // [ceil(rows / block_rows), ceil(K / block_k)], after the same batch axis, in any strides.
     // FG_F32, FG_BF16, FG_UE8M0 or FG_UE8M0X4. Absent for FG_BF16 and FG_F16 data.
     struct fg_tensor scales;
-    // Products take 1 or block_k. 0 is the default: block_k for the B of a product not grouped along K, and otherwise 1.
+    // Products take 1 or block_k. 0 is the default: block_k for an FG_E4M3 B of a product not grouped along K, and
+    // otherwise 1.
     uint32_t block_rows;
-    // Products take 32 or 128, the same for A and B. 0 is the default, 128.
+    // Products take 32 or 128, the same for A and B. 0 is the default, 128. An FG_E2M1 B has 32, whatever A has.
     uint32_t block_k;
     // An FG_PACKING_ constant.
     uint32_t packing;
@@ -247,7 +251,7 @@ typedef struct fg_gemm_args {
     struct fg_options options;
     // [M, K]: FG_E4M3 with scales, FG_BF16 or FG_F16.
     struct fg_operand a;
-    // [N, K], of the same type.
+    // [N, K], of the same type. With FG_E4M3 in A it may be FG_E2M1, which only the CPU context takes so far.
     struct fg_operand b;
     // The output: [M, N], FG_BF16, FG_F16 or FG_F32. It may share no memory with an input, except as `c`.
     struct fg_tensor d;
@@ -288,6 +292,8 @@ typedef struct fg_grouped_gemm_args {
     uint32_t zero_padding;
     // The rows of a typical group, or 0. It only guides the choice of kernel.
     uint32_t expected_rows;
+    // Optional: [G, N], added to each live row of its group. Only the CPU context takes it so far.
+    struct fg_tensor bias;
 } fg_grouped_gemm_args;
 
 // The arguments of fg_masked_gemm.
@@ -403,6 +409,147 @@ typedef struct fg_k_grouped_gemm_args {
     // Of the groups' first columns, for FG_ROW_ENDS; 0 is the default, 128.
     uint32_t alignment;
 } fg_k_grouped_gemm_args;
+
+// The arguments of fg_linear.
+typedef struct fg_linear_args {
+    // sizeof(fg_linear_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // [M, K], after an optional batch axis: FG_BF16, FG_F16 or FG_F32. With 16-bit weights it has their type, and is
+    // not quantised.
+    struct fg_tensor a;
+    // As for fg_gemm. On a GPU, FG_E4M3 must be contiguous along K.
+    struct fg_operand b;
+    // As for fg_gemm.
+    struct fg_tensor d;
+    // As for fg_gemm.
+    struct fg_tensor c;
+    // As for fg_gemm.
+    struct fg_tensor bias;
+    // The values of a row of A that share a scale. 0 is as many as in B, or 128 if B is FG_E2M1, which also takes 32.
+    uint32_t block_k;
+    // Unless 0, those scales are rounded up to powers of two.
+    uint32_t power_of_two_scales;
+} fg_linear_args;
+
+// An expert's activation: g * sigmoid(alpha * g) * (u + beta), where g = min(gate, limit) and u is up clamped to
+// [-limit, limit]. All zeros give silu(gate) * up. For gpt-oss it is {1, 7, 1.702, 1}.
+typedef struct fg_swiglu {
+    // Gate and up rows take turns in runs of this many, gate first. With 0, all gate rows come first.
+    uint32_t interleave;
+    // 0 for none.
+    float limit;
+    // 0 counts as 1.
+    float alpha;
+    // Added to up.
+    float beta;
+    // Must be 0.
+    uint32_t reserved[4];
+} fg_swiglu;
+
+// The arguments of fg_moe. T is the tokens, E the experts here, H the model's width and I an expert's.
+typedef struct fg_moe_args {
+    // sizeof(fg_moe_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // [T, H]: FG_BF16, FG_F16 or FG_F32, or FG_E4M3 with scales. With 16-bit weights it has their type.
+    struct fg_operand tokens;
+    // As for fg_moe_route.
+    struct fg_tensor ids;
+    // [T, top_k]: what each choice counts for.
+    struct fg_tensor weights;
+    // [E, 2I, H], in any format of B.
+    struct fg_operand gate_up;
+    // [E, H, I], in any format of B.
+    struct fg_operand down;
+    // The output: [T, H].
+    struct fg_tensor output;
+    // Optional: [E, 2I].
+    struct fg_tensor gate_up_bias;
+    // Optional: [E, H].
+    struct fg_tensor down_bias;
+    // Optional, as for fg_moe_route.
+    struct fg_tensor expert_map;
+    // Between the two products.
+    struct fg_swiglu activation;
+    // As for fg_linear, for the inputs of both products.
+    uint32_t block_k;
+    // As for fg_linear.
+    uint32_t power_of_two_scales;
+    // Unless 0, the weights multiply the activation before it is quantised, and not the expert's result. There is then
+    // no down_bias.
+    uint32_t weights_before_down;
+    // Must be 0.
+    uint32_t reserved;
+} fg_moe_args;
+
+// The arguments of fg_moe_route.
+typedef struct fg_moe_route_args {
+    // sizeof(fg_moe_route_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // [T, top_k], FG_I32 or FG_I64. A choice that is no expert here, such as -1, is skipped.
+    struct fg_tensor ids;
+    // Optional, FG_I32: for each id, the expert here or any other value. Ids past its end are skipped.
+    struct fg_tensor expert_map;
+    // Optional: [T, top_k], only to be sorted into row_weights.
+    struct fg_tensor weights;
+    // An output, [E + 1] of FG_I32: where each expert's rows start, and the last one's end.
+    struct fg_tensor offsets;
+    // An output, [T * top_k] of FG_I32: each row's token, or -1.
+    struct fg_tensor sources;
+    // An output, [T, top_k] of FG_I32: each choice's row, or -1.
+    struct fg_tensor places;
+    // An output that comes with weights, [T * top_k]: each row's weight, or 0.
+    struct fg_tensor row_weights;
+} fg_moe_route_args;
+
+// The arguments of fg_moe_gate_up.
+typedef struct fg_moe_gate_up_args {
+    // sizeof(fg_moe_gate_up_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // [T, H], as A of a product.
+    struct fg_operand tokens;
+    // [E, 2I, H].
+    struct fg_operand gate_up;
+    // [E + 1], as FG_ROW_OFFSETS.
+    struct fg_tensor offsets;
+    // The output, [R, I]: 16-bit, or FG_E4M3 with 1x128 or 1x32 scales. Rows outside the experts' are not written.
+    struct fg_operand hidden;
+    // Optional, [R] of FG_I32: each row's token; one that does not exist reads as zeros. Without it, row i is token i.
+    struct fg_tensor sources;
+    // Optional: [E, 2I].
+    struct fg_tensor gate_up_bias;
+    // Optional, [R]: multiplies the activation.
+    struct fg_tensor row_weights;
+    // Between the product and the quantising.
+    struct fg_swiglu activation;
+    // As for fg_quantize.
+    uint32_t power_of_two_scales;
+    // Must be 0.
+    uint32_t reserved;
+} fg_moe_gate_up_args;
+
+// The arguments of fg_moe_combine.
+typedef struct fg_moe_combine_args {
+    // sizeof(fg_moe_combine_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // [R, H].
+    struct fg_tensor rows;
+    // [T, top_k], FG_I32: each choice's row. One that does not exist is skipped.
+    struct fg_tensor places;
+    // Optional, [T, top_k]; all 1 if absent.
+    struct fg_tensor weights;
+    // The output: [T, H].
+    struct fg_tensor output;
+} fg_moe_combine_args;
 
 // The arguments of fg_prenorm_gemm.
 typedef struct fg_prenorm_gemm_args {
@@ -567,6 +714,35 @@ fg_status fg_device_count(uint32_t *count);
 
 // The name of a GPU kernel in the catalogue, or NULL past the last one. The string is static.
 const char *fg_kernel_name(uint32_t index);
+
+// D = quantise(A) * B^T + bias + C, with the bits of fg_quantize to FG_E4M3 and then fg_gemm. On a GPU it needs workspace.
+fg_status fg_linear(const struct fg_context *context,
+                    const struct fg_linear_args *args,
+                    void *stream);
+
+// As fg_gemm_query.
+fg_status fg_linear_query(const struct fg_context *context,
+                          const struct fg_linear_args *args,
+                          struct fg_plan_info *info);
+
+// Writes each token's weighted sum over its experts of down(swiglu(gate_up(token))), or zeros if it has none. The bits
+// are those of fg_quantize, fg_moe_route, fg_moe_gate_up, fg_grouped_gemm into the output's type, and fg_moe_combine.
+// Only the CPU context runs the layer and its stages so far.
+fg_status fg_moe(const struct fg_context *context, const struct fg_moe_args *args, void *stream);
+
+// As fg_gemm_query.
+fg_status fg_moe_query(const struct fg_context *context, const struct fg_moe_args *args, struct fg_plan_info *info);
+
+// Sorts the tokens' choices into rows by expert, with no padding. Within an expert they keep their order.
+fg_status fg_moe_route(const struct fg_context *context, const struct fg_moe_route_args *args, void *stream);
+
+// Multiplies each row's token by its expert's gate and up weights, and writes the activation, which is worked out in FP32.
+fg_status fg_moe_gate_up(const struct fg_context *context,
+                         const struct fg_moe_gate_up_args *args,
+                         void *stream);
+
+// Writes each token's weighted sum of its rows, added in FP32 in the order of its choices.
+fg_status fg_moe_combine(const struct fg_context *context, const struct fg_moe_combine_args *args, void *stream);
 
 // D = A * B^T with B rounded to TF32, and the sum of squares of each row of A: the step before a hyper-connection's norm.
 // With an axis of S splits, each gets the sums over its own run of K, for the caller to add. Runs are whole blocks of

@@ -92,7 +92,7 @@ struct Gemm : fg_gemm_args {
 struct GroupedGemm : fg_grouped_gemm_args {
     GroupedGemm(const fg_operand& tokens, const fg_operand& weights, const fg_tensor& output, const fg_tensor& rows,
                 uint32_t kind)
-        : fg_grouped_gemm_args{sizeof(fg_grouped_gemm_args), {}, tokens, weights, output, rows, kind, 0, 0, 0} {}
+        : fg_grouped_gemm_args{sizeof(fg_grouped_gemm_args), {}, tokens, weights, output, rows, kind, 0, 0, 0, {}} {}
 };
 
 struct MaskedGemm : fg_masked_gemm_args {
@@ -104,6 +104,37 @@ struct KGroupedGemm : fg_k_grouped_gemm_args {
     KGroupedGemm(const fg_operand& left, const fg_operand& right, const fg_tensor& output, const fg_tensor& columns,
                  uint32_t kind)
         : fg_k_grouped_gemm_args{sizeof(fg_k_grouped_gemm_args), {}, left, right, output, {}, columns, kind, 0} {}
+};
+
+// `tokens` are not quantised yet.
+struct Linear : fg_linear_args {
+    Linear(const fg_tensor& tokens, const fg_operand& weights, const fg_tensor& output)
+        : fg_linear_args{sizeof(fg_linear_args), {}, tokens, weights, output, {}, {}, 0, 0} {}
+};
+
+struct Moe : fg_moe_args {
+    Moe(const fg_operand& input, const fg_tensor& experts, const fg_tensor& shares, const fg_operand& first,
+        const fg_operand& second, const fg_tensor& result)
+        : fg_moe_args{} {
+        struct_size = sizeof(fg_moe_args);
+        tokens = input, ids = experts, weights = shares, gate_up = first, down = second, output = result;
+    }
+};
+
+struct MoeRoute : fg_moe_route_args {
+    MoeRoute(const fg_tensor& experts, const fg_tensor& starts, const fg_tensor& row_tokens,
+             const fg_tensor& choice_rows)
+        : fg_moe_route_args{sizeof(fg_moe_route_args), {}, experts, {}, {}, starts, row_tokens, choice_rows, {}} {}
+};
+
+struct MoeGateUp : fg_moe_gate_up_args {
+    MoeGateUp(const fg_operand& input, const fg_operand& weights, const fg_tensor& starts, const fg_operand& output)
+        : fg_moe_gate_up_args{sizeof(fg_moe_gate_up_args), {}, input, weights, starts, output, {}, {}, {}, {}, 0, 0} {}
+};
+
+struct MoeCombine : fg_moe_combine_args {
+    MoeCombine(const fg_tensor& results, const fg_tensor& choice_rows, const fg_tensor& sums)
+        : fg_moe_combine_args{sizeof(fg_moe_combine_args), {}, results, choice_rows, {}, sums} {}
 };
 
 struct PrenormGemm : fg_prenorm_gemm_args {
@@ -181,6 +212,15 @@ class Context {
     void run(const fg_k_grouped_gemm_args& args, void* stream = nullptr) const {
         check(fg_k_grouped_gemm(get(), &args, stream));
     }
+    void run(const fg_linear_args& args, void* stream = nullptr) const { check(fg_linear(get(), &args, stream)); }
+    void run(const fg_moe_args& args, void* stream = nullptr) const { check(fg_moe(get(), &args, stream)); }
+    void run(const fg_moe_route_args& args, void* stream = nullptr) const { check(fg_moe_route(get(), &args, stream)); }
+    void run(const fg_moe_gate_up_args& args, void* stream = nullptr) const {
+        check(fg_moe_gate_up(get(), &args, stream));
+    }
+    void run(const fg_moe_combine_args& args, void* stream = nullptr) const {
+        check(fg_moe_combine(get(), &args, stream));
+    }
     void run(const fg_prenorm_gemm_args& args, void* stream = nullptr) const {
         check(fg_prenorm_gemm(get(), &args, stream));
     }
@@ -205,6 +245,8 @@ class Context {
     fg_plan_info explain(const fg_grouped_gemm_args& args) const { return ask(fg_grouped_gemm_query, args); }
     fg_plan_info explain(const fg_masked_gemm_args& args) const { return ask(fg_masked_gemm_query, args); }
     fg_plan_info explain(const fg_k_grouped_gemm_args& args) const { return ask(fg_k_grouped_gemm_query, args); }
+    fg_plan_info explain(const fg_linear_args& args) const { return ask(fg_linear_query, args); }
+    fg_plan_info explain(const fg_moe_args& args) const { return ask(fg_moe_query, args); }
     fg_plan_info explain(const fg_prenorm_gemm_args& args) const { return ask(fg_prenorm_gemm_query, args); }
     fg_plan_info explain(const fg_indexer_logits_args& args) const { return ask(fg_indexer_logits_query, args); }
     fg_plan_info explain(const fg_paged_indexer_logits_args& args) const {

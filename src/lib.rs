@@ -35,7 +35,7 @@ pub use cuda::Stream;
 #[cfg(feature = "tuning")]
 pub use plan::tuning;
 pub use problem::{
-    ConvertScales, Dequantize, Gemm, GroupedGemm, HeadSplit, IndexerLogits, IndexerSchedule, KGroupedGemm, MaskedGemm,
-    PagedIndexerLogits, PrenormGemm, Quantize, RowLayout,
+    ConvertScales, Dequantize, Gemm, GroupedGemm, HeadSplit, IndexerLogits, IndexerSchedule, KGroupedGemm, Linear,
+    MaskedGemm, Moe, MoeCombine, MoeGateUp, MoeRoute, PagedIndexerLogits, PrenormGemm, Quantize, RowLayout, Swiglu,
 };
 pub use types::{DType, Error, ErrorKind, Operand, Options, Packing, Result, Tensor, Workspace};

@@ -121,9 +121,9 @@ def test_every_pair_of_data_types_is_right_or_refused(device):
             ferrogemm.gemm(**arguments)
             product.verify()
         else:
-            with pytest.raises(
-                (ferrogemm.InvalidArgumentError, ferrogemm.UnsupportedError), match=r"[ab]\.data has type"
-            ):
+            # FP4 weights are a type that fits, but not with these scales.
+            words = "1x32 blocks" if (a_type, b_type) == (DType.E4M3, DType.E2M1) else r"[ab]\.data has type"
+            with pytest.raises((ferrogemm.InvalidArgumentError, ferrogemm.UnsupportedError), match=words):
                 ferrogemm.gemm(**arguments)
 
 

@@ -116,6 +116,21 @@ def test_the_other_operations_launch_within_the_rules(launches):
     assert all(launch["blocks"] <= 9 for launch in found)
 
 
+def test_a_linear_layer_quantises_into_its_workspace_and_then_multiplies(launches):
+    found = launches("""
+        from dataclasses import replace
+        a, b, d = arguments(0)
+        a, size = replace(a.data, dtype=DType.BF16), 200 * 1024 + 6400
+        assert ferrogemm.explain_linear(a, b, d).workspace_bytes == size
+        workspace = Tensor((1 << 40) + (1 << 38), DType.UE8M0, (size,), device=0)
+        for bad, words in [({"shape": (size - 1,)}, f"need {size}"), ({"address": a.address}, "workspace overlaps a")]:
+            with pytest.raises(ferrogemm.Error, match=words):
+                ferrogemm.linear(a, b, d, workspace=replace(workspace, **bad))
+        ferrogemm.linear(a, b, d, workspace=workspace, stream=7, options=Options(sm_budget=9, kernel="wide_64x64"))
+    """)
+    assert [(launch["stream"], launch["blocks"] <= 9) for launch in found] == [(7, True)] * 2
+
+
 def test_foreign_pointers_are_refused_unless_trusted(launches):
     found = launches("""
         for memory, words in [(1, "d is on GPU 1, but the context is for GPU 0"), (5, "d is in host memory")]:

@@ -128,6 +128,12 @@ impl Explanation {
         Self { workspace_bytes: staged.bytes as u64, text: format!("{}\n{step}", self.text), ..self }
     }
 
+    pub(super) fn after_cast(self, plan: &CastPlan, workspace_bytes: i64) -> Self {
+        let cast = Self::of_cast(plan);
+        let text = format!("{}\nAnother kernel first quantises a into workspace. {}", self.text, cast.text);
+        Self { workspace_bytes: workspace_bytes as u64, slow: self.slow || cast.slow, text, ..self }
+    }
+
     pub(super) fn of_plan(plan: &Plan, request: &Request) -> Self {
         let tuned = Self::new(TUNED_PATH, plan.to_string(), plan::describe(plan, request));
         match plan.kernel().family {

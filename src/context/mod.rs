@@ -4,6 +4,8 @@ mod cache;
 mod casts;
 mod indexer;
 mod info;
+mod linear;
+mod moe;
 mod prenorm;
 mod products;
 mod recent;
@@ -15,7 +17,7 @@ use recent::Recent;
 
 use crate::cuda::{self, Device, Stream};
 use crate::plan;
-use crate::problem::Problem;
+use crate::problem::{Problem, Steps};
 use crate::types::{Gpu, Options, Result, invalid, unsupported};
 
 /// Where operations run: one GPU, or the CPU. Any thread may use it at any time.
@@ -83,6 +85,23 @@ impl Context {
                 Ok(())
             }
         }
+    }
+
+    /// Lays the steps out in scratch memory, and runs them. On a GPU that is the caller's workspace.
+    fn with_scratch<P: Steps>(
+        &self,
+        options: &Options,
+        lay_out: impl Fn(usize) -> Result<P>,
+        run: impl FnOnce(&P) -> Result<()>,
+    ) -> Result<()> {
+        if self.gpu().is_some() {
+            return run(&lay_out(options.workspace.address)?);
+        }
+        let (bytes, mut memory) = (lay_out(0)?.scratch_bytes() as usize, Vec::<u128>::new());
+        let no_room = |_| unsupported!("these arguments need {bytes} bytes of scratch memory, which the host lacks");
+        memory.try_reserve_exact(bytes.div_ceil(size_of::<u128>())).map_err(no_room)?;
+        memory.resize(memory.capacity(), 0);
+        run(&lay_out(memory.as_mut_ptr().expose_provenance())?)
     }
 
     fn explain(

@@ -98,6 +98,7 @@ impl Context {
 
     fn explain_product(&self, problem: &GemmProblem, options: &Options) -> Result<Explanation> {
         self.explain(problem, options, |gpu| {
+            problem.check_has_gpu_kernel()?;
             let staged = Staged::new(problem, options);
             let request =
                 Request::new(staged.as_ref().map_or(problem.shape, |staged| staged.product.shape), options, gpu);
@@ -115,6 +116,7 @@ unsafe fn multiply_on_gpu(
     call: Option<&Call>,
     stream: Stream,
 ) -> Result<()> {
+    problem.check_has_gpu_kernel()?;
     let staged = Staged::new(problem, options);
     let request =
         Request::new(staged.as_ref().map_or(problem.shape, |staged| staged.product.shape), options, &device.gpu);

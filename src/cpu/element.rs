@@ -48,6 +48,7 @@ pub(super) unsafe fn load(view: &View, batch: usize, row: usize, column: usize) 
             DType::E4M3 => E4M3[usize::from(read::<u8>(address(column)))],
             DType::UE8M0 => widen_ue8m0(read(address(column))),
             DType::I32 => read::<i32>(address(column)) as f32,
+            DType::I64 => read::<i64>(address(column)) as f32,
             // For these two, `column` counts values, not the words or bytes that hold them.
             DType::E2M1 => E2M1[usize::from(read::<u8>(address(column / 2)) >> (column % 2 * 4) & 15)],
             DType::UE8M0X4 => widen_ue8m0(read::<u32>(address(column / 4)).to_le_bytes()[column % 4]),
@@ -78,6 +79,13 @@ pub(super) unsafe fn store(view: &View, batch: usize, row: usize, column: usize,
 pub(super) unsafe fn load_integer_at(view: &View, batch: usize, row: usize, column: usize) -> i32 {
     // SAFETY: the caller's duty.
     unsafe { read(view.address_of(batch, row, column)) }
+}
+
+/// From a matrix of either integer type. One below 0 is past the end of anything.
+pub(super) unsafe fn load_index(view: &View, row: usize, column: usize) -> usize {
+    let address = view.address_of(0, row, column);
+    // SAFETY: the caller's duty.
+    unsafe { if view.dtype == DType::I64 { read::<i64>(address) as usize } else { read::<i32>(address) as usize } }
 }
 
 pub(super) unsafe fn store_integer_at(view: &View, row: usize, column: usize, value: i32) {

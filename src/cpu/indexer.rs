@@ -1,8 +1,8 @@
 //! The indexer's logits and their schedule.
 
 use super::element::{load, load_integer_at, store, store_integer_at};
-use super::gemm::dot;
 use super::threads::for_each_task;
+use super::tile::dot;
 use crate::problem::{IndexerProblem, ScheduleProblem, View};
 
 const SEGMENT_KEYS: u64 = 256;

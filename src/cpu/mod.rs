@@ -4,12 +4,15 @@ mod depth;
 mod element;
 mod gemm;
 mod indexer;
+mod moe;
 mod prenorm;
 mod quantize;
 mod segments;
 mod threads;
+mod tile;
 
 pub(crate) use gemm::gemm;
 pub(crate) use indexer::{indexer_logits, indexer_schedule};
+pub(crate) use moe::{combine, gate_up, moe, route};
 pub(crate) use prenorm::prenorm;
 pub(crate) use quantize::cast;

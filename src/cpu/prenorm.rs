@@ -1,8 +1,8 @@
 //! The thin TF32 product.
 
 use super::element::{load, store};
-use super::gemm::dot;
 use super::threads::for_each_task;
+use super::tile::dot;
 use crate::problem::{PrenormProblem, SPLIT_BLOCK, View};
 
 /// To nearest even, with ten bits of mantissa.

@@ -19,6 +19,12 @@ pub(super) unsafe fn segments(problem: &GemmProblem) -> Vec<Segment> {
     let Some(groups) = problem.m_groups() else {
         return (0..problem.shape.batches as usize).map(|batch| Segment { batch, group: batch, rows: 0..m }).collect();
     };
+    // SAFETY: the caller's duty.
+    unsafe { segments_of(groups, m) }
+}
+
+/// The same for a layout of `m` rows.
+pub(super) unsafe fn segments_of(groups: &Groups, m: usize) -> Vec<Segment> {
     let mut found = Vec::new();
     if groups.kind == GroupKind::Ids {
         let mut begin = 0;
@@ -36,6 +42,15 @@ pub(super) unsafe fn segments(problem: &GemmProblem) -> Vec<Segment> {
         found.push(Segment { batch: if groups.kind == GroupKind::Counts { group } else { 0 }, group, rows });
     }
     found
+}
+
+/// The segments, cut into runs of up to `height` rows.
+pub(super) fn strips(segments: &[Segment], height: usize) -> Vec<Segment> {
+    let cut = |segment: &Segment| {
+        let Segment { batch, group, rows: Range { start, end } } = *segment;
+        (start..end).step_by(height).map(move |top| Segment { batch, group, rows: top..end.min(top + height) })
+    };
+    segments.iter().flat_map(cut).collect()
 }
 
 unsafe fn values(groups: &Groups) -> Vec<i32> {

@@ -83,7 +83,8 @@ pub(super) fn view_of(view: &View) -> params::View {
         DType::F16 => ElementType::Fp16,
         DType::E4M3 => ElementType::E4m3,
         DType::E2M1 => ElementType::E2m1,
-        DType::I32 => ElementType::Int32,
+        // No kernel takes the longer one.
+        DType::I32 | DType::I64 => ElementType::Int32,
         DType::UE8M0 => ElementType::Ue8m0,
         DType::UE8M0X4 => ElementType::Ue8m0x4,
     };

@@ -42,10 +42,12 @@ pub struct fg_grouped_gemm_args {
     pub zero_padding: u32,
     /// The rows of a typical group, or 0. It only guides the choice of kernel.
     pub expected_rows: u32,
+    /// Optional: [G, N], added to each live row of its group. Only the CPU context takes it so far.
+    pub bias: fg_tensor,
 }
 
 impl Versioned for fg_grouped_gemm_args {
-    const FIRST_SIZE: usize = 632;
+    const FIRST_SIZE: usize = 712;
 }
 
 /// The arguments of fg_masked_gemm.
@@ -96,7 +98,8 @@ unsafe fn convert_grouped<'a>(args: *const fg_grouped_gemm_args) -> Result<Group
     let (a, b, d, layout) =
         (args.a.convert("a")?, args.b.convert("b")?, args.d.required("d", "")?, args.layout.required("layout", "")?);
     let (alignment, zero_padding, expected_rows) = (args.alignment, args.zero_padding != 0, args.expected_rows);
-    Ok(GroupedGemm { alignment, zero_padding, expected_rows, options, ..GroupedGemm::new(a, b, d, layout, kind) })
+    let bias = args.bias.optional("bias", "")?;
+    Ok(GroupedGemm { alignment, zero_padding, expected_rows, bias, options, ..GroupedGemm::new(a, b, d, layout, kind) })
 }
 
 unsafe fn convert_masked<'a>(args: *const fg_masked_gemm_args) -> Result<MaskedGemm<'a>> {

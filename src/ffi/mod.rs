@@ -9,5 +9,7 @@ mod grouped;
 mod indexer;
 mod k_grouped;
 mod library;
+mod linear;
+mod moe;
 mod prenorm;
 mod tensor;

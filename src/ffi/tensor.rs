@@ -23,6 +23,8 @@ pub const FG_UE8M0X4: u32 = 6;
 pub const FG_I32: u32 = 7;
 /// 4-bit float with the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Its last axis is contiguous and of even extent.
 pub const FG_E2M1: u32 = 8;
+/// 64-bit signed integer, for the ids of experts.
+pub const FG_I64: u32 = 9;
 
 /// Elements lie where the strides say.
 pub const FG_PACKING_PLAIN: u32 = 0;
@@ -70,9 +72,10 @@ pub struct fg_operand {
     /// [ceil(rows / block_rows), ceil(K / block_k)], after the same batch axis, in any strides.
     /// FG_F32, FG_BF16, FG_UE8M0 or FG_UE8M0X4. Absent for FG_BF16 and FG_F16 data.
     pub scales: fg_tensor,
-    /// Products take 1 or block_k. 0 is the default: block_k for the B of a product not grouped along K, and otherwise 1.
+    /// Products take 1 or block_k. 0 is the default: block_k for an FG_E4M3 B of a product not grouped along K, and
+    /// otherwise 1.
     pub block_rows: u32,
-    /// Products take 32 or 128, the same for A and B. 0 is the default, 128.
+    /// Products take 32 or 128, the same for A and B. 0 is the default, 128. An FG_E2M1 B has 32, whatever A has.
     pub block_k: u32,
     /// An FG_PACKING_ constant.
     pub packing: u32,
@@ -144,6 +147,7 @@ impl fg_tensor {
             FG_UE8M0X4 => DType::UE8M0X4,
             FG_I32 => DType::I32,
             FG_E2M1 => DType::E2M1,
+            FG_I64 => DType::I64,
             0 => return Err(invalid!("{name}{field} has dtype 0, which is no element type")),
             other => return Err(unsupported!("{name}{field} has dtype {other}, which this version does not know")),
         };

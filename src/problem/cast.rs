@@ -114,7 +114,10 @@ impl CastProblem {
         names: [&'static str; 2],
         scale_types: &[DType],
     ) -> Result<Self> {
-        let (values, data) = (View::matrices("values", tensor, &VALUE_TYPES)?, codes(names[0], &operand.data)?);
+        let (values, data) = (
+            View::matrices("values", tensor, &VALUE_TYPES)?,
+            View::codes(names[0], &operand.data, &[DType::E4M3, DType::E2M1])?,
+        );
         if operand.packing != Packing::Plain {
             return Err(unsupported!("{} is packed {:?}, but casts take plain operands", names[0], operand.packing));
         }
@@ -201,20 +204,4 @@ impl Problem for CastProblem {
 /// The elements that hold so many scales.
 fn stored(dtype: DType, scales: u32) -> u32 {
     if dtype == DType::UE8M0X4 { scales.div_ceil(4) } else { scales }
-}
-
-fn codes(name: &'static str, tensor: &Tensor) -> Result<View> {
-    let mut bytes = *tensor;
-    if tensor.dtype == DType::E2M1 {
-        let (last, shape, strides) = (tensor.rank - 1, tensor.shape(), tensor.strides());
-        let starts_mid_byte = (0..last).any(|axis| shape[axis] > 1 && strides[axis] % 2 != 0);
-        if shape[last] % 2 != 0 || (shape[last] > 0 && strides[last] != 1) || starts_mid_byte {
-            return Err(invalid!(
-                "{name} has shape {shape:?} and strides {strides:?}, but rows of E2M1 must be whole, contiguous bytes"
-            ));
-        }
-        bytes.shape[last] /= 2;
-        bytes.strides[..last].iter_mut().for_each(|stride| *stride /= 2);
-    }
-    View::matrices(name, &bytes, &[DType::E4M3, DType::E2M1])
 }

@@ -78,8 +78,8 @@ impl GemmProblem {
         let c = args.c.as_ref().map(|c| View::matrices("c", c, &FLOAT_TYPES)).transpose()?;
         let bias = args.bias.as_ref().map(|bias| View::vectors("bias", bias, &FLOAT_TYPES)).transpose()?;
 
-        let ([_, m, k], [_, n, b_k], batches) = (a.data.extents, b.data.extents, d.extents[0]);
-        if b_k != k {
+        let ([_, m, k], [_, n, _], batches) = (a.data.extents, b.data.extents, d.extents[0]);
+        if b.k() != k {
             let (a, b) = (args.a.data.shape(), args.b.data.shape());
             return Err(invalid!("a.data has shape {a:?} and b.data {b:?}, but their last axes must be the same K"));
         }
@@ -122,6 +122,17 @@ impl GemmProblem {
         }
         self.shape.runs = Some(Runs::Summed { k: self.shape.k, blocks: blocks as u32 });
         self.shape.k = blocks as u32 * self.shape.block_elements();
+        Ok(())
+    }
+
+    /// What only the CPU context runs so far.
+    pub fn check_has_gpu_kernel(&self) -> Result<()> {
+        if self.b.is_fp4() {
+            return Err(super::only_on_the_cpu("E2M1 weights"));
+        }
+        if self.bias.is_some() && self.groups.is_some() {
+            return Err(super::only_on_the_cpu("a grouped product's bias"));
+        }
         Ok(())
     }
 

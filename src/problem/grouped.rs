@@ -1,7 +1,8 @@
 //! Products whose rows belong to different matrices of B.
 
+use super::gemm::FLOAT_TYPES;
 use super::shape::Grouping;
-use super::{Gemm, GemmProblem, View};
+use super::{Gemm, GemmProblem, ScaledView, View};
 use crate::types::{DType, Operand, Options, Result, Tensor, invalid, unsupported};
 
 /// Every block reads the whole layout, so its length must stay small beside the work.
@@ -44,6 +45,8 @@ pub struct GroupedGemm<'a> {
     pub zero_padding: bool,
     /// A hint: the rows of a typical group, or 0.
     pub expected_rows: u32,
+    /// `[G, N]`.
+    pub bias: Option<Tensor>,
     /// Settings for this call.
     pub options: Options<'a>,
 }
@@ -60,6 +63,7 @@ impl GroupedGemm<'_> {
             alignment: 0,
             zero_padding: false,
             expected_rows: 0,
+            bias: None,
             options: Options::default(),
         }
     }
@@ -131,7 +135,8 @@ impl Groups {
 
 impl GemmProblem {
     pub fn grouped(args: &GroupedGemm) -> Result<Self> {
-        let (problem, count) = Self::with_groups_in_b(args.a, args.b, args.d, args.options, 2)?;
+        let (mut problem, count) = Self::with_groups_in_b(args.a, args.b, args.d, args.options, 2)?;
+        problem.bias = biases("bias", args.bias, &problem.b)?;
         let groups = Groups::new(&args.layout, args.layout_kind, args.alignment, count, problem.shape.m)?;
         let share = problem.shape.m.div_ceil(count.max(1));
         let guess = share.saturating_sub(groups.alignment / 2).max(share / 2);
@@ -166,6 +171,13 @@ impl GemmProblem {
     }
 }
 
+/// A vector for each matrix of the weights.
+pub(super) fn biases(name: &'static str, bias: Option<Tensor>, weights: &ScaledView) -> Result<Option<View>> {
+    let Some(bias) = &bias else { return Ok(None) };
+    super::check_shape(name, bias, &weights.data.extents[..2], "a value for each row of each group's weights")?;
+    View::vectors(name, bias, &FLOAT_TYPES).map(Some)
+}
+
 pub(super) fn check_ranks(a: &Operand, b: &Operand, d: &Tensor, ranks: [usize; 3]) -> Result<()> {
     match [("a.data", &a.data), ("b.data", &b.data), ("d", d)]
         .into_iter()
@@ -198,7 +210,7 @@ fn signal_view(tensor: &Tensor, counters: i64) -> Result<View> {
     Ok(view)
 }
 
-fn integers(name: &'static str, tensor: &Tensor, length: u32, meaning: &str) -> Result<View> {
+pub(super) fn integers(name: &'static str, tensor: &Tensor, length: u32, meaning: &str) -> Result<View> {
     if tensor.shape() != [length.into()] {
         return Err(invalid!("{name} has shape {:?}, but must hold {meaning}: [{length}]", tensor.shape()));
     }

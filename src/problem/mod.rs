@@ -9,9 +9,14 @@ mod indexer;
 mod indexer_args;
 mod k_grouped;
 mod layout;
+mod linear;
+mod moe;
+mod moe_args;
+mod moe_stages;
 mod operand;
 mod overlap;
 mod prenorm;
+mod scratch;
 mod shape;
 mod staging;
 mod view;
@@ -27,6 +32,11 @@ pub use grouped::{GroupedGemm, MaskedGemm, RowLayout};
 pub(crate) use indexer::{IndexerProblem, ScheduleProblem};
 pub use indexer_args::{IndexerLogits, IndexerSchedule, PagedIndexerLogits};
 pub use k_grouped::KGroupedGemm;
+pub use linear::Linear;
+pub(crate) use linear::LinearProblem;
+pub(crate) use moe::MoeProblem;
+pub use moe_args::{Moe, MoeCombine, MoeGateUp, MoeRoute, Swiglu};
+pub(crate) use moe_stages::{CombineProblem, GateUpProblem, RouteProblem};
 pub(crate) use operand::{BLOCK_BYTES, ScaledView};
 pub use prenorm::PrenormGemm;
 pub(crate) use prenorm::{PrenormProblem, SPLIT_BLOCK};
@@ -36,7 +46,7 @@ pub(crate) use shape::{GemmShape, Output, Runs};
 pub(crate) use staging::Staged;
 pub(crate) use view::View;
 
-use crate::types::{Error, ErrorKind, Result, Tensor, Workspace, invalid};
+use crate::types::{Error, ErrorKind, Result, Tensor, Workspace, invalid, unsupported};
 
 /// The memory of an operation whose shapes agree.
 pub(crate) trait Problem {
@@ -78,6 +88,15 @@ pub(crate) trait Problem {
         let view = View::bytes("workspace", address, needed);
         self.check_apart_from(&view).map(|()| view)
     }
+}
+
+/// An operation in several steps, which pass their results through scratch memory.
+pub(crate) trait Steps: Problem {
+    fn scratch_bytes(&self) -> i64;
+}
+
+pub(crate) fn only_on_the_cpu(what: &str) -> Error {
+    unsupported!("this version has no GPU kernel for {what}; only the CPU context runs that")
 }
 
 fn check_shape(name: &str, tensor: &Tensor, wanted: &[i64], meaning: &str) -> Result<()> {

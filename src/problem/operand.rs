@@ -5,23 +5,25 @@ use crate::types::{DType, Operand, Packing, Result, Tensor, invalid, unsupported
 /// Of each row, in one K block.
 pub(crate) const BLOCK_BYTES: u32 = 128;
 const DEFAULT_BLOCK_K: u32 = 128;
+const FP4_BLOCK_K: u32 = 32;
 pub(super) const SCALE_TYPES: [DType; 4] = [DType::F32, DType::BF16, DType::UE8M0, DType::UE8M0X4];
 
-/// What differs between the two operands of a product.
+/// What differs between the operands of a product.
 pub(super) struct Side {
-    name: &'static str,
-    data: &'static str,
-    scales: &'static str,
-    rows: &'static str,
-    has_square_blocks: bool,
+    pub name: &'static str,
+    pub data: &'static str,
+    pub scales: &'static str,
+    pub rows: &'static str,
+    pub is_weights: bool,
 }
 
-pub(super) const A: Side = Side { name: "a", data: "a.data", scales: "a.scales", rows: "M", has_square_blocks: false };
-pub(super) const B: Side = Side { name: "b", data: "b.data", scales: "b.scales", rows: "N", has_square_blocks: true };
+pub(super) const A: Side = Side { name: "a", data: "a.data", scales: "a.scales", rows: "M", is_weights: false };
+pub(super) const B: Side = Side { name: "b", data: "b.data", scales: "b.scales", rows: "N", is_weights: true };
 
 /// An operand whose scales fit its data. Only 16-bit data has none.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ScaledView {
+    /// E2M1 is seen as bytes.
     pub data: View,
     pub scales: Option<View>,
     pub block_rows: u32,
@@ -34,10 +36,12 @@ impl ScaledView {
     /// Groups along K decide how many columns the scales need, so those are left open.
     pub(super) fn new(side: &Side, operand: &Operand, has_k_groups: bool) -> Result<Self> {
         let (name, dtype) = (side.name, operand.data.dtype);
-        if matches!(dtype, DType::F32 | DType::E2M1) {
-            return Err(unsupported!("{name}.data has type {dtype}, but only E4M3, BF16 and F16 are supported"));
+        if dtype == DType::F32 || (dtype == DType::E2M1 && (!side.is_weights || has_k_groups)) {
+            return Err(unsupported!(
+                "{name}.data has type {dtype}, but only E4M3, BF16 and F16 are supported, and E2M1 for a layer's weights"
+            ));
         }
-        let data = View::matrices(side.data, &operand.data, &[DType::E4M3, DType::BF16, DType::F16])?;
+        let data = View::codes(side.data, &operand.data, &[DType::E4M3, DType::BF16, DType::F16, DType::E2M1])?;
         let by_groups = operand.packing == Packing::ByGroups;
         if by_groups && !(has_k_groups && dtype == DType::E4M3 && data.is_packed()) {
             return Err(invalid!(
@@ -46,9 +50,13 @@ impl ScaledView {
         }
         let unscaled = Self { data, scales: None, block_rows: 1, block_k: DEFAULT_BLOCK_K, by_groups };
         match (dtype, &operand.scales) {
-            (DType::E4M3, Some(scales)) => unscaled.with_scales(side, operand, scales, has_k_groups),
-            (DType::E4M3, None) => Err(invalid!("{name}.scales is absent, but E4M3 data needs scales")),
-            (_, Some(_)) => Err(unsupported!("{name}.data has type {dtype} and scales, but only E4M3 can be scaled")),
+            (DType::E4M3 | DType::E2M1, Some(scales)) => unscaled.with_scales(side, operand, scales, has_k_groups),
+            (DType::E4M3 | DType::E2M1, None) => {
+                Err(invalid!("{name}.scales is absent, but {dtype} data needs scales"))
+            }
+            (_, Some(_)) => {
+                Err(unsupported!("{name}.data has type {dtype} and scales, but only E4M3 and E2M1 can be scaled"))
+            }
             (_, None) => Ok(unscaled),
         }
     }
@@ -56,15 +64,18 @@ impl ScaledView {
     fn with_scales(self, side: &Side, operand: &Operand, tensor: &Tensor, has_k_groups: bool) -> Result<Self> {
         let (name, scales) = (side.name, View::matrices(side.scales, tensor, &SCALE_TYPES)?);
         let or_default = |value: u32, default: u32| if value == 0 { default } else { value };
-        let block_k = or_default(operand.block_k, DEFAULT_BLOCK_K);
-        let block_rows = or_default(operand.block_rows, if side.has_square_blocks { block_k } else { 1 });
+        let block_k = or_default(operand.block_k, if self.is_fp4() { FP4_BLOCK_K } else { DEFAULT_BLOCK_K });
+        let block_rows = or_default(operand.block_rows, if side.is_weights && !self.is_fp4() { block_k } else { 1 });
+        if self.is_fp4() && (block_rows, block_k) != (1, FP4_BLOCK_K) {
+            return Err(unsupported!("{name} has scale blocks of {block_rows}x{block_k}, but E2M1 takes only 1x32"));
+        }
         if !matches!((block_rows, block_k), (1 | 128, 128) | (1 | 32, 32)) {
             return Err(unsupported!(
                 "{name} has scale blocks of {block_rows}x{block_k}, but only 1x128, 128x128, 1x32 and 32x32 are supported"
             ));
         }
 
-        let [batches, rows, k] = self.data.extents;
+        let ([batches, rows, _], k) = (self.data.extents, self.k());
         let per_element = if scales.dtype == DType::UE8M0X4 { 4 } else { 1 };
         let blocks = |extent: i64, size: u32| i64::from((extent as u32).div_ceil(size));
         let columns = if has_k_groups { scales.extents[2] } else { blocks(k, block_k * per_element) };
@@ -81,22 +92,37 @@ impl ScaledView {
         Ok(Self { scales: Some(scales), block_rows, block_k, ..self })
     }
 
+    pub fn is_fp4(&self) -> bool {
+        self.data.dtype == DType::E2M1
+    }
+
+    /// The values in a row.
+    pub fn k(&self) -> i64 {
+        self.data.extents[2] << u32::from(self.is_fp4())
+    }
+
+    pub fn views(&self) -> impl Iterator<Item = &View> {
+        std::iter::once(&self.data).chain(&self.scales)
+    }
+
     pub(super) fn scale_columns(&self) -> i64 {
         self.scales.map_or(0, |scales| scales.extents[2] * if scales.dtype == DType::UE8M0X4 { 4 } else { 1 })
     }
 }
 
+/// FP4 weights count as the E4M3 that they expand to.
 pub(super) fn common_format(a: &ScaledView, b: &ScaledView) -> Result<Format> {
-    if a.data.dtype != b.data.dtype {
+    let [a_name, b_name] = [a, b].map(|operand| operand.data.name.trim_end_matches(".data"));
+    if a.data.dtype != if b.is_fp4() { DType::E4M3 } else { b.data.dtype } {
         return Err(unsupported!(
-            "a.data has type {} and b.data {}, but they must be the same",
+            "{a_name}.data has type {} and {b_name}.data {}, but they must be the same, or E4M3 and E2M1",
             a.data.dtype,
             b.data.dtype
         ));
     }
-    if a.block_k != b.block_k {
+    if a.block_k != b.block_k && !b.is_fp4() {
         return Err(unsupported!(
-            "a has a scale for each {} along K and b for each {}, but they must be the same",
+            "{a_name} has a scale for each {} along K and {b_name} for each {}, but they must be the same",
             a.block_k,
             b.block_k
         ));

@@ -29,6 +29,23 @@ impl View {
         }
     }
 
+    /// Matrices in which E2M1 is seen as bytes.
+    pub fn codes(name: &'static str, tensor: &Tensor, types: &[DType]) -> Result<Self> {
+        let mut bytes = *tensor;
+        if tensor.dtype == DType::E2M1 {
+            let (last, shape, strides) = (tensor.rank - 1, tensor.shape(), tensor.strides());
+            let starts_mid_byte = (0..last).any(|axis| shape[axis] > 1 && strides[axis] % 2 != 0);
+            if shape[last] % 2 != 0 || (shape[last] > 0 && strides[last] != 1) || starts_mid_byte {
+                return Err(invalid!(
+                    "{name} has shape {shape:?} and strides {strides:?}, but rows of E2M1 must be whole, contiguous bytes"
+                ));
+            }
+            bytes.shape[last] /= 2;
+            bytes.strides[..last].iter_mut().for_each(|stride| *stride /= 2);
+        }
+        Self::matrices(name, &bytes, types)
+    }
+
     /// A vector, or one for each batch, as matrices of one row.
     pub fn vectors(name: &'static str, tensor: &Tensor, types: &[DType]) -> Result<Self> {
         match (tensor.shape(), tensor.strides()) {
@@ -89,6 +106,12 @@ impl View {
     pub fn transposed(&self) -> Self {
         let swap = |[batch, row, column]: [i64; 3]| [batch, column, row];
         Self { extents: swap(self.extents), strides: swap(self.strides), ..*self }
+    }
+
+    /// With only these rows.
+    pub fn rows(&self, rows: &std::ops::Range<usize>) -> Self {
+        let extents = [self.extents[0], rows.len() as i64, self.extents[2]];
+        Self { address: self.address_of(0, rows.start, 0), extents, ..*self }
     }
 
     /// Whether each matrix is row-major without gaps.

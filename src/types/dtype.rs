@@ -20,12 +20,15 @@ pub enum DType {
     I32,
     /// 4-bit float with the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6. An even column is in the low bits of its byte.
     E2M1,
+    /// 64-bit signed integer, for the ids of experts.
+    I64,
 }
 
 impl DType {
     /// The size of one element.
     pub const fn bits(self) -> u32 {
         match self {
+            Self::I64 => 64,
             Self::F32 | Self::UE8M0X4 | Self::I32 => 32,
             Self::BF16 | Self::F16 => 16,
             Self::E4M3 | Self::UE8M0 => 8,

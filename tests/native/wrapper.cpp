@@ -66,6 +66,41 @@ static bool training_and_indexer_operations_work() {
            std::count(logits, logits + 4, 32.0f) == 4;
 }
 
+// One token and one expert, all of ones. With a limit of 32, silu is 32 and up is 32.
+static bool layers_work() {
+    const auto cpu = fg::Context::cpu();
+    const std::vector<uint8_t> codes(2 * 32, 0x22);
+    const uint8_t unit = 127;
+    const uint16_t one = 0x3F80;
+    const int64_t ids[2] = {-1, 0};
+    const float shares[2] = {9, 0.5f};
+    int32_t offsets[2], sources[2], places[2];
+    uint16_t hidden[2];
+    float sum, combined, output[64];
+    const auto token = fg::tensor(&one, FG_BF16, {1, 64}, {0, 0});
+    const auto fp4 =
+        fg::operand(fg::tensor(codes.data(), FG_E2M1, {1, 64}), fg::tensor(&unit, FG_UE8M0, {1, 2}, {0, 0}));
+    fg::Linear linear(token, fp4, fg::tensor(&sum, FG_F32, {1, 1}));
+    linear.power_of_two_scales = 1;
+    cpu.run(linear);
+
+    const auto gate_up = fg::operand(fg::tensor(&one, FG_BF16, {1, 2, 64}, {0, 0, 0}));
+    const auto down = fg::operand(fg::tensor(&one, FG_BF16, {1, 64, 1}, {0, 0, 0}));
+    fg::Moe moe(fg::operand(token), fg::tensor(ids, FG_I64, {1, 2}), fg::tensor(shares, FG_F32, {1, 2}), gate_up, down,
+                fg::tensor(output, FG_F32, {1, 64}));
+    moe.activation.limit = 32;
+    cpu.run(moe);
+
+    const fg::MoeRoute route(moe.ids, fg::tensor(offsets, FG_I32, {2}), fg::tensor(sources, FG_I32, {2}),
+                             fg::tensor(places, FG_I32, {1, 2}));
+    fg::MoeGateUp first(moe.tokens, gate_up, route.offsets, fg::operand(fg::tensor(hidden, FG_BF16, {2, 1})));
+    first.sources = route.sources;
+    cpu.run(route), cpu.run(first);
+    cpu.run(fg::MoeCombine(first.hidden.data, route.places, fg::tensor(&combined, FG_F32, {1, 1})));
+    return sum == 64 && std::count(output, output + 64, 512.0f) == 64 && combined == 64 * 64 && cpu.supports(moe) &&
+           cpu.supports(linear);
+}
+
 int main() {
     auto first = fg::Context::model("h100");
     const auto model = std::move(first);
@@ -76,7 +111,7 @@ int main() {
 
     bool ok = model.supports(gemm) && model.explain(gemm).workspace_bytes == 0 && model.info().sm_count == 132;
     ok = ok && throws<fg::InvalidArgumentError>("d is a null pointer", [&] { fg::Context::cpu().run(gemm); });
-    ok = ok && other_operations_work() && training_and_indexer_operations_work();
+    ok = ok && other_operations_work() && training_and_indexer_operations_work() && layers_work();
     gemm.b.block_k = 48;
     ok = ok && !model.supports(gemm) && throws<fg::UnsupportedError>("48x48", [&] { model.explain(gemm); });
     ok = ok && throws<fg::Error>("h900", [] { fg::Context::model("h900"); });

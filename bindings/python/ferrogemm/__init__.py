@@ -22,6 +22,8 @@ from ._grouped import (
 )
 from ._indexer import explain_indexer_logits, indexer_logits, indexer_schedule, paged_indexer_logits
 from ._library import version as _version
+from ._linear import explain_linear, linear
+from ._moe import Swiglu, explain_moe, moe, moe_combine, moe_gate_up, moe_route
 from ._options import Explanation, Options
 from ._prenorm import explain_prenorm_gemm, prenorm_gemm
 from ._tensors import CPU, DType, Operand, Packing, Tensor
@@ -42,6 +44,7 @@ __all__ = [
     "Operand",
     "Options",
     "Packing",
+    "Swiglu",
     "Tensor",
     "UnsupportedError",
     "WorkspaceError",
@@ -53,7 +56,9 @@ __all__ = [
     "explain_grouped_gemm",
     "explain_indexer_logits",
     "explain_k_grouped_gemm",
+    "explain_linear",
     "explain_masked_gemm",
+    "explain_moe",
     "explain_prenorm_gemm",
     "explain_quantize",
     "gemm",
@@ -62,7 +67,12 @@ __all__ = [
     "indexer_schedule",
     "k_grouped_gemm",
     "kernel_names",
+    "linear",
     "masked_gemm",
+    "moe",
+    "moe_combine",
+    "moe_gate_up",
+    "moe_route",
     "paged_indexer_logits",
     "prenorm_gemm",
     "quantize",

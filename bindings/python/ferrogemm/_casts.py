@@ -7,9 +7,9 @@ from ._context import Context
 from ._errors import InvalidArgumentError
 from ._library import library
 from ._options import DEFAULT_OPTIONS, Explanation, Options
-from ._packing import locate, pack_counts, pack_operand, pack_tensor
+from ._packing import locate, operand_names, pack_counts, pack_operand, pack_tensor
 
-_OUTPUT, _INPUT = ("output", "output.data", "output.scales"), ("input", "input.data", "input.scales")
+_OUTPUT, _INPUT = operand_names("output"), operand_names("input")
 
 
 def quantize(

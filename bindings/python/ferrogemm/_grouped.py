@@ -21,6 +21,7 @@ def grouped_gemm(
     alignment: int = 0,
     zero_padding: bool = False,
     expected_rows: int = 0,
+    bias: Any = None,
     workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
@@ -30,11 +31,12 @@ def grouped_gemm(
 
     Give one int32 layout: `ids` [M], with -1 for a dead row; `ends` [G], of groups that start at multiples of
     `alignment` (0 means 128); `offsets` [G + 1]; or `sizes` [G]. Dead rows are not written, except that `zero_padding`
-    zeroes those that share an aligned block with a live one. `expected_rows` only guides the choice of kernel.
+    zeroes those that share an aligned block with a live one. `expected_rows` only guides the choice of kernel. `bias`
+    is [G, N].
     """
     device, stream = locate("d", d, stream)
     tail = _pack_rows(
-        device, stream, alignment, zero_padding, expected_rows, ids=ids, ends=ends, offsets=offsets, sizes=sizes
+        device, stream, alignment, zero_padding, expected_rows, bias, ids=ids, ends=ends, offsets=offsets, sizes=sizes
     )
     args = argument_struct(options, pack_product(a, b, d, device, stream), tail)
     run_product("fg_grouped_gemm", context, device, args, stream, d, workspace)
@@ -138,10 +140,16 @@ def _pack_layout(
 
 
 def _pack_rows(
-    device: int, stream: int, alignment: int = 0, zero_padding: bool = False, expected_rows: int = 0, **layout: Any
+    device: int,
+    stream: int,
+    alignment: int = 0,
+    zero_padding: bool = False,
+    expected_rows: int = 0,
+    bias: Any = None,
+    **layout: Any,
 ) -> bytes:
     settings = pack_counts(alignment=alignment, zero_padding=bool(zero_padding), expected_rows=expected_rows)
-    return _pack_layout(device, stream, **layout) + settings
+    return _pack_layout(device, stream, **layout) + settings + pack_tensor("bias", bias, device, stream)
 
 
 def _pack_columns(device: int, stream: int, c: Any = None, alignment: int = 0, **layout: Any) -> bytes:

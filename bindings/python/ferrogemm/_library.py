@@ -24,6 +24,8 @@ _OPERATIONS = (
     "fg_grouped_gemm",
     "fg_masked_gemm",
     "fg_k_grouped_gemm",
+    "fg_linear",
+    "fg_moe",
     "fg_prenorm_gemm",
     "fg_indexer_logits",
     "fg_paged_indexer_logits",
@@ -36,6 +38,9 @@ _SIGNATURES |= dict.fromkeys(
         "fg_dequantize",
         "fg_convert_scales",
         "fg_indexer_schedule",
+        "fg_moe_route",
+        "fg_moe_gate_up",
+        "fg_moe_combine",
     ),
     (c_int32, [c_void_p, c_char_p, c_void_p]),
 )

@@ -10,7 +10,6 @@ from ._tensors import CPU, DType, Operand, Tensor
 _MAX_RANK = 4
 _BY_RANK = [struct.Struct("QII" + 2 * f"{rank}q{8 * (_MAX_RANK - rank)}x").pack for rank in range(_MAX_RANK + 1)]
 _OPERAND_RESERVED, _DEFAULT_TAIL = bytes(20), bytes(32)
-_A, _B = ("a", "a.data", "a.scales"), ("b", "b.data", "b.scales")
 ABSENT = _BY_RANK[0](0, 0, 0)
 
 # Filled as torch's tensor classes and element types are met.
@@ -70,6 +69,13 @@ def pack_operand(names: tuple[str, str, str], operand: Any, device: int, stream:
     else:
         raise InvalidArgumentError(f"{names[0]} must be an array, a (data, scales) pair or a ferrogemm.Operand")
     return pack_tensor(names[1], operand[0], device, stream) + pack_tensor(names[2], operand[1], device, stream) + tail
+
+
+def operand_names(name: str) -> tuple[str, str, str]:
+    return name, f"{name}.data", f"{name}.scales"
+
+
+_A, _B = operand_names("a"), operand_names("b")
 
 
 def pack_product(a: Any, b: Any, d: Any, device: int, stream: int) -> bytes:

@@ -21,12 +21,12 @@ class DType(enum.IntEnum):
     UE8M0X4 = 6
     I32 = 7
     E2M1 = 8
+    I64 = 9
 
     @property
     def bits(self) -> int:
-        return {DType.F32: 32, DType.UE8M0X4: 32, DType.I32: 32, DType.E2M1: 4, DType.BF16: 16, DType.F16: 16}.get(
-            self, 8
-        )
+        sizes = {DType.I64: 64, DType.F32: 32, DType.UE8M0X4: 32, DType.I32: 32, DType.BF16: 16, DType.F16: 16}
+        return 4 if self == DType.E2M1 else sizes.get(self, 8)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Packing(enum.IntEnum):
 
 
 class Operand(NamedTuple):
-    """An input of a product. A plain `(data, scales)` pair means the default block: 1x128 for A, 128x128 for B."""
+    """An input of a product. A plain `(data, scales)` pair has 1x128 blocks in A, and 128x128 in B, or 1x32 for FP4."""
 
     data: Any
     scales: Any

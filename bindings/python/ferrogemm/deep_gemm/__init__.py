@@ -29,6 +29,13 @@ from ._k_grouped import (
     k_grouped_fp8_gemm_nt_contiguous,
     k_grouped_fp8_gemm_tn_contiguous,
 )
+from ._mega_moe import (
+    SymmBuffer,
+    bf16_mega_moe,
+    fp8_fp4_mega_moe,
+    get_symm_buffer_for_mega_moe,
+    transform_weights_for_mega_moe,
+)
 from ._not_offered import NOT_OFFERED as _NOT_OFFERED
 from ._settings import (
     get_deterministic_algorithms,

@@ -24,13 +24,6 @@ _REASONS = {
         "get_sparse_mqa_logits_metadata",
         "mega_mhc",
     ),
-    "ferrogemm has no fused MoE layer; use the grouped products": (
-        "SymmBuffer",
-        "bf16_mega_moe",
-        "fp8_fp4_mega_moe",
-        "get_symm_buffer_for_mega_moe",
-        "transform_weights_for_mega_moe",
-    ),
 }
 
 

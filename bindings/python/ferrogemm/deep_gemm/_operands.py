@@ -18,7 +18,8 @@ def apply_recipes(a: Any, b: Any, recipe: Recipe, recipe_a: Any = None, recipe_b
             if type(a) is type(b) is tuple and len(a) == len(b) == 2 and not _is_packed(b[1]):
                 return a, b
             b_rows = 1 if isinstance(b, (tuple, list)) and _is_packed(b[-1]) else 128
-            return _with_block("a", a, 1, 128), _with_block("b", b, b_rows, 128)
+            b_block = (1, 32) if isinstance(b, (tuple, list)) and _is_fp4(b[0]) else (b_rows, 128)
+            return _with_block("a", a, 1, 128), _with_block("b", b, *b_block)
         case (a_rows, b_rows, block_k), None, None:
             return _with_block("a", a, a_rows, block_k), _with_block("b", b, b_rows, block_k)
         case None, (a_rows, a_k), (b_rows, b_k):
@@ -47,6 +48,10 @@ def refuse_epilogue(epilogue: Any, alpha: float | None = None) -> None:
 def _is_packed(scales: Any) -> bool:
     """Packed scales come with a row for each row of data."""
     return getattr(scales, "dtype", None) is torch.int32 if is_torch(scales) else False
+
+
+def _is_fp4(data: Any) -> bool:
+    return is_torch(data) and str(data.dtype) in ("torch.int8", "torch.float4_e2m1fn_x2")
 
 
 def _with_block(name: str, pair: Any, rows: int, k: int) -> Operand:

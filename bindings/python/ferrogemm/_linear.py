@@ -1,0 +1,61 @@
+"""The product that quantises its own activations."""
+
+from typing import Any
+
+from ._call import Output, argument_struct, explain, run_product
+from ._context import Context
+from ._options import DEFAULT_OPTIONS, Explanation, Options
+from ._packing import locate, operand_names, pack_counts, pack_operand, pack_tensor, pack_tensors
+
+_B = operand_names("b")
+
+
+def linear(
+    a: Any,
+    b: Any,
+    d: Output,
+    *,
+    c: Any = None,
+    bias: Any = None,
+    block_k: int = 0,
+    power_of_two_scales: bool = False,
+    workspace: Any = None,
+    options: Options = DEFAULT_OPTIONS,
+    stream: Any = None,
+    context: Context | None = None,
+) -> Output:
+    """As `gemm`, but `a` is a BF16, FP16 or FP32 array, which is first quantised as `quantize` would.
+
+    Each `block_k` values of a row share a scale. 0 is as many as in `b`, or 128 if that is FP4.
+    """
+    device, stream = locate("d", d, stream)
+    fields = _pack(device, stream, a, b, d, c, bias, block_k, power_of_two_scales)
+    run_product("fg_linear", context, device, argument_struct(options, *fields), stream, d, workspace)
+    return d
+
+
+def explain_linear(
+    a: Any, b: Any, d: Any, *, options: Options = DEFAULT_OPTIONS, context: Context | None = None, **rest: Any
+) -> Explanation:
+    """Says how `linear` would run these arguments, and what workspace it needs."""
+    device, stream = locate("d", d, None)
+    return explain("fg_linear", context, device, argument_struct(options, *_pack(device, stream, a, b, d, **rest)))
+
+
+def _pack(
+    device: int,
+    stream: int,
+    a: Any,
+    b: Any,
+    d: Any,
+    c: Any = None,
+    bias: Any = None,
+    block_k: int = 0,
+    power_of_two_scales: bool = False,
+) -> tuple[bytes, ...]:
+    return (
+        pack_tensor("a", a, device, stream),
+        pack_operand(_B, b, device, stream),
+        pack_tensors(device, stream, d=d, c=c, bias=bias),
+        pack_counts(block_k=block_k, power_of_two_scales=bool(power_of_two_scales)),
+    )

@@ -1,0 +1,231 @@
+"""A mixture-of-experts layer and its stages. Only the CPU context runs them so far.
+
+T is the tokens, E the experts here, H the model's width, I an expert's, and R the rows sorted by expert.
+"""
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from ._call import Output, argument_struct, explain, run, run_product
+from ._context import Context
+from ._errors import InvalidArgumentError
+from ._options import DEFAULT_OPTIONS, Explanation, Options
+from ._packing import locate, operand_names, pack_counts, pack_integers, pack_operand, pack_tensor, pack_tensors
+
+_SWIGLU = struct.Struct("Ifff16x")
+_TOKENS, _GATE_UP, _DOWN, _HIDDEN = map(operand_names, ("tokens", "gate_up", "down", "hidden"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Swiglu:
+    """g · sigmoid(alpha · g) · (u + beta), where g = min(gate, limit) and u is up clamped to ±limit.
+
+    Gate and up rows take turns in runs of `interleave`, gate first; with 0, all gate rows come first. gpt-oss has
+    `Swiglu(interleave=1, limit=7, alpha=1.702, beta=1)`.
+    """
+
+    interleave: int = 0
+    limit: float = math.inf
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    def _pack(self) -> bytes:
+        try:
+            packed = _SWIGLU.pack(self.interleave, self.limit, self.alpha, self.beta)
+        except (struct.error, OverflowError):
+            raise InvalidArgumentError(f"activation is {self}, but needs a count and three FP32 numbers") from None
+        # To the C library, 0 means the default.
+        if 0 in _SWIGLU.unpack(packed)[1:3]:
+            raise InvalidArgumentError(f"activation is {self}, but its limit and alpha cannot be 0")
+        return packed
+
+
+_SILU = Swiglu()
+
+
+def moe(
+    tokens: Any,
+    ids: Any,
+    weights: Any,
+    gate_up: Any,
+    down: Any,
+    output: Output,
+    *,
+    workspace: Any = None,
+    options: Options = DEFAULT_OPTIONS,
+    stream: Any = None,
+    context: Context | None = None,
+    **layer: Any,
+) -> Output:
+    """Writes each token's weighted sum over its experts of down(swiglu(gate_up(token))), and returns `output` [T, H].
+
+    `tokens` [T, H] is an array, or quantised already. `ids` and `weights` are [T, top_k]; an id that is no expert here
+    is skipped. `gate_up` [E, 2I, H] and `down` [E, H, I] are as `b` of `gemm`. The layer's other keywords are:
+
+    - `gate_up_bias` [E, 2I], `down_bias` [E, H], and `activation`, a `Swiglu`;
+    - `expert_map`, int32: for each id, the expert here or -1;
+    - `block_k` and `power_of_two_scales`, as for `linear`;
+    - `weights_before_down`: the weights multiply the activation before it is quantised.
+    """
+    device, stream = locate("output", output, stream)
+    fields = _pack_layer(device, stream, tokens, ids, weights, gate_up, down, output, **layer)
+    run_product("fg_moe", context, device, argument_struct(options, *fields), stream, output, workspace)
+    return output
+
+
+def explain_moe(
+    tokens: Any,
+    ids: Any,
+    weights: Any,
+    gate_up: Any,
+    down: Any,
+    output: Any,
+    *,
+    options: Options = DEFAULT_OPTIONS,
+    context: Context | None = None,
+    **layer: Any,
+) -> Explanation:
+    """Says how `moe` would run these arguments."""
+    device, stream = locate("output", output, None)
+    fields = _pack_layer(device, stream, tokens, ids, weights, gate_up, down, output, **layer)
+    return explain("fg_moe", context, device, argument_struct(options, *fields))
+
+
+def moe_route(
+    ids: Any,
+    offsets: Any,
+    sources: Any,
+    places: Any,
+    *,
+    expert_map: Any = None,
+    weights: Any = None,
+    row_weights: Any = None,
+    options: Options = DEFAULT_OPTIONS,
+    stream: Any = None,
+    context: Context | None = None,
+) -> None:
+    """Sorts the choices in `ids` [T, top_k] into rows by expert, with no padding.
+
+    It writes int32 `offsets` [E + 1]; `sources` [T * top_k], each row's token; and `places` [T, top_k], each choice's
+    row. Spare rows and skipped choices get -1. If `weights` are given, it sorts them into `row_weights` [T * top_k].
+    """
+    for name, output in ("sources", sources), ("places", places), ("row_weights", row_weights):
+        if output is not None:
+            locate(name, output, 0)  # it must be writable too
+    device, stream = locate("offsets", offsets, stream)
+    args = argument_struct(
+        options,
+        _pack_indices(device, stream, ids=ids, expert_map=expert_map),
+        pack_tensor("weights", weights, device, stream),
+        _pack_indices(device, stream, offsets=offsets, sources=sources, places=places),
+        pack_tensor("row_weights", row_weights, device, stream),
+    )
+    run("fg_moe_route", context, device, args, stream)
+
+
+def moe_gate_up(
+    tokens: Any,
+    gate_up: Any,
+    offsets: Any,
+    hidden: Output,
+    *,
+    sources: Any = None,
+    gate_up_bias: Any = None,
+    row_weights: Any = None,
+    activation: Swiglu = _SILU,
+    power_of_two_scales: bool = False,
+    options: Options = DEFAULT_OPTIONS,
+    stream: Any = None,
+    context: Context | None = None,
+) -> Output:
+    """Writes the activation of each expert's rows into `hidden` [R, I], a 16-bit array or an E4M3 pair, and returns it.
+
+    `tokens` is as `a` of `gemm`. Row i takes token `sources[i]`, or without `sources` token i.
+    """
+    data, scales, *_ = [*hidden, None, None] if isinstance(hidden, (tuple, list)) else [hidden, None]
+    if scales is not None:
+        locate("hidden.scales", scales, 0)  # it must be writable too
+    device, stream = locate("hidden.data", data, stream)
+    args = argument_struct(
+        options,
+        pack_operand(_TOKENS, tokens, device, stream),
+        pack_operand(_GATE_UP, gate_up, device, stream),
+        pack_integers("offsets", offsets, device, stream),
+        pack_operand(_HIDDEN, hidden, device, stream),
+        pack_integers("sources", sources, device, stream),
+        pack_tensors(device, stream, gate_up_bias=gate_up_bias, row_weights=row_weights),
+        _pack_activation(activation),
+        pack_counts(power_of_two_scales=bool(power_of_two_scales), reserved=0),
+    )
+    run("fg_moe_gate_up", context, device, args, stream)
+    return hidden
+
+
+def moe_combine(
+    rows: Any,
+    places: Any,
+    output: Output,
+    *,
+    weights: Any = None,
+    options: Options = DEFAULT_OPTIONS,
+    stream: Any = None,
+    context: Context | None = None,
+) -> Output:
+    """Writes each token's weighted sum of its `places` [T, top_k] in `rows` [R, H], and returns `output` [T, H]."""
+    device, stream = locate("output", output, stream)
+    args = argument_struct(
+        options,
+        pack_tensor("rows", rows, device, stream),
+        pack_integers("places", places, device, stream),
+        pack_tensors(device, stream, weights=weights, output=output),
+    )
+    run("fg_moe_combine", context, device, args, stream)
+    return output
+
+
+def _pack_layer(
+    device: int,
+    stream: int,
+    tokens: Any,
+    ids: Any,
+    weights: Any,
+    gate_up: Any,
+    down: Any,
+    output: Any,
+    *,
+    gate_up_bias: Any = None,
+    down_bias: Any = None,
+    expert_map: Any = None,
+    activation: Swiglu = _SILU,
+    block_k: int = 0,
+    power_of_two_scales: bool = False,
+    weights_before_down: bool = False,
+) -> tuple[bytes, ...]:
+    return (
+        pack_operand(_TOKENS, tokens, device, stream),
+        pack_integers("ids", ids, device, stream),
+        pack_tensor("weights", weights, device, stream),
+        pack_operand(_GATE_UP, gate_up, device, stream),
+        pack_operand(_DOWN, down, device, stream),
+        pack_tensors(device, stream, output=output, gate_up_bias=gate_up_bias, down_bias=down_bias),
+        pack_integers("expert_map", expert_map, device, stream),
+        _pack_activation(activation),
+        pack_counts(
+            block_k=block_k,
+            power_of_two_scales=bool(power_of_two_scales),
+            weights_before_down=bool(weights_before_down),
+            reserved=0,
+        ),
+    )
+
+
+def _pack_indices(device: int, stream: int, **arrays: Any) -> bytes:
+    return b"".join([pack_integers(name, array, device, stream) for name, array in arrays.items()])
+
+
+def _pack_activation(activation: Swiglu) -> bytes:
+    if not isinstance(activation, Swiglu):
+        raise InvalidArgumentError(f"activation is {activation!r}, but must be a ferrogemm.Swiglu")
+    return activation._pack()

@@ -1,0 +1,95 @@
+"""A mixture-of-experts layer whose experts are spread over the ranks of a torch.distributed group."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ._errors import InvalidArgumentError
+from ._moe import explain_moe, moe, moe_combine
+from ._options import DEFAULT_OPTIONS, Options
+from ._tensors import Operand
+
+__all__ = ["expert_parallel_moe"]
+
+_REFUSED = -1
+
+
+def expert_parallel_moe(
+    tokens: Any,
+    ids: Any,
+    weights: Any,
+    gate_up: Any,
+    down: Any,
+    output: Any,
+    *,
+    group: Any = None,
+    expert_loads: Any = None,
+    options: Options = DEFAULT_OPTIONS,
+    **layer: Any,
+) -> Any:
+    """As `ferrogemm.moe` on torch tensors, where rank r of `group` holds the E experts from id r * E on.
+
+    Every rank must call it, also one with no tokens, and with the same E, types, H and top_k. A token travels as it is
+    given, once to each rank that it chose. Each rank's sum for it comes back in the output's type, and these are added
+    in rank order. `expert_loads` [E] grows by the rows that each expert here got. If one rank's arguments are refused,
+    all ranks raise.
+
+    The call waits for the device to learn the transfers' sizes, and does not overlap them with the math.
+    """
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    device = output.device
+    try:
+        experts = _check(tokens, ids, weights, gate_up, down, output, expert_loads, options=options, **layer)
+    except Exception:
+        _trade_counts(torch.full((ranks,), _REFUSED, device=device), group)
+        raise
+
+    owners = torch.div(ids, max(experts, 1), rounding_mode="floor")
+    goes_to = (owners == torch.arange(ranks, device=device)[:, None, None]).any(2)
+    sent_counts = goes_to.sum(1)
+    received, sent, travellers = _trade_counts(sent_counts, group), sent_counts.tolist(), goes_to.nonzero()[:, 1]
+    if _REFUSED in received:
+        raise InvalidArgumentError(f"the arguments of rank {received.index(_REFUSED)} were refused")
+
+    def dispatch(rows: Any) -> Any:
+        return None if rows is None else _trade_rows(rows[travellers], sent, received, group)
+
+    tokens = Operand(*tokens) if isinstance(tokens, (tuple, list)) else Operand(tokens, None)
+    tokens = tokens._replace(data=dispatch(tokens.data), scales=dispatch(tokens.scales))
+    own_ids, own_weights = dispatch(ids) - rank * experts, dispatch(weights)
+    sums = output.new_empty(sum(received), output.shape[1])
+    moe(tokens, own_ids, own_weights, gate_up, down, sums, options=options, **layer)
+    if expert_loads is not None:
+        expert_loads += torch.bincount(own_ids[(own_ids >= 0) & (own_ids < experts)], minlength=experts)
+
+    places = torch.where(goes_to, goes_to.flatten().cumsum(0).view_as(goes_to) - 1, -1).int().T
+    return moe_combine(_trade_rows(sums, received, sent, group), places, output, options=options)
+
+
+def _check(
+    tokens: Any, ids: Any, weights: Any, gate_up: Any, down: Any, output: Any, expert_loads: Any, **layer: Any
+) -> int:
+    """Returns the experts on each rank."""
+    if layer.get("expert_map") is not None:
+        raise InvalidArgumentError("expert_map is given, but each rank's experts follow those of the rank before")
+    explain_moe(tokens, ids, weights, gate_up, down, output, **layer)
+    experts = len(down[0] if isinstance(down, (tuple, list)) else down)
+    if expert_loads is not None and (expert_loads.shape, expert_loads.device) != ((experts,), output.device):
+        raise InvalidArgumentError(f"expert_loads must have shape [{experts}], and be on {output.device}")
+    return experts
+
+
+def _trade_counts(counts: Any, group: Any) -> list[int]:
+    received = torch.empty_like(counts)
+    dist.all_to_all_single(received, counts, group=group)
+    return list(received.tolist())
+
+
+def _trade_rows(rows: Any, sent: list[int], received: list[int], group: Any) -> Any:
+    """They travel as bytes, since not every back end knows FP8."""
+    if rows.stride() != (rows.shape[1], 1):
+        rows = rows.new_empty(rows.shape).copy_(rows)
+    arrived = rows.new_empty(sum(received), rows.shape[1])
+    dist.all_to_all_single(arrived.view(torch.uint8), rows.view(torch.uint8), received, sent, group=group)
+    return arrived

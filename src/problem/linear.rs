@@ -1,0 +1,74 @@
+//! A product that quantises its own activations.
+
+use super::gemm::FLOAT_TYPES;
+use super::operand::{self, ScaledView};
+use super::scratch::{Quantiser, Scratch};
+use super::{CastProblem, Gemm, GemmProblem, Problem, Steps, View};
+use crate::types::{Operand, Options, Result, Tensor};
+
+/// The arguments of D = quantise(A)·Bᵀ + bias + C.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Linear<'a> {
+    /// `[M, K]` or `[batches, M, K]`: BF16, F16 or F32. With 16-bit weights it has their type, and is not quantised.
+    pub a: Tensor,
+    /// As in [`Gemm`].
+    pub b: Operand,
+    /// As in [`Gemm`].
+    pub d: Tensor,
+    /// As in [`Gemm`].
+    pub c: Option<Tensor>,
+    /// As in [`Gemm`].
+    pub bias: Option<Tensor>,
+    /// The values of a row of `a` that share a scale. 0 is as many as in `b`, or 128 if that is E2M1.
+    pub block_k: u32,
+    /// Round those scales up to powers of two.
+    pub power_of_two_scales: bool,
+    /// Settings for this call.
+    pub options: Options<'a>,
+}
+
+impl Linear<'_> {
+    /// With default settings.
+    pub fn new(a: Tensor, b: Operand, d: Tensor) -> Self {
+        Self { a, b, d, c: None, bias: None, block_k: 0, power_of_two_scales: false, options: Options::default() }
+    }
+}
+
+pub(crate) struct LinearProblem {
+    pub cast: Option<CastProblem>,
+    pub product: GemmProblem,
+    a: View,
+    scratch_bytes: i64,
+}
+
+impl LinearProblem {
+    pub fn new(args: &Linear, scratch_start: usize) -> Result<Self> {
+        let Linear { a, b, d, c, bias, block_k, power_of_two_scales, options } = *args;
+        let (view, weights) = (View::matrices("a", &a, &FLOAT_TYPES)?, ScaledView::new(&operand::B, &b, false)?);
+        let mut scratch = Scratch::new(scratch_start);
+        let (a, cast) = scratch.quantised("a", a, &weights, Quantiser { block_k, power_of_two_scales })?;
+        let product = GemmProblem::new(&Gemm { c, bias, options, ..Gemm::new(a, b, d) })?;
+        Ok(Self { cast: cast.filter(|cast| !cast.is_empty()), product, a: view, scratch_bytes: scratch.bytes })
+    }
+}
+
+impl Problem for LinearProblem {
+    fn is_empty(&self) -> bool {
+        self.product.is_empty()
+    }
+
+    fn outputs(&self) -> impl Iterator<Item = &View> {
+        self.product.outputs()
+    }
+
+    fn inputs(&self) -> impl Iterator<Item = &View> {
+        std::iter::once(&self.a).chain(self.product.inputs().skip(self.product.a.views().count()))
+    }
+}
+
+impl Steps for LinearProblem {
+    fn scratch_bytes(&self) -> i64 {
+        self.scratch_bytes
+    }
+}

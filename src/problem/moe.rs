@@ -1,0 +1,118 @@
+//! A whole mixture-of-experts layer, as its stages.
+
+use super::gemm::FLOAT_TYPES;
+use super::grouped::biases;
+use super::moe_stages::{GATE_UP, expert_weights, matrix, shaped};
+use super::operand::{ScaledView, Side};
+use super::scratch::{Quantiser, Scratch};
+use super::{
+    CastProblem, CombineProblem, GateUpProblem, GemmProblem, GroupedGemm, Moe, MoeCombine, MoeGateUp, MoeRoute,
+    Problem, RouteProblem, RowLayout, Steps, View, check_shape,
+};
+use crate::types::{DType, Result, invalid, unsupported};
+
+const DOWN: Side = Side { name: "down", data: "down.data", scales: "down.scales", rows: "H", is_weights: true };
+const MAX_ROWS: i64 = 1 << 30;
+
+pub(crate) struct MoeProblem {
+    pub cast: Option<CastProblem>,
+    pub route: RouteProblem,
+    pub gate_up: GateUpProblem,
+    pub down: GemmProblem,
+    pub combine: CombineProblem,
+    scratch_bytes: i64,
+}
+
+impl MoeProblem {
+    pub fn new(args: &Moe, scratch_start: usize) -> Result<Self> {
+        let Moe { ids, weights, output, expert_map, block_k, power_of_two_scales, weights_before_down, .. } = *args;
+        let [gate_up, down] = check_shapes(args)?;
+        let ([experts, model_width, _], rows) = (down.data.extents, ids.shape[0] * ids.shape[1]);
+        let (scratch, quantiser) = (&mut Scratch::new(scratch_start), Quantiser { block_k, power_of_two_scales });
+
+        let [offsets, sources, places] =
+            [&[experts + 1], &[rows], ids.shape()].map(|shape| scratch.tensor(DType::I32, shape));
+        let row_weights = weights_before_down.then(|| scratch.tensor(DType::F32, &[rows]));
+        let (tokens, cast) = match args.tokens.scales {
+            None => scratch.quantised("tokens.data", args.tokens.data, &gate_up, quantiser)?,
+            Some(_) => (args.tokens, None),
+        };
+        let hidden = scratch.activations(&[rows, down.k()], &down, quantiser)?;
+        let results = scratch.tensor(output.dtype, &[rows, model_width]);
+
+        let mut second =
+            GemmProblem::grouped(&GroupedGemm::new(hidden, args.down, results, offsets, RowLayout::Offsets))?;
+        // Under the names that the caller knows.
+        (second.b, second.bias) = (down, biases("down_bias", args.down_bias, &down)?);
+        second.note_layouts();
+        Ok(Self {
+            cast,
+            route: RouteProblem::new(&MoeRoute {
+                expert_map,
+                weights: weights_before_down.then_some(weights),
+                row_weights,
+                ..MoeRoute::new(ids, offsets, sources, places)
+            })?,
+            gate_up: GateUpProblem::new(&MoeGateUp {
+                sources: Some(sources),
+                gate_up_bias: args.gate_up_bias,
+                row_weights,
+                activation: args.activation,
+                power_of_two_scales,
+                ..MoeGateUp::new(tokens, args.gate_up, offsets, hidden)
+            })?,
+            down: second,
+            combine: CombineProblem::new(&MoeCombine {
+                weights: (!weights_before_down).then_some(weights),
+                ..MoeCombine::new(results, places, output)
+            })?,
+            scratch_bytes: scratch.bytes,
+        })
+    }
+}
+
+/// Those that size the scratch memory. It returns the two weights.
+fn check_shapes(args: &Moe) -> Result<[ScaledView; 2]> {
+    let (gate_up, down) = (expert_weights(&GATE_UP, &args.gate_up)?, expert_weights(&DOWN, &args.down)?);
+    let ([experts, model_width, _], width) = (down.data.extents, down.k());
+    check_shape(
+        "gate_up.data",
+        &args.gate_up.data,
+        &[experts, 2 * width, model_width],
+        "[E, 2I, H], as down.data is [E, H, I]",
+    )?;
+    let [_, tokens, top_k] = matrix("ids", &args.ids, &[DType::I32, DType::I64])?.extents;
+    if tokens * top_k > MAX_ROWS {
+        return Err(unsupported!("ids has shape {:?}, but the most choices supported are 2^30", args.ids.shape()));
+    }
+    let token_types: &[_] = if args.tokens.scales.is_some() { &[DType::E4M3] } else { &FLOAT_TYPES };
+    shaped("tokens.data", &args.tokens.data, token_types, &[tokens, model_width], "[T, H]")?;
+    shaped("output", &args.output, &FLOAT_TYPES, &[tokens, model_width], "[T, H]")?;
+    if args.weights_before_down && args.down_bias.is_some() {
+        return Err(invalid!("weights_before_down is set, but the weights would then miss down_bias"));
+    }
+    Ok([gate_up, down])
+}
+
+impl Problem for MoeProblem {
+    fn is_empty(&self) -> bool {
+        self.combine.is_empty()
+    }
+
+    fn outputs(&self) -> impl Iterator<Item = &View> {
+        self.combine.outputs()
+    }
+
+    fn inputs(&self) -> impl Iterator<Item = &View> {
+        let values = self.cast.iter().map(|cast| &cast.values);
+        let tokens = values.chain(self.gate_up.tokens.views().filter(|_| self.cast.is_none()));
+        let optional = [&self.gate_up.bias, &self.down.bias, &self.combine.weights].into_iter().flatten();
+        tokens.chain(self.route.inputs()).chain(self.gate_up.weights.views()).chain(self.down.b.views()).chain(optional)
+    }
+}
+
+impl Steps for MoeProblem {
+    fn scratch_bytes(&self) -> i64 {
+        self.scratch_bytes
+    }
+}

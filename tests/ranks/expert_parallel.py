@@ -1,0 +1,104 @@
+"""One rank of test_distributed.py. usage: expert_parallel.py RANK RANKS MEETING_FILE"""
+
+import datetime
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ferrogemm
+from ferrogemm import deep_gemm
+from ferrogemm.deep_gemm.testing import calc_diff
+from ferrogemm.distributed import expert_parallel_moe
+
+RANK, RANKS = map(int, sys.argv[1:3])
+EXPERTS, TOP_K, H, WIDTH = 3 * RANKS, 4, 256, 96
+OWN = slice(3 * RANK, 3 * RANK + 3)
+
+
+def own(weights):
+    return tuple(part[OWN] for part in weights) if isinstance(weights, tuple) else weights[OWN]
+
+
+def routed(tokens):
+    """Some choices are no expert."""
+    return torch.randn(tokens, H).bfloat16(), torch.randint(-1, EXPERTS + 1, (tokens, TOP_K)), torch.rand(tokens, TOP_K)
+
+
+def assert_close(found, expected, limit):
+    assert found.shape == expected.shape
+    assert not expected.any() or calc_diff(found, expected) < limit, calc_diff(found, expected)
+
+
+def check_against_one_rank(layer, tokens):
+    x, ids, shares = routed(tokens)
+    fp8 = [deep_gemm.per_block_cast_to_fp8(weights, False) for weights in layer]
+    codes, scales = deep_gemm.per_token_cast_to_fp8(x, False)
+    for given, weights, choices in [
+        (x, layer, ids),
+        (x, fp8, ids.int()),
+        ((codes, scales.T.contiguous().T), fp8, ids * 0),
+    ]:
+        found = expert_parallel_moe(given, choices, shares, *map(own, weights), torch.full((tokens, H), torch.nan))
+        expected = ferrogemm.moe(given, choices, shares, *weights, torch.empty(tokens, H))
+        assert torch.allclose(found, expected, atol=1e-5)
+
+
+def check_that_a_refusal_reaches_every_rank(layer):
+    x, ids, shares = routed(2)
+    with pytest.raises(ferrogemm.InvalidArgumentError, match="rank 0 were refused" if RANK else "weights has shape"):
+        expert_parallel_moe(x, ids, shares if RANK else shares[:1], *map(own, layer), torch.empty(2, H))
+
+
+def plain_mega_moe(x, ids, shares, layer, limit):
+    is_live = (ids >= 0) & (ids < EXPERTS)
+    gate, up = torch.einsum("th,tkih->tki", x.float(), layer[0].float()[ids * is_live]).chunk(2, -1)
+    hidden = torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit) * (shares * is_live)[..., None]
+    return torch.einsum("tki,tkhi->th", hidden, layer[1].float()[ids * is_live])
+
+
+def check_mega_moe(layer, tokens):
+    x, ids, shares = routed(tokens)
+    loads, expected_loads = torch.ones(3, dtype=torch.int32), (ids.flatten()[:, None] == torch.arange(EXPERTS)).sum(0)
+    dist.all_reduce(expected_loads)
+    fp4 = [deep_gemm.per_token_cast_to_fp4(weights, True, 32, True) for weights in layer]
+    fp4_values = [
+        ferrogemm.dequantize(ferrogemm.Operand(*pair, 1, 32), torch.empty(like.shape))
+        for pair, like in zip(fp4, layer, strict=True)
+    ]
+    for mma_type, function, weights, values, limit in [
+        ("bf16xbf16", deep_gemm.bf16_mega_moe, layer, layer, 1e-5),
+        ("fp8xfp4", deep_gemm.fp8_fp4_mega_moe, fp4, fp4_values, 3e-3),
+    ]:
+        buffer = deep_gemm.get_symm_buffer_for_mega_moe(
+            dist.group.WORLD, EXPERTS, 64, TOP_K, H, WIDTH, mma_type=mma_type
+        )
+        if buffer.x_sf is None:
+            buffer.x[:tokens] = x
+        else:
+            buffer.x[:tokens], buffer.x_sf[:tokens] = deep_gemm.per_token_cast_to_fp8(x, True, 32, True)
+        buffer.topk_idx[:tokens], buffer.topk_weights[:tokens] = ids, shares
+        y = torch.full((tokens, H), torch.nan, dtype=torch.bfloat16)
+        function(y, *deep_gemm.transform_weights_for_mega_moe(*map(own, weights)), buffer, loads, activation_clamp=1.5)
+        assert_close(y, plain_mega_moe(x, ids, shares, values, 1.5), limit)
+        buffer.destroy()
+    assert torch.equal(loads, 1 + 2 * expected_loads[OWN].int())
+
+
+def main():
+    patience = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{sys.argv[3]}", patience, RANKS, RANK)
+    torch.manual_seed(0)
+    layer = [(torch.randn(EXPERTS, *shape) / 16).bfloat16() for shape in ((2 * WIDTH, H), (H, WIDTH))]
+    torch.manual_seed(1 + RANK)
+    check_that_a_refusal_reaches_every_rank(layer)
+    for tokens in ((37, 0, 1, 5)[RANK], 0):
+        check_against_one_rank(layer, tokens)
+        check_mega_moe(layer, tokens)
+    dist.destroy_process_group()
+    print("ok")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Random weights in every format, and quantised activations, as NumPy knows them."""
+
+import numpy as np
+
+from ferrogemm import DType, Operand, Tensor
+
+from .formats import E4M3_VALUES, decode, dequantize, encode
+from .memory import Placed, row_major
+from .products import cdiv
+
+E2M1_VALUES = np.array([sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+# The data's type, the block, and the activations' block along K.
+WEIGHT_FORMATS = {
+    "fp8": (DType.E4M3, (128, 128), 128),
+    "fp8_32": (DType.E4M3, (32, 32), 32),
+    "fp4": (DType.E2M1, (1, 32), 128),
+    "bf16": (DType.BF16, (1, 128), None),
+}
+
+
+def rounded(values, dtype):
+    return decode(encode(values, dtype), dtype).astype(np.float64)
+
+
+def floats(device, values, dtype=DType.F32, layout=row_major):
+    return Placed(device, encode(np.asarray(values), dtype), dtype, layout)
+
+
+def blank(device, shape, dtype=DType.F32):
+    placed = Placed(device, np.zeros(shape, f"u{dtype.bits // 8}"), dtype)
+    placed.poison()
+    return placed
+
+
+def through_e4m3(values, block_k, power_of_two=False):
+    """What is left of the rows after quantising."""
+    *front, k = values.shape
+    blocks = np.pad(values, [(0, 0)] * len(front) + [(0, -k % block_k)]).reshape(*front, cdiv(k, block_k), block_k)
+    # In FP32, as documented: 16-bit values often lie midway between two codes.
+    blocks = blocks.astype(np.float32)
+    scales = np.maximum(np.abs(blocks).max(-1, keepdims=True), np.float32(1e-4)) / np.float32(448)
+    scales = 2 ** np.ceil(np.log2(scales)) if power_of_two else scales
+    scaled = (blocks * (1 / scales)).astype(np.float64)
+    steps = 2 ** (np.floor(np.log2(np.maximum(np.abs(scaled), E4M3_VALUES[8]))) - 3)
+    return (np.round(scaled / steps) * steps * scales).reshape(*front, cdiv(k, block_k) * block_k)[..., :k]
+
+
+class Weights:
+    """Small integers or FP4 codes, times powers of two from `exponents`."""
+
+    def __init__(self, device, name, shape, exponents=(-6, -3), scale_type=DType.UE8M0, scale_layout=row_major):
+        random, (dtype, block, self.block_k) = np.random.default_rng(shape), WEIGHT_FORMATS[name]
+        scales = 2.0 ** random.integers(*exponents, (*shape[:-2], *map(cdiv, shape[-2:], block)))
+        self.scales = floats(device, scales, scale_type, scale_layout)
+        if dtype == DType.E2M1:
+            codes = random.integers(0, 16, shape, np.uint8)
+            self.values = dequantize(E2M1_VALUES[codes], scales, *block)
+            self.data = Placed(device, codes[..., ::2] | codes[..., 1::2] << 4, dtype)
+            tensor = Tensor(self.data.tensor.address, dtype, shape, device=device)
+        else:
+            integers = random.integers(-3, 4, shape)
+            self.values = dequantize(integers, scales, *block)
+            self.data = floats(device, integers if self.block_k else self.values, dtype)
+            tensor = self.data.tensor
+        self.operand = Operand(tensor, self.scales.tensor, *block) if self.block_k else tensor
+
+    def inputs(self, values, block_k=0, power_of_two=False):
+        """The values as they meet these weights."""
+        if not self.block_k:
+            return rounded(values, DType.BF16)
+        return through_e4m3(values, block_k or self.block_k, power_of_two)
+
+
+def relative_error(found, expected):
+    return np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-30)

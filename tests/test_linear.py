@@ -1,0 +1,76 @@
+"""The product that quantises its own activations."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.layers import WEIGHT_FORMATS, Weights, blank, floats, relative_error, rounded
+from support.memory import column_major, row_major, with_workspace
+from support.products import cdiv
+
+import ferrogemm
+from ferrogemm import CPU, Context, DType, InvalidArgumentError, Operand, Options, Tensor, UnsupportedError
+
+
+def linear(device, *arguments, **keywords):
+    with_workspace(device, ferrogemm.linear, ferrogemm.explain_linear, *arguments, **keywords)
+
+
+@pytest.mark.parametrize("name", WEIGHT_FORMATS)
+@pytest.mark.parametrize("shape", [(1, 576, 1024), (16, 72, 360), (2, 130, 40, 288), (3, 8, 0), (0, 8, 64)])
+@pytest.mark.parametrize("power_of_two", [False, True])
+def test_it_matches_the_reference(device, name, shape, power_of_two):
+    if name == "fp4" and device != CPU:
+        pytest.skip("no GPU kernel takes FP4 weights")
+    *front, n, k = shape
+    random = np.random.default_rng(k)
+    x, bias, c = (rounded(random.normal(size=size), DType.BF16) for size in ((*front, k), n, (*front, n)))
+    a, placed_bias = floats(device, x, DType.BF16), floats(device, bias)
+    b, d = Weights(device, name, (n, k)), floats(device, c)
+    keywords = {"power_of_two_scales": power_of_two, "options": Options(dependent_launch=True)}
+    linear(device, a.tensor, b.operand, d.tensor, c=d.tensor, bias=placed_bias.tensor, **keywords)
+    assert relative_error(d.values(), b.inputs(x, 0, power_of_two) @ b.values.T + bias + c) < (
+        1e-6 if device == CPU else 1e-3
+    )
+
+
+@pytest.mark.parametrize("dtype", [DType.BF16, DType.F16, DType.F32])
+@pytest.mark.parametrize("layout", [row_major, column_major])
+def test_the_bits_are_those_of_quantize_and_gemm(device, dtype, layout):
+    m, n, k = 20, 200, 400
+    a, b = floats(device, np.random.default_rng(1).normal(size=(m, k)), dtype, layout), Weights(device, "fp8", (n, k))
+    codes, scales = blank(device, (m, k), DType.E4M3), blank(device, (m, cdiv(k, 128)))
+    fused, apart = (blank(device, (m, n), DType.BF16) for _ in range(2))
+    linear(device, a.tensor, b.operand, fused.tensor)
+    ferrogemm.gemm(ferrogemm.quantize(a.tensor, (codes.tensor, scales.tensor)), b.operand, apart.tensor)
+    assert np.array_equal(fused.bits(), apart.bits())
+
+
+def test_fp4_weights_may_meet_narrow_blocks():
+    x = np.random.default_rng(2).normal(size=(4, 128)) * np.repeat([1e6, 1, 1, 1], 32)
+    a, b, d = floats(CPU, x), Weights(CPU, "fp4", (8, 128)), blank(CPU, (4, 8))
+    ferrogemm.linear(a.tensor, b.operand, d.tensor, block_k=32)
+    assert relative_error(d.values(), b.inputs(x, 32) @ b.values.T) < 1e-6
+
+
+def test_bad_arguments(device):
+    a, b, d = floats(device, np.ones((4, 128))), Weights(device, "fp8", (4, 128)), blank(device, (4, 4))
+    for tensor, keywords, error, message in [
+        (replace(a.tensor, dtype=DType.E4M3), {}, InvalidArgumentError, "a has type E4M3"),
+        (replace(a.tensor, shape=(4, 64)), {}, InvalidArgumentError, "must be the same K"),
+        (replace(a.tensor, address=d.tensor.address), {}, InvalidArgumentError, "d overlaps a in memory"),
+        (a.tensor, {"block_k": 32}, UnsupportedError, "block_k is 32, but must be 0 or that of b.data"),
+    ]:
+        with pytest.raises(error, match=message):
+            linear(device, tensor, b.operand, d.tensor, **keywords)
+    assert d.is_untouched()
+
+
+def test_the_query_gives_the_workspace():
+    a, d, card = Tensor(0, DType.BF16, (16, 360)), Tensor(0, DType.BF16, (16, 128)), Context.model("h200")
+    b = Operand(Tensor(0, DType.E4M3, (128, 360), (368, 1)), Tensor(0, DType.F32, (1, 3)))
+    plan = ferrogemm.explain_linear(a, b, d, context=card)
+    assert (plan.path, plan.workspace_bytes) == ("hopper", 256 + 16 * 368)
+    assert ferrogemm.explain_linear(a, b, d).workspace_bytes == 0
+    with pytest.raises(UnsupportedError, match="not contiguous along K"):
+        ferrogemm.explain_linear(a, b._replace(data=replace(b.data, strides=(1, 128))), d, context=card)
