@@ -139,7 +139,8 @@ typedef struct fg_operand {
     // Products take 1 or block_k. 0 is the default: block_k for an FG_E4M3 B of a product not grouped along K, and
     // otherwise 1.
     uint32_t block_rows;
-    // Products take 32 or 128, the same for A and B. 0 is the default, 128. An FG_E2M1 B has 32, whatever A has.
+    // Products take 32 or 128, the same for A and B. 0 is the default, 128. FG_E2M1 has 32 by default, and
+    // in B always, whatever A has.
     uint32_t block_k;
     // An FG_PACKING_ constant.
     uint32_t packing;
@@ -156,7 +157,7 @@ typedef struct fg_quantize_args {
     // [rows, K], after an optional batch axis: FG_BF16, FG_F16 or FG_F32.
     struct fg_tensor values;
     // FG_E4M3 or FG_E2M1 data of the same shape, and FG_F32, FG_UE8M0 or FG_UE8M0X4 scales. The block may have any
-    // size: 1x128, the default, is per token; 128x128 per block; 128x1 per channel.
+    // size: 1x128, the default, is per token; 128x128 per block; 128x1 per channel. For FG_E2M1 the default is 1x32.
     struct fg_operand output;
     // Unless 0, FG_F32 scales are rounded up to powers of two, as the other types always are.
     uint32_t power_of_two_scales;
@@ -474,7 +475,7 @@ typedef struct fg_moe_args {
     struct fg_tensor expert_map;
     // Between the two products.
     struct fg_swiglu activation;
-    // As for fg_linear, for the inputs of both products.
+    // As for fg_linear, for what the layer quantises: the activation, and tokens that have no scales.
     uint32_t block_k;
     // As for fg_linear.
     uint32_t power_of_two_scales;

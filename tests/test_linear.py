@@ -66,6 +66,22 @@ def test_bad_arguments(device):
     assert d.is_untouched()
 
 
+def test_16_bit_weights_take_their_own_type_and_no_block():
+    a, b, d = (Tensor(0, DType.BF16, (8, 8)) for _ in range(3))
+    with pytest.raises(UnsupportedError, match="a has type F32, but must be BF16"):
+        ferrogemm.explain_linear(replace(a, dtype=DType.F32), b, d)
+    with pytest.raises(InvalidArgumentError, match="block_k is 32, but nothing is quantised"):
+        ferrogemm.explain_linear(a, b, d, block_k=32)
+
+
+def test_the_quantisers_default_fp4_block_is_the_one_that_products_take():
+    w, a = floats(CPU, np.arange(128).reshape(2, 64) % 4 * 2), floats(CPU, np.ones((1, 64)))
+    codes, scales, d = blank(CPU, (2, 32), DType.E4M3), blank(CPU, (2, 2), DType.UE8M0), blank(CPU, (1, 2))
+    b = ferrogemm.quantize(w.tensor, (Tensor(codes.tensor.address, DType.E2M1, (2, 64)), scales.tensor))
+    ferrogemm.linear(a.tensor, b, d.tensor, power_of_two_scales=True)
+    assert d.values().tolist() == [[192, 192]]
+
+
 def test_the_query_gives_the_workspace():
     a, d, card = Tensor(0, DType.BF16, (16, 360)), Tensor(0, DType.BF16, (16, 128)), Context.model("h200")
     b = Operand(Tensor(0, DType.E4M3, (128, 360), (368, 1)), Tensor(0, DType.F32, (1, 3)))

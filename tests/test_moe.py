@@ -183,8 +183,9 @@ def test_bad_arguments():
     assert layer.output.is_untouched()
 
 
-def test_a_gpu_says_no_up_front():
-    layer = Layer()
+@pytest.mark.parametrize("tokens", [9, 0])
+def test_a_gpu_says_no_up_front(tokens):
+    layer = Layer(tokens=tokens)
     assert ferrogemm.explain_moe(**layer.arguments()).path == "cpu"
     with pytest.raises(UnsupportedError, match="no GPU kernel for a mixture-of-experts layer"):
         ferrogemm.explain_moe(**layer.arguments(), context=Context.model("h100"))

@@ -122,6 +122,9 @@ def test_a_linear_layer_quantises_into_its_workspace_and_then_multiplies(launche
         a, b, d = arguments(0)
         a, size = replace(a.data, dtype=DType.BF16), 200 * 1024 + 6400
         assert ferrogemm.explain_linear(a, b, d).workspace_bytes == size
+        with pytest.raises(ferrogemm.WorkspaceError) as refusal:
+            ferrogemm.linear(a, b, d)
+        assert refusal.value.needed_bytes == size
         workspace = Tensor((1 << 40) + (1 << 38), DType.UE8M0, (size,), device=0)
         for bad, words in [({"shape": (size - 1,)}, f"need {size}"), ({"address": a.address}, "workspace overlaps a")]:
             with pytest.raises(ferrogemm.Error, match=words):
@@ -129,6 +132,17 @@ def test_a_linear_layer_quantises_into_its_workspace_and_then_multiplies(launche
         ferrogemm.linear(a, b, d, workspace=workspace, stream=7, options=Options(sm_budget=9, kernel="wide_64x64"))
     """)
     assert [(launch["stream"], launch["blocks"] <= 9) for launch in found] == [(7, True)] * 2
+
+
+def test_torch_supplies_workspace_that_is_not_given(launches):
+    pytest.importorskip("torch")
+    found = launches("""
+        import torch
+        b = torch.zeros(8, 128).to(torch.float8_e4m3fn), torch.ones(1, 1)
+        trusting = {"context": Context.cuda(0), "options": Options(trust_pointers=True)}
+        ferrogemm.linear(torch.ones(3, 128), b, torch.empty(3, 8), **trusting)
+    """)
+    assert len(found) == 2
 
 
 def test_foreign_pointers_are_refused_unless_trusted(launches):

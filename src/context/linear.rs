@@ -35,6 +35,7 @@ impl Context {
     /// As [`explain_gemm`](Self::explain_gemm), for [`linear`](Self::linear).
     pub fn explain_linear(&self, args: &Linear) -> Result<Explanation> {
         let (problem, options) = (&LinearProblem::new(args, 0)?, &args.options);
+        self.gpu().map_or(Ok(()), |_| problem.product.check_has_gpu_kernel())?;
         self.explain(problem, options, |gpu| {
             let (cast, request) = prepare(problem, options, gpu)?;
             let product = Explanation::of_plan(&Plan::choose(&request, gpu, options.kernel)?, &request);

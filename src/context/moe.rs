@@ -57,7 +57,11 @@ impl Context {
 
     /// As [`explain_gemm`](Self::explain_gemm), for [`moe`](Self::moe).
     pub fn explain_moe(&self, args: &Moe) -> Result<Explanation> {
-        self.explain(&MoeProblem::new(args, 0)?, &args.options, |_| Err(only_on_the_cpu(LAYER)))
+        MoeProblem::new(args, 0)?;
+        if self.gpu().is_some() {
+            return Err(only_on_the_cpu(LAYER));
+        }
+        super::check_cpu_options(&args.options).map(|()| Explanation::of_cpu())
     }
 
     fn on_cpu(&self, problem: &impl Problem, options: &Options, stream: Stream, run: impl FnOnce(usize)) -> Result<()> {

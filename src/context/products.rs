@@ -97,8 +97,8 @@ impl Context {
     }
 
     fn explain_product(&self, problem: &GemmProblem, options: &Options) -> Result<Explanation> {
+        self.gpu().map_or(Ok(()), |_| problem.check_has_gpu_kernel())?;
         self.explain(problem, options, |gpu| {
-            problem.check_has_gpu_kernel()?;
             let staged = Staged::new(problem, options);
             let request =
                 Request::new(staged.as_ref().map_or(problem.shape, |staged| staged.product.shape), options, gpu);

@@ -18,7 +18,7 @@ pub struct fg_quantize_args {
     /// [rows, K], after an optional batch axis: FG_BF16, FG_F16 or FG_F32.
     pub values: fg_tensor,
     /// FG_E4M3 or FG_E2M1 data of the same shape, and FG_F32, FG_UE8M0 or FG_UE8M0X4 scales. The block may have any
-    /// size: 1x128, the default, is per token; 128x128 per block; 128x1 per channel.
+    /// size: 1x128, the default, is per token; 128x128 per block; 128x1 per channel. For FG_E2M1 the default is 1x32.
     pub output: fg_operand,
     /// Unless 0, FG_F32 scales are rounded up to powers of two, as the other types always are.
     pub power_of_two_scales: u32,

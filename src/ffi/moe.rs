@@ -61,7 +61,7 @@ pub struct fg_moe_args {
     pub expert_map: fg_tensor,
     /// Between the two products.
     pub activation: fg_swiglu,
-    /// As for fg_linear, for the inputs of both products.
+    /// As for fg_linear, for what the layer quantises: the activation, and tokens that have no scales.
     pub block_k: u32,
     /// As for fg_linear.
     pub power_of_two_scales: u32,

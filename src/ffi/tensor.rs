@@ -75,7 +75,8 @@ pub struct fg_operand {
     /// Products take 1 or block_k. 0 is the default: block_k for an FG_E4M3 B of a product not grouped along K, and
     /// otherwise 1.
     pub block_rows: u32,
-    /// Products take 32 or 128, the same for A and B. 0 is the default, 128. An FG_E2M1 B has 32, whatever A has.
+    /// Products take 32 or 128, the same for A and B. 0 is the default, 128. FG_E2M1 has 32 by default, and
+    /// in B always, whatever A has.
     pub block_k: u32,
     /// An FG_PACKING_ constant.
     pub packing: u32,

@@ -1,6 +1,6 @@
 //! Quantising, its inverse, and copying scales into another type or layout.
 
-use super::operand::SCALE_TYPES;
+use super::operand::{SCALE_TYPES, default_block_k};
 use super::{Problem, View, overlap};
 use crate::types::{DType, Operand, Options, Packing, Result, Tensor, invalid, unsupported};
 
@@ -14,7 +14,7 @@ const MAX_BLOCK_SIDE: u32 = 1 << 30;
 pub struct Quantize<'a> {
     /// `[rows, K]`, after an optional batch axis.
     pub values: Tensor,
-    /// E4M3 or E2M1 data of the same shape, and its scales. The block may have any size; by default it is 1x128.
+    /// E4M3 or E2M1 data of the same shape, and its scales. The block may have any size; by default 1x128, or 1x32 for E2M1.
     pub output: Operand,
     /// Round FP32 scales up to powers of two, as UE8M0 ones always are.
     pub power_of_two_scales: bool,
@@ -133,8 +133,10 @@ impl CastProblem {
             operand.scales.as_ref().ok_or_else(|| invalid!("{} is absent, but is required", names[1]))?;
         let scales = View::matrices(names[1], scale_tensor, scale_types)?;
         let side = |stated: u32, default: u32| if stated == 0 { default } else { stated.min(MAX_BLOCK_SIDE) };
-        let (block, extents) =
-            ((side(operand.block_rows, 1), side(operand.block_k, 128)), values.extents.map(|x| x as u32));
+        let (block, extents) = (
+            (side(operand.block_rows, 1), side(operand.block_k, default_block_k(data.dtype))),
+            values.extents.map(|x| x as u32),
+        );
         let needed = [extents[0], extents[1].div_ceil(block.0), stored(scales.dtype, extents[2].div_ceil(block.1))];
         if scales.extents != needed.map(i64::from) {
             return Err(invalid!(

@@ -78,6 +78,7 @@ pub(crate) trait Problem {
     fn claim_workspace(&self, Workspace { address, bytes }: Workspace, needed: i64) -> Result<View> {
         if address == 0 || bytes < needed as u64 {
             let given = if address == 0 { 0 } else { bytes };
+            // The Python package reads the size from this.
             let message =
                 format!("the workspace has {given} bytes, but these arguments need {needed}, as their query says");
             return Err(Error::new(ErrorKind::NeedsWorkspace, message));

@@ -48,7 +48,7 @@ pub struct Moe<'a> {
     pub expert_map: Option<Tensor>,
     /// Between the two products.
     pub activation: Swiglu,
-    /// As in [`Linear`](crate::Linear), for the inputs of both products.
+    /// As in [`Linear`](crate::Linear), for the activation and for tokens that have no scales.
     pub block_k: u32,
     /// As in [`Linear`](crate::Linear).
     pub power_of_two_scales: bool,

@@ -8,6 +8,10 @@ const DEFAULT_BLOCK_K: u32 = 128;
 const FP4_BLOCK_K: u32 = 32;
 pub(super) const SCALE_TYPES: [DType; 4] = [DType::F32, DType::BF16, DType::UE8M0, DType::UE8M0X4];
 
+pub(super) fn default_block_k(codes: DType) -> u32 {
+    if codes == DType::E2M1 { FP4_BLOCK_K } else { DEFAULT_BLOCK_K }
+}
+
 /// What differs between the operands of a product.
 pub(super) struct Side {
     pub name: &'static str,
@@ -64,7 +68,7 @@ impl ScaledView {
     fn with_scales(self, side: &Side, operand: &Operand, tensor: &Tensor, has_k_groups: bool) -> Result<Self> {
         let (name, scales) = (side.name, View::matrices(side.scales, tensor, &SCALE_TYPES)?);
         let or_default = |value: u32, default: u32| if value == 0 { default } else { value };
-        let block_k = or_default(operand.block_k, if self.is_fp4() { FP4_BLOCK_K } else { DEFAULT_BLOCK_K });
+        let block_k = or_default(operand.block_k, default_block_k(self.data.dtype));
         let block_rows = or_default(operand.block_rows, if side.is_weights && !self.is_fp4() { block_k } else { 1 });
         if self.is_fp4() && (block_rows, block_k) != (1, FP4_BLOCK_K) {
             return Err(unsupported!("{name} has scale blocks of {block_rows}x{block_k}, but E2M1 takes only 1x32"));

@@ -2,7 +2,7 @@
 
 use super::operand::ScaledView;
 use super::{CastProblem, Quantize};
-use crate::types::{DType, MAX_RANK, Operand, Result, Tensor, unsupported};
+use crate::types::{DType, MAX_RANK, Operand, Result, Tensor, invalid, unsupported};
 
 /// Of each tensor, if the start is.
 const ALIGNMENT: i64 = 256;
@@ -72,8 +72,17 @@ impl Scratch {
         weights: &ScaledView,
         quantiser: Quantiser,
     ) -> Result<(Operand, Option<CastProblem>)> {
+        let (wanted, of_weights) = (weights.data.dtype, weights.data.name);
         if weights.scales.is_none() {
-            return Ok((Operand::unscaled(values), None));
+            return match (values.dtype, quantiser.block_k) {
+                (found, _) if found != wanted => {
+                    Err(unsupported!("{name} has type {found}, but must be {wanted}, as the 16-bit {of_weights} is"))
+                }
+                (_, 0) => Ok((Operand::unscaled(values), None)),
+                (_, stated) => {
+                    Err(invalid!("block_k is {stated}, but nothing is quantised for the 16-bit {of_weights}"))
+                }
+            };
         }
         let operand = self.activations(values.shape(), weights, quantiser)?;
         let args = Quantize { power_of_two_scales: quantiser.power_of_two_scales, ..Quantize::new(values, operand) };

@@ -60,9 +60,9 @@ pub struct Operand {
     pub data: Tensor,
     /// One for each block; none for 16-bit data.
     pub scales: Option<Tensor>,
-    /// Rows in a block; 0 for the default, which is 1 for A and `block_k` for B.
+    /// Rows in a block; 0 for the default, which is `block_k` for an E4M3 B and otherwise 1.
     pub block_rows: u32,
-    /// Columns in a block; 0 for the default, 128.
+    /// Columns in a block; 0 for the default, 128, or 32 for E2M1.
     pub block_k: u32,
     /// Of `data`.
     pub packing: Packing,

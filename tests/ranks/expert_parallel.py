@@ -46,9 +46,22 @@ def check_against_one_rank(layer, tokens):
 
 
 def check_that_a_refusal_reaches_every_rank(layer):
-    x, ids, shares = routed(2)
-    with pytest.raises(ferrogemm.InvalidArgumentError, match="rank 0 were refused" if RANK else "weights has shape"):
-        expert_parallel_moe(x, ids, shares if RANK else shares[:1], *map(own, layer), torch.empty(2, H))
+    def refused(words):
+        return pytest.raises(ferrogemm.InvalidArgumentError, match="rank 0 were refused" if RANK else words)
+
+    (x, ids, shares), (gate_up, down), y = routed(2), map(own, layer), torch.empty(2, H)
+    good = {"tokens": x, "ids": ids, "weights": shares, "gate_up": gate_up, "down": down, "output": y}
+    for bad, words in [
+        ({"weights": shares[:1]}, "weights has shape"),
+        ({"ids": ids.numpy()}, "ids is a ndarray"),
+        ({"output": ferrogemm.Tensor.of(y)}, "output is a Tensor, but must be a torch tensor"),
+        ({"expert_loads": torch.zeros(3, dtype=torch.uint32)}, "expert_loads must be"),
+    ]:
+        with refused(words):
+            expert_parallel_moe(**good | ({} if RANK else bad))
+    buffer = deep_gemm.SymmBuffer(dist.group.WORLD, EXPERTS, 2, TOP_K, H, WIDTH, mma_type="bf16xbf16")
+    with refused("no equal share"):
+        deep_gemm.bf16_mega_moe(y, gate_up if RANK else gate_up[:1], down, buffer)
 
 
 def plain_mega_moe(x, ids, shares, layer, limit):

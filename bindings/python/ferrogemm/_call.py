@@ -35,10 +35,10 @@ def run_product(
     if workspace is None:
         try:
             return run(name, context, device, args, stream)
-        except WorkspaceError:
+        except WorkspaceError as error:
             if not is_torch(d) or stream != current_stream(d, device):
                 raise
-        workspace = d.new_empty(-(-explain(name, context, device, args).workspace_bytes // d.element_size()))
+            workspace = d.new_empty(-(-error.needed_bytes // d.element_size()))
     return run(name, context, device, _with_workspace(args, workspace, device, stream), stream)
 
 

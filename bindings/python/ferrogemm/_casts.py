@@ -23,8 +23,8 @@ def quantize(
 ) -> Output:
     """Quantises `values` [rows, K] into `output`, and returns that.
 
-    `output` is a (data, scales) pair for 1x128 blocks, or an `Operand` with any block. The data is E4M3, or int8 that
-    holds two E2M1 codes a byte. UE8M0 scales are always powers of two.
+    `output` is a (data, scales) pair, or an `Operand` with any block. The data is E4M3, by default in 1x128 blocks, or
+    int8 that holds two E2M1 codes a byte, in 1x32. UE8M0 scales are always powers of two.
     """
     device, stream, args = _pack_quantize(values, output, power_of_two_scales, options, stream)
     run("fg_quantize", context, device, args, stream)

@@ -12,6 +12,11 @@ class InvalidArgumentError(Error, ValueError):
 class WorkspaceError(InvalidArgumentError):
     """The workspace is missing, or smaller than the operation's `explain_` function says."""
 
+    @property
+    def needed_bytes(self) -> int:
+        """From the message, which is far quicker than a query."""
+        return int(str(self).partition("arguments need ")[2].partition(",")[0])
+
 
 class UnsupportedError(Error, NotImplementedError):
     """The arguments make sense, but this library or this device cannot run them."""

@@ -66,7 +66,7 @@ def moe(
 
     - `gate_up_bias` [E, 2I], `down_bias` [E, H], and `activation`, a `Swiglu`;
     - `expert_map`, int32: for each id, the expert here or -1;
-    - `block_k` and `power_of_two_scales`, as for `linear`;
+    - `block_k` and `power_of_two_scales`, as for `linear`, for what the layer itself quantises;
     - `weights_before_down`: the weights multiply the activation before it is quantised.
     """
     device, stream = locate("output", output, stream)

@@ -1,10 +1,13 @@
 """A mixture-of-experts layer whose experts are spread over the ranks of a torch.distributed group."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ._context import Context
 from ._errors import InvalidArgumentError
 from ._moe import explain_moe, moe, moe_combine
 from ._options import DEFAULT_OPTIONS, Options
@@ -26,6 +29,7 @@ def expert_parallel_moe(
     group: Any = None,
     expert_loads: Any = None,
     options: Options = DEFAULT_OPTIONS,
+    context: Context | None = None,
     **layer: Any,
 ) -> Any:
     """As `ferrogemm.moe` on torch tensors, where rank r of `group` holds the E experts from id r * E on.
@@ -38,16 +42,20 @@ def expert_parallel_moe(
     The call waits for the device to learn the transfers' sizes, and does not overlap them with the math.
     """
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-    device = output.device
-    try:
-        experts = _check(tokens, ids, weights, gate_up, down, output, expert_loads, options=options, **layer)
-    except Exception:
-        _trade_counts(torch.full((ranks,), _REFUSED, device=device), group)
-        raise
+    with _refusing_together(group):
+        if layer.get("expert_map") is not None:
+            raise InvalidArgumentError("expert_map is given, but each rank's experts follow those of the rank before")
+        tokens = Operand(*tokens) if isinstance(tokens, (tuple, list)) else Operand(tokens, None)
+        _check_torch(
+            tokens=tokens.data, scales=tokens.scales, ids=ids, weights=weights, output=output, expert_loads=expert_loads
+        )
+        explain_moe(tokens, ids, weights, gate_up, down, output, options=options, context=context, **layer)
+        device, experts = output.device, (down[0] if isinstance(down, (tuple, list)) else down).shape[0]
+        _check_loads(expert_loads, experts, device)
 
     owners = torch.div(ids, max(experts, 1), rounding_mode="floor")
     goes_to = (owners == torch.arange(ranks, device=device)[:, None, None]).any(2)
-    sent_counts = goes_to.sum(1)
+    sent_counts = goes_to.sum(1).to(_device_of(group))
     received, sent, travellers = _trade_counts(sent_counts, group), sent_counts.tolist(), goes_to.nonzero()[:, 1]
     if _REFUSED in received:
         raise InvalidArgumentError(f"the arguments of rank {received.index(_REFUSED)} were refused")
@@ -55,29 +63,42 @@ def expert_parallel_moe(
     def dispatch(rows: Any) -> Any:
         return None if rows is None else _trade_rows(rows[travellers], sent, received, group)
 
-    tokens = Operand(*tokens) if isinstance(tokens, (tuple, list)) else Operand(tokens, None)
     tokens = tokens._replace(data=dispatch(tokens.data), scales=dispatch(tokens.scales))
     own_ids, own_weights = dispatch(ids) - rank * experts, dispatch(weights)
     sums = output.new_empty(sum(received), output.shape[1])
-    moe(tokens, own_ids, own_weights, gate_up, down, sums, options=options, **layer)
+    moe(tokens, own_ids, own_weights, gate_up, down, sums, options=options, context=context, **layer)
     if expert_loads is not None:
         expert_loads += torch.bincount(own_ids[(own_ids >= 0) & (own_ids < experts)], minlength=experts)
 
     places = torch.where(goes_to, goes_to.flatten().cumsum(0).view_as(goes_to) - 1, -1).int().T
-    return moe_combine(_trade_rows(sums, received, sent, group), places, output, options=options)
+    return moe_combine(_trade_rows(sums, received, sent, group), places, output, options=options, context=context)
 
 
-def _check(
-    tokens: Any, ids: Any, weights: Any, gate_up: Any, down: Any, output: Any, expert_loads: Any, **layer: Any
-) -> int:
-    """Returns the experts on each rank."""
-    if layer.get("expert_map") is not None:
-        raise InvalidArgumentError("expert_map is given, but each rank's experts follow those of the rank before")
-    explain_moe(tokens, ids, weights, gate_up, down, output, **layer)
-    experts = len(down[0] if isinstance(down, (tuple, list)) else down)
-    if expert_loads is not None and (expert_loads.shape, expert_loads.device) != ((experts,), output.device):
-        raise InvalidArgumentError(f"expert_loads must have shape [{experts}], and be on {output.device}")
-    return experts
+@contextlib.contextmanager
+def _refusing_together(group: Any) -> Iterator[None]:
+    """The other ranks would wait for this one's counts, so it sends them a refusal."""
+    try:
+        yield
+    except Exception:
+        _trade_counts(torch.full((dist.get_world_size(group),), _REFUSED, device=_device_of(group)), group)
+        raise
+
+
+def _device_of(group: Any) -> str:
+    return "cuda" if "nccl" in dist.get_backend(group) else "cpu"
+
+
+def _check_torch(**tensors: Any) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and not isinstance(tensor, torch.Tensor):
+            raise InvalidArgumentError(f"{name} is a {type(tensor).__name__}, but must be a torch tensor")
+
+
+def _check_loads(loads: Any, experts: int, device: Any) -> None:
+    if loads is not None and (
+        (loads.shape, loads.device) != ((experts,), device) or loads.dtype not in (torch.int32, torch.int64)
+    ):
+        raise InvalidArgumentError(f"expert_loads must be [{experts}] of int32 or int64, on {device}")
 
 
 def _trade_counts(counts: Any, group: Any) -> list[int]:

@@ -99,10 +99,8 @@ def fp8_fp4_mega_moe(
     fast_math: bool = True,
 ) -> None:
     """Writes `y` from as many of the buffer's tokens as it has rows."""
-    if tuple(recipe or ()) != (1, 1, _BLOCK_K):
-        raise UnsupportedError(f"recipe is {recipe}, but Mega MoE takes only (1, 1, 32)")
-    layer = [apply_recipes(weights, weights, recipe)[1] for weights in (l1_weights, l2_weights)]
-    _run(y, layer, sym_buffer, cumulative_local_expert_recv_stats, activation, activation_clamp)
+    weights = l1_weights, l2_weights
+    _run(y, weights, sym_buffer, cumulative_local_expert_recv_stats, recipe, activation, activation_clamp)
 
 
 def bf16_mega_moe(
@@ -116,19 +114,35 @@ def bf16_mega_moe(
     fast_math: bool = True,
 ) -> None:
     """As `fp8_fp4_mega_moe`, with a buffer for "bf16xbf16"."""
-    layer = [Operand(weights, None) for weights in (l1_weights, l2_weights)]
-    _run(y, layer, sym_buffer, cumulative_local_expert_recv_stats, activation, activation_clamp)
+    _run(
+        y, (l1_weights, l2_weights), sym_buffer, cumulative_local_expert_recv_stats, None, activation, activation_clamp
+    )
 
 
-def _run(y: Any, layer: list[Operand], buffer: SymmBuffer, loads: Any, activation: str, limit: float | None) -> None:
-    from ..distributed import expert_parallel_moe  # noqa: PLC0415 (it imports torch)
+def _run(
+    y: Any,
+    weights: tuple[Any, Any],
+    buffer: SymmBuffer,
+    loads: Any,
+    recipe: Recipe,
+    activation: str,
+    limit: float | None,
+) -> None:
+    from ..distributed import _refusing_together, expert_parallel_moe  # noqa: PLC0415 (it imports torch)
 
-    _check_activation(activation)
-    if buffer.group is None or len(layer[0].data) * buffer.group.size() != buffer.num_experts:
-        raise InvalidArgumentError(
-            f"sym_buffer is destroyed, or l1_weights is no share of its {buffer.num_experts} experts"
-        )
-    live = slice(len(y))
+    if buffer.group is None:
+        raise InvalidArgumentError("sym_buffer has been destroyed")
+    is_fp8 = buffer.x_sf is not None
+    with _refusing_together(buffer.group):
+        _check_activation(activation)
+        if tuple(recipe or ()) != ((1, 1, _BLOCK_K) if is_fp8 else ()):
+            raise UnsupportedError(f"recipe is {recipe}, but a buffer for FP8 takes (1, 1, 32), and one for BF16 none")
+        layer = [apply_recipes(each, each, recipe)[1] if is_fp8 else Operand(each, None) for each in weights]
+        if len(layer[0].data) * buffer.group.size() != buffer.num_experts:
+            raise InvalidArgumentError(
+                f"l1_weights has {len(layer[0].data)} experts, no equal share of {buffer.num_experts}"
+            )
+        live = slice(len(y))
     expert_parallel_moe(
         Operand(buffer.x[live], None if buffer.x_sf is None else buffer.x_sf[live], 1, _BLOCK_K),
         buffer.topk_idx[live],
@@ -140,7 +154,7 @@ def _run(y: Any, layer: list[Operand], buffer: SymmBuffer, loads: Any, activatio
         expert_loads=loads,
         options=_settings.options,
         activation=Swiglu(interleave=_INTERLEAVE, limit=math.inf if limit is None else limit),
-        block_k=_BLOCK_K,
+        block_k=_BLOCK_K if is_fp8 else 0,
         power_of_two_scales=True,
         weights_before_down=True,
     )

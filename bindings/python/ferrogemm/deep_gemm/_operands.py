@@ -18,7 +18,7 @@ def apply_recipes(a: Any, b: Any, recipe: Recipe, recipe_a: Any = None, recipe_b
             if type(a) is type(b) is tuple and len(a) == len(b) == 2 and not _is_packed(b[1]):
                 return a, b
             b_rows = 1 if isinstance(b, (tuple, list)) and _is_packed(b[-1]) else 128
-            b_block = (1, 32) if isinstance(b, (tuple, list)) and _is_fp4(b[0]) else (b_rows, 128)
+            b_block = (1, 32) if _is_fp4(b[0] if isinstance(b, (tuple, list)) else b) else (b_rows, 128)
             return _with_block("a", a, 1, 128), _with_block("b", b, *b_block)
         case (a_rows, b_rows, block_k), None, None:
             return _with_block("a", a, a_rows, block_k), _with_block("b", b, b_rows, block_k)
@@ -57,6 +57,7 @@ def _is_fp4(data: Any) -> bool:
 def _with_block(name: str, pair: Any, rows: int, k: int) -> Operand:
     if is_torch(pair) and pair.dim() >= 2 and rows > 0 and k > 0:
         *batch, height, width = pair.shape
+        width *= 1 + _is_fp4(pair)
         pair = pair, pair.new_ones((), dtype=torch.float32).expand(*batch, -(-height // rows), -(-width // k))
     if not isinstance(pair, (tuple, list)) or len(pair) != 2:
         raise InvalidArgumentError(f"{name} must be a (data, scales) pair, or a tensor whose scales are 1")
