@@ -115,7 +115,7 @@ def test_a_child_can_use_the_gpu_after_the_parent_imported_and_set_options(gpu):
         import os
         import ferrogemm.deep_gemm as deep_gemm
         from support import cuda
-        from support.products import FORMATS, Product
+        from support.products import Product
 
         deep_gemm.set_pdl(True), deep_gemm.set_num_sms(100), deep_gemm.set_constant_weights(True)
         Product(-1, 4, 8, 128).check()
@@ -132,7 +132,7 @@ def test_no_toolkit_compiler_or_torch_is_needed(device, tmp_path):
     code = f"""
         import sys
         from support import cuda
-        from support.products import FORMATS, Product
+        from support.products import Product
 
         {device} < 0 or cuda.start()
         Product({device}, 200, 264, 256).check()

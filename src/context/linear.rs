@@ -1,11 +1,11 @@
 //! The product that quantises its own activations.
 
 use super::recent::Recent;
-use super::{Context, Explanation};
+use super::{Context, Explanation, check_workspace};
 use crate::cpu;
 use crate::cuda::{Device, Stream};
 use crate::plan::{CastPlan, Plan, Request};
-use crate::problem::{Linear, LinearProblem, Problem, Staged, Steps};
+use crate::problem::{Linear, LinearProblem, Staged, Steps};
 use crate::types::{Gpu, Options, Result, unsupported};
 
 impl Context {
@@ -35,7 +35,6 @@ impl Context {
     /// As [`explain_gemm`](Self::explain_gemm), for [`linear`](Self::linear).
     pub fn explain_linear(&self, args: &Linear) -> Result<Explanation> {
         let (problem, options) = (&LinearProblem::new(args, 0)?, &args.options);
-        self.gpu().map_or(Ok(()), |_| problem.product.check_has_gpu_kernel())?;
         self.explain(problem, options, |gpu| {
             let (cast, request) = prepare(problem, options, gpu)?;
             let product = Explanation::of_plan(&Plan::choose(&request, gpu, options.kernel)?, &request);
@@ -45,7 +44,6 @@ impl Context {
 }
 
 fn prepare(problem: &LinearProblem, options: &Options, gpu: &Gpu) -> Result<(Option<CastPlan>, Request)> {
-    problem.product.check_has_gpu_kernel()?;
     if Staged::new(&problem.product, options).is_some() {
         return Err(unsupported!(
             "b.data is not contiguous along K, as a linear layer's E4M3 weights must be on a GPU"
@@ -70,8 +68,7 @@ unsafe fn launch(
         let Some((cast, cast_plan)) = problem.cast.as_ref().zip(cast_plan) else {
             return device.start(&device.prepare_product(&problem.product, &plan, &request)?, stream);
         };
-        let workspace = problem.claim_workspace(options.workspace, problem.scratch_bytes())?;
-        device.check_own_memory([&workspace].into_iter().filter(|_| !options.trust_pointers), stream)?;
+        check_workspace(device, problem, options, problem.scratch_bytes(), stream)?;
         let product = device.prepare_product(&problem.product, &plan, &request)?;
         device.cast(cast, &cast_plan, options.dependent_launch, stream).and_then(|()| device.start(&product, stream))
     }

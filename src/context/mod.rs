@@ -75,6 +75,7 @@ impl Context {
                 plan::check_card(&device.gpu)?;
                 let _current = device.make_current()?;
                 device.check_own_memory(to_locate, stream)?;
+                problem.check_has_gpu_kernel()?;
                 on_gpu(device, recent)
             }
             Backend::Cpu { threads } => {
@@ -113,6 +114,7 @@ impl Context {
         let Some(gpu) = self.gpu() else {
             return check_cpu_options(options).map(|()| Explanation::of_cpu());
         };
+        problem.check_has_gpu_kernel()?;
         plan::check_card(gpu)?;
         if problem.is_empty() { Ok(Explanation::of_nothing()) } else { on_gpu(gpu) }
     }
@@ -124,6 +126,18 @@ impl Context {
             Backend::Cpu { .. } => None,
         }
     }
+}
+
+/// Our CUDA context must be current.
+fn check_workspace(
+    device: &Device,
+    problem: &impl Problem,
+    options: &Options,
+    bytes: i64,
+    stream: Stream,
+) -> Result<()> {
+    let workspace = problem.claim_workspace(options.workspace, bytes)?;
+    device.check_own_memory([&workspace].into_iter().filter(|_| !options.trust_pointers), stream)
 }
 
 fn check_cpu_options(options: &Options) -> Result<()> {

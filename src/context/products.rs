@@ -1,12 +1,12 @@
 //! The dense and grouped products.
 
 use super::recent::{Call, Recent};
-use super::{Backend, Context, Explanation};
+use super::{Backend, Context, Explanation, check_workspace};
 use crate::cpu;
 use crate::cuda::{Device, Stream};
 use crate::plan::{Plan, Request};
 use crate::problem::{Gemm, GemmProblem, GroupedGemm, KGroupedGemm, MaskedGemm, Problem, Staged};
-use crate::types::{Options, Result};
+use crate::types::{Gpu, Options, Result};
 
 impl Context {
     /// D = A·Bᵀ + bias + C. A CUDA context queues it on `stream`; a CPU context returns when it is done.
@@ -97,15 +97,19 @@ impl Context {
     }
 
     fn explain_product(&self, problem: &GemmProblem, options: &Options) -> Result<Explanation> {
-        self.gpu().map_or(Ok(()), |_| problem.check_has_gpu_kernel())?;
         self.explain(problem, options, |gpu| {
-            let staged = Staged::new(problem, options);
-            let request =
-                Request::new(staged.as_ref().map_or(problem.shape, |staged| staged.product.shape), options, gpu);
+            let (staged, request) = stage(problem, options, gpu);
             let explanation = Explanation::of_plan(&Plan::choose(&request, gpu, options.kernel)?, &request);
             Ok(staged.iter().fold(explanation, Explanation::with_staging))
         })
     }
+}
+
+/// The request is for the product as its kernel will see it.
+fn stage(problem: &GemmProblem, options: &Options, gpu: &Gpu) -> (Option<Staged>, Request) {
+    let staged = Staged::new(problem, options);
+    let request = Request::new(staged.as_ref().map_or(problem.shape, |staged| staged.product.shape), options, gpu);
+    (staged, request)
 }
 
 unsafe fn multiply_on_gpu(
@@ -116,10 +120,7 @@ unsafe fn multiply_on_gpu(
     call: Option<&Call>,
     stream: Stream,
 ) -> Result<()> {
-    problem.check_has_gpu_kernel()?;
-    let staged = Staged::new(problem, options);
-    let request =
-        Request::new(staged.as_ref().map_or(problem.shape, |staged| staged.product.shape), options, &device.gpu);
+    let (staged, request) = stage(problem, options, &device.gpu);
     let plan = recent.plan(&request, &device.gpu, options.kernel)?;
     // SAFETY: the caller's duty.
     unsafe {
@@ -128,8 +129,7 @@ unsafe fn multiply_on_gpu(
             call.inspect(|call| recent.calls.insert(call, &(*problem, launch)));
             return device.start(&launch, stream);
         };
-        let workspace = problem.claim_workspace(options.workspace, staged.bytes)?;
-        device.check_own_memory([&workspace].into_iter().filter(|_| !options.trust_pointers), stream)?;
+        check_workspace(device, problem, options, staged.bytes, stream)?;
         device.multiply_staged(problem, staged, &plan, &request, stream)
     }
 }

@@ -7,9 +7,7 @@ use super::element::{add_and_release, load, store};
 use super::segments::{Segment, padding, segments, strips};
 use super::threads::for_each_task;
 use super::tile::{self, Rows, SIDE};
-use crate::problem::GemmProblem;
-
-const SIGNAL_ROWS: usize = 64;
+use crate::problem::{GemmProblem, SIGNAL_ROWS};
 
 /// # Safety
 /// The problem's views must be live host memory that nothing else writes meanwhile.
@@ -27,9 +25,9 @@ pub(crate) unsafe fn gemm(problem: &GemmProblem, threads: usize) {
     for (signal, segment) in
         problem.signal.iter().flat_map(|signal| segments.iter().map(move |segment| (signal, segment)))
     {
-        let first = segment.batch * m.div_ceil(SIGNAL_ROWS);
+        let first = segment.batch * m.div_ceil(SIGNAL_ROWS as usize);
         // SAFETY: each group has a counter for each 64 rows of its capacity.
-        (first..first + segment.rows.end.div_ceil(SIGNAL_ROWS))
+        (first..first + segment.rows.end.div_ceil(SIGNAL_ROWS as usize))
             .for_each(|index| unsafe { add_and_release(signal, index, n as i32) });
     }
     if let Some(groups) = problem.groups.filter(|groups| groups.zero_padding) {

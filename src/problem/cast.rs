@@ -1,10 +1,10 @@
 //! Quantising, its inverse, and copying scales into another type or layout.
 
+use super::gemm::FLOAT_TYPES;
 use super::operand::{SCALE_TYPES, default_block_k};
 use super::{Problem, View, overlap};
 use crate::types::{DType, Operand, Options, Packing, Result, Tensor, invalid, unsupported};
 
-const VALUE_TYPES: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 const WRITTEN_SCALE_TYPES: [DType; 3] = [DType::F32, DType::UE8M0, DType::UE8M0X4];
 const MAX_BLOCK_SIDE: u32 = 1 << 30;
 
@@ -115,7 +115,7 @@ impl CastProblem {
         scale_types: &[DType],
     ) -> Result<Self> {
         let (values, data) = (
-            View::matrices("values", tensor, &VALUE_TYPES)?,
+            View::matrices("values", tensor, &FLOAT_TYPES)?,
             View::codes(names[0], &operand.data, &[DType::E4M3, DType::E2M1])?,
         );
         if operand.packing != Packing::Plain {

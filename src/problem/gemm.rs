@@ -125,17 +125,6 @@ impl GemmProblem {
         Ok(())
     }
 
-    /// What only the CPU context runs so far.
-    pub fn check_has_gpu_kernel(&self) -> Result<()> {
-        if self.b.is_fp4() {
-            return Err(super::only_on_the_cpu("E2M1 weights"));
-        }
-        if self.bias.is_some() && self.groups.is_some() {
-            return Err(super::only_on_the_cpu("a grouped product's bias"));
-        }
-        Ok(())
-    }
-
     pub fn adds_to_d(&self) -> bool {
         let identity = |view: &View| (view.address, view.dtype, view.extents, view.strides);
         self.c.as_ref().is_some_and(|c| identity(c) == identity(&self.d))
@@ -153,6 +142,16 @@ impl GemmProblem {
 impl Problem for GemmProblem {
     fn is_empty(&self) -> bool {
         self.shape.is_empty()
+    }
+
+    fn check_has_gpu_kernel(&self) -> Result<()> {
+        if self.b.is_fp4() {
+            return Err(super::only_on_the_cpu("E2M1 weights"));
+        }
+        if self.bias.is_some() && self.groups.is_some() {
+            return Err(super::only_on_the_cpu("a grouped product's bias"));
+        }
+        Ok(())
     }
 
     fn outputs(&self) -> impl Iterator<Item = &View> {

@@ -2,14 +2,14 @@
 
 use super::gemm::FLOAT_TYPES;
 use super::shape::Grouping;
-use super::{Gemm, GemmProblem, ScaledView, View};
+use super::{Gemm, GemmProblem, ScaledView, View, check_rank};
 use crate::types::{DType, Operand, Options, Result, Tensor, invalid, unsupported};
 
 /// Every block reads the whole layout, so its length must stay small beside the work.
 const MAX_GROUPS: i64 = 16_384;
 const DEFAULT_ALIGNMENT: u32 = 128;
 const MAX_ALIGNMENT: u32 = 1 << 16;
-const SIGNAL_ROWS: u32 = 64;
+pub(crate) const SIGNAL_ROWS: u32 = 64;
 
 /// How a layout tensor says which rows belong to which group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -179,16 +179,8 @@ pub(super) fn biases(name: &'static str, bias: Option<Tensor>, weights: &ScaledV
 }
 
 pub(super) fn check_ranks(a: &Operand, b: &Operand, d: &Tensor, ranks: [usize; 3]) -> Result<()> {
-    match [("a.data", &a.data), ("b.data", &b.data), ("d", d)]
-        .into_iter()
-        .zip(ranks)
-        .find(|((_, tensor), rank)| tensor.rank != *rank)
-    {
-        Some(((name, tensor), rank)) => {
-            Err(invalid!("{name} has shape {:?}, but must have {rank} axes", tensor.shape()))
-        }
-        None => Ok(()),
-    }
+    let tensors = [("a.data", &a.data), ("b.data", &b.data), ("d", d)];
+    tensors.into_iter().zip(ranks).try_for_each(|((name, tensor), rank)| check_rank(name, tensor, rank))
 }
 
 pub(super) fn check_group_count(name: &str, count: i64) -> Result<u32> {

@@ -40,11 +40,8 @@ impl IndexerProblem {
         check_shape("key_scales", &args.key_scales, &[keys], "[keys]")?;
         check_shape("weights", &args.weights, &[rows, heads], "[S, H]")?;
         check_shape("logits", &args.logits, &[rows, width], "[S, width]")?;
-        let edges = |name, tensor: &Tensor| {
-            check_shape(name, tensor, &[rows], "[S]")
-                .and_then(|()| View::vectors(name, tensor, &[DType::I32]))
-                .map(|view| view.transposed())
-        };
+        let edges =
+            |name, tensor| super::shaped(name, tensor, &[DType::I32], &[rows], "[S]").map(|view| view.transposed());
         let problem = Self::of_tensors(
             [&args.queries, &args.keys, &args.key_scales, &args.weights, &args.logits],
             edges("ends", &args.ends)?,

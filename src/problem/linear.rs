@@ -58,6 +58,10 @@ impl Problem for LinearProblem {
         self.product.is_empty()
     }
 
+    fn check_has_gpu_kernel(&self) -> Result<()> {
+        self.product.check_has_gpu_kernel()
+    }
+
     fn outputs(&self) -> impl Iterator<Item = &View> {
         self.product.outputs()
     }

@@ -27,7 +27,7 @@ pub(crate) use gaps::Gaps;
 pub use gaps::HeadSplit;
 pub use gemm::Gemm;
 pub(crate) use gemm::GemmProblem;
-pub(crate) use grouped::{GroupKind, Groups};
+pub(crate) use grouped::{GroupKind, Groups, SIGNAL_ROWS};
 pub use grouped::{GroupedGemm, MaskedGemm, RowLayout};
 pub(crate) use indexer::{IndexerProblem, ScheduleProblem};
 pub use indexer_args::{IndexerLogits, IndexerSchedule, PagedIndexerLogits};
@@ -46,7 +46,7 @@ pub(crate) use shape::{GemmShape, Output, Runs};
 pub(crate) use staging::Staged;
 pub(crate) use view::View;
 
-use crate::types::{Error, ErrorKind, Result, Tensor, Workspace, invalid, unsupported};
+use crate::types::{DType, Error, ErrorKind, Result, Tensor, Workspace, invalid, unsupported};
 
 /// The memory of an operation whose shapes agree.
 pub(crate) trait Problem {
@@ -55,6 +55,11 @@ pub(crate) trait Problem {
     fn outputs(&self) -> impl Iterator<Item = &View>;
     /// Without any that is exactly an output, and may be.
     fn inputs(&self) -> impl Iterator<Item = &View>;
+
+    /// Refuses arguments that only the CPU context takes.
+    fn check_has_gpu_kernel(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// The views that the call reads or writes.
     fn touched(&self) -> impl Iterator<Item = &View> {
@@ -105,4 +110,20 @@ fn check_shape(name: &str, tensor: &Tensor, wanted: &[i64], meaning: &str) -> Re
         return Ok(());
     }
     Err(invalid!("{name} has shape {:?}, but must be {meaning}, here {wanted:?}", tensor.shape()))
+}
+
+fn check_rank(name: &str, tensor: &Tensor, rank: usize) -> Result<()> {
+    if tensor.rank == rank {
+        return Ok(());
+    }
+    Err(invalid!(
+        "{name} has shape {:?}, but must have {rank} {}",
+        tensor.shape(),
+        if rank == 1 { "axis" } else { "axes" }
+    ))
+}
+
+fn shaped(name: &'static str, tensor: &Tensor, types: &[DType], shape: &[i64], meaning: &str) -> Result<View> {
+    check_shape(name, tensor, shape, meaning)?;
+    if shape.len() == 1 { View::vectors(name, tensor, types) } else { View::matrices(name, tensor, types) }
 }

@@ -2,12 +2,12 @@
 
 use super::gemm::FLOAT_TYPES;
 use super::grouped::biases;
-use super::moe_stages::{GATE_UP, expert_weights, matrix, shaped};
+use super::moe_stages::{GATE_UP, expert_weights, matrix};
 use super::operand::{ScaledView, Side};
 use super::scratch::{Quantiser, Scratch};
 use super::{
     CastProblem, CombineProblem, GateUpProblem, GemmProblem, GroupedGemm, Moe, MoeCombine, MoeGateUp, MoeRoute,
-    Problem, RouteProblem, RowLayout, Steps, View, check_shape,
+    Problem, RouteProblem, RowLayout, Steps, View, check_shape, shaped,
 };
 use crate::types::{DType, Result, invalid, unsupported};
 

@@ -3,7 +3,9 @@
 use super::gemm::FLOAT_TYPES;
 use super::grouped::{biases, check_group_count, integers};
 use super::operand::{ScaledView, Side, common_format};
-use super::{GroupKind, Groups, MoeCombine, MoeGateUp, MoeRoute, Problem, Swiglu, View, check_shape, overlap};
+use super::{
+    GroupKind, Groups, MoeCombine, MoeGateUp, MoeRoute, Problem, Swiglu, View, check_rank, check_shape, overlap, shaped,
+};
 use crate::types::{DType, Operand, Result, Tensor, invalid, unsupported};
 
 const TOKENS: Side =
@@ -195,32 +197,10 @@ fn by_rows(side: &Side, operand: &Operand) -> Result<ScaledView> {
     }
 }
 
-fn check_rank(name: &str, tensor: &Tensor, rank: usize) -> Result<()> {
-    if tensor.rank == rank {
-        return Ok(());
-    }
-    Err(invalid!(
-        "{name} has shape {:?}, but must have {rank} {}",
-        tensor.shape(),
-        if rank == 1 { "axis" } else { "axes" }
-    ))
-}
-
 pub(super) fn matrix(name: &'static str, tensor: &Tensor, types: &[DType]) -> Result<View> {
     check_rank(name, tensor, 2).and_then(|()| View::matrices(name, tensor, types))
 }
 
 fn vector(name: &'static str, tensor: &Tensor, types: &[DType]) -> Result<View> {
     check_rank(name, tensor, 1).and_then(|()| View::vectors(name, tensor, types))
-}
-
-pub(super) fn shaped(
-    name: &'static str,
-    tensor: &Tensor,
-    types: &[DType],
-    shape: &[i64],
-    meaning: &str,
-) -> Result<View> {
-    check_shape(name, tensor, shape, meaning)?;
-    if shape.len() == 1 { View::vectors(name, tensor, types) } else { View::matrices(name, tensor, types) }
 }

@@ -7,7 +7,7 @@ from ._context import Context
 from ._errors import InvalidArgumentError
 from ._library import library
 from ._options import DEFAULT_OPTIONS, Explanation, Options
-from ._packing import locate, operand_names, pack_counts, pack_operand, pack_tensor
+from ._packing import check_writable, locate, operand_names, pack_counts, pack_operand, pack_tensor
 
 _OUTPUT, _INPUT = operand_names("output"), operand_names("input")
 
@@ -99,7 +99,7 @@ def _pack_quantize(
 ) -> tuple[int, int, bytes]:
     if not isinstance(output, (tuple, list)) or len(output) < 2:
         raise InvalidArgumentError("output must be a (data, scales) pair or a ferrogemm.Operand")
-    locate("output.scales", output[1], 0)  # it must be writable too
+    check_writable("output.scales", output[1])
     device, stream = locate("output.data", output[0], stream)
     tensors = pack_tensor("values", values, device, stream) + pack_operand(_OUTPUT, output, device, stream)
     return device, stream, argument_struct(options, tensors, pack_counts(power_of_two=bool(power_of_two), reserved=0))

@@ -6,7 +6,7 @@ from ._call import Output, argument_struct, explain, run_product
 from ._context import Context
 from ._errors import InvalidArgumentError
 from ._options import DEFAULT_OPTIONS, Explanation, Options
-from ._packing import locate, pack_counts, pack_integers, pack_product, pack_tensor
+from ._packing import check_writable, locate, pack_counts, pack_integers, pack_product, pack_tensor
 
 
 def grouped_gemm(
@@ -160,6 +160,6 @@ def _pack_columns(device: int, stream: int, c: Any = None, alignment: int = 0, *
 
 def _pack_mask(device: int, stream: int, counts: Any, expected_rows: int = 0, signal: Any = None) -> bytes:
     if signal is not None:
-        locate("signal", signal, 0)  # it must be writable too
+        check_writable("signal", signal)
     hint = pack_counts(expected_rows=expected_rows, reserved=0)
     return pack_integers("counts", counts, device, stream) + hint + pack_integers("signal", signal, device, stream)

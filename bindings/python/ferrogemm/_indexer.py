@@ -5,7 +5,7 @@ from typing import Any
 from ._call import Output, argument_struct, explain, run
 from ._context import Context
 from ._options import DEFAULT_OPTIONS, Explanation, Options
-from ._packing import locate, pack_counts, pack_integers, pack_tensor, pack_tensors
+from ._packing import locate, pack_counts, pack_indices, pack_tensor, pack_tensors
 
 
 def indexer_logits(
@@ -72,8 +72,8 @@ def indexer_schedule(
 ) -> Output:
     """Shares out `lengths` [B, T] evenly in the int32 `schedule` [SMs + 1, 2], and returns that."""
     device, stream = locate("schedule", schedule, stream)
-    tensors = pack_integers("lengths", lengths, device, stream), pack_integers("schedule", schedule, device, stream)
-    run("fg_indexer_schedule", context, device, argument_struct(options, *tensors), stream)
+    args = argument_struct(options, pack_indices(device, stream, lengths=lengths, schedule=schedule))
+    run("fg_indexer_schedule", context, device, args, stream)
     return schedule
 
 
@@ -100,7 +100,7 @@ def explain_indexer_logits(
 def _pack_windows(
     device: int, stream: int, logits: Any, ends: Any, starts: Any = None, compressed: bool = False, fill: bool = False
 ) -> bytes:
-    edges = pack_integers("starts", starts, device, stream) + pack_integers("ends", ends, device, stream)
+    edges = pack_indices(device, stream, starts=starts, ends=ends)
     return (
         edges
         + pack_tensor("logits", logits, device, stream)
@@ -111,6 +111,5 @@ def _pack_windows(
 def _pack_pages(
     device: int, stream: int, logits: Any, lengths: Any, page_table: Any, schedule: Any = None, fill: bool = False
 ) -> bytes:
-    integers = {"lengths": lengths, "page_table": page_table, "schedule": schedule}
-    packed = b"".join(pack_integers(name, array, device, stream) for name, array in integers.items())
+    packed = pack_indices(device, stream, lengths=lengths, page_table=page_table, schedule=schedule)
     return packed + pack_tensor("logits", logits, device, stream) + pack_counts(fill=bool(fill), reserved=0)

@@ -12,7 +12,17 @@ from ._call import Output, argument_struct, explain, run, run_product
 from ._context import Context
 from ._errors import InvalidArgumentError
 from ._options import DEFAULT_OPTIONS, Explanation, Options
-from ._packing import locate, operand_names, pack_counts, pack_integers, pack_operand, pack_tensor, pack_tensors
+from ._packing import (
+    check_writable,
+    locate,
+    operand_names,
+    pack_counts,
+    pack_indices,
+    pack_integers,
+    pack_operand,
+    pack_tensor,
+    pack_tensors,
+)
 
 _SWIGLU = struct.Struct("Ifff16x")
 _TOKENS, _GATE_UP, _DOWN, _HIDDEN = map(operand_names, ("tokens", "gate_up", "down", "hidden"))
@@ -113,13 +123,13 @@ def moe_route(
     """
     for name, output in ("sources", sources), ("places", places), ("row_weights", row_weights):
         if output is not None:
-            locate(name, output, 0)  # it must be writable too
+            check_writable(name, output)
     device, stream = locate("offsets", offsets, stream)
     args = argument_struct(
         options,
-        _pack_indices(device, stream, ids=ids, expert_map=expert_map),
+        pack_indices(device, stream, ids=ids, expert_map=expert_map),
         pack_tensor("weights", weights, device, stream),
-        _pack_indices(device, stream, offsets=offsets, sources=sources, places=places),
+        pack_indices(device, stream, offsets=offsets, sources=sources, places=places),
         pack_tensor("row_weights", row_weights, device, stream),
     )
     run("fg_moe_route", context, device, args, stream)
@@ -146,7 +156,7 @@ def moe_gate_up(
     """
     data, scales, *_ = [*hidden, None, None] if isinstance(hidden, (tuple, list)) else [hidden, None]
     if scales is not None:
-        locate("hidden.scales", scales, 0)  # it must be writable too
+        check_writable("hidden.scales", scales)
     device, stream = locate("hidden.data", data, stream)
     args = argument_struct(
         options,
@@ -219,10 +229,6 @@ def _pack_layer(
             reserved=0,
         ),
     )
-
-
-def _pack_indices(device: int, stream: int, **arrays: Any) -> bytes:
-    return b"".join([pack_integers(name, array, device, stream) for name, array in arrays.items()])
 
 
 def _pack_activation(activation: Swiglu) -> bytes:

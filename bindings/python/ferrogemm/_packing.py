@@ -9,7 +9,8 @@ from ._tensors import CPU, DType, Operand, Tensor
 
 _MAX_RANK = 4
 _BY_RANK = [struct.Struct("QII" + 2 * f"{rank}q{8 * (_MAX_RANK - rank)}x").pack for rank in range(_MAX_RANK + 1)]
-_OPERAND_RESERVED, _DEFAULT_TAIL = bytes(20), bytes(32)
+_OPERAND_TAIL = struct.Struct("III20x")
+_DEFAULT_TAIL = bytes(_OPERAND_TAIL.size)
 ABSENT = _BY_RANK[0](0, 0, 0)
 
 # Filled as torch's tensor classes and element types are met.
@@ -30,6 +31,11 @@ def locate(name: str, output: Any, stream: Any) -> tuple[int, int]:
     return device, handle
 
 
+def check_writable(name: str, output: Any) -> None:
+    """For the outputs other than the one that locates a call."""
+    locate(name, output, 0)
+
+
 def pack_tensor(name: str, array: Any, device: int, stream: int) -> bytes:
     if type(array) in _torch_classes and array.get_device() == device and not array.is_neg():
         shape, dtype = array.shape, _torch_dtypes.get(array.dtype)
@@ -47,8 +53,7 @@ def pack_counts(**counts: int) -> bytes:
     try:
         return struct.pack(f"{len(counts)}I", *counts.values())
     except struct.error:
-        stated = ", ".join(f"{name} is {value!r}" for name, value in counts.items() if value)
-        raise InvalidArgumentError(f"{stated}, but each must be an integer in [0, 2^32)") from None
+        raise _not_counts(**counts) from None
 
 
 def pack_integers(name: str, array: Any, device: int, stream: int) -> bytes:
@@ -57,11 +62,17 @@ def pack_integers(name: str, array: Any, device: int, stream: int) -> bytes:
     return packed[:8] + bytes([DType.I32]) + packed[9:] if packed[8] == DType.UE8M0X4 else packed
 
 
+def pack_indices(device: int, stream: int, **arrays: Any) -> bytes:
+    return b"".join([pack_integers(name, array, device, stream) for name, array in arrays.items()])
+
+
 def pack_operand(names: tuple[str, str, str], operand: Any, device: int, stream: int) -> bytes:
     """`names` are those of the operand, its data and its scales."""
     if isinstance(operand, Operand):
-        sizes = pack_counts(block_rows=operand.block_rows, block_k=operand.block_k, packing=operand.packing)
-        tail = sizes + _OPERAND_RESERVED
+        try:
+            tail = _OPERAND_TAIL.pack(operand.block_rows, operand.block_k, operand.packing)
+        except struct.error:
+            raise _not_counts(block_rows=operand.block_rows, block_k=operand.block_k, packing=operand.packing) from None
     elif not isinstance(operand, (tuple, list)):
         operand, tail = (operand, None), _DEFAULT_TAIL
     elif len(operand) == 2:
@@ -105,6 +116,11 @@ def _pack_any(name: str, array: Any, device: int, stream: int) -> bytes:
         raise InvalidArgumentError(
             f"{name} is {tensor}, which needs 64-bit integers and a stride for each axis"
         ) from None
+
+
+def _not_counts(**counts: int) -> InvalidArgumentError:
+    stated = ", ".join(f"{name} is {value!r}" for name, value in counts.items() if value)
+    return InvalidArgumentError(f"{stated}, but each must be an integer in [0, 2^32)")
 
 
 def _place(device: int) -> str:

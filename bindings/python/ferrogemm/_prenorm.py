@@ -5,7 +5,7 @@ from typing import Any
 from ._call import argument_struct, explain, run
 from ._context import Context
 from ._options import DEFAULT_OPTIONS, Explanation, Options
-from ._packing import locate, pack_tensors
+from ._packing import check_writable, locate, pack_tensors
 
 
 def prenorm_gemm(
@@ -22,7 +22,7 @@ def prenorm_gemm(
 
     B is rounded to TF32. With an axis of splits in front, both outputs get partial sums over runs of K.
     """
-    locate("square_sums", square_sums, 0)  # it must be writable too
+    check_writable("square_sums", square_sums)
     device, stream = locate("d", d, stream)
     args = argument_struct(options, pack_tensors(device, stream, a=a, b=b, d=d, square_sums=square_sums))
     run("fg_prenorm_gemm", context, device, args, stream)
