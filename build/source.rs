@@ -41,6 +41,10 @@ fn auxiliary_entry(kernel: Auxiliary) -> String {
             );
         }
         Auxiliary::AddPartials => plain("staging", "PartialSums"),
+        Auxiliary::Route => ("moe/route".to_owned(), name.clone(), "Route", &*bytes.to_string()),
+        Auxiliary::Gather => plain("moe", "Gather"),
+        Auxiliary::Activate => plain("moe", "Activate"),
+        Auxiliary::Combine => plain("moe", "Combine"),
         Auxiliary::CutRequests => plain("indexer", "IndexerCuts"),
         _ => plain("quantize", "Cast"),
     };
@@ -60,6 +64,7 @@ fn product_entry(kernel: &Kernel) -> String {
     let (warpgroups, width) = (kernel.warpgroups(), kernel.mma_width());
     let format = match kernel.format {
         Format::Scaled { weight_rows, block_k } => format!("ScaledE4m3<{weight_rows}, {block_k}>"),
+        Format::Fp4 { block_k } => format!("Fp4Weights<{block_k}>"),
         Format::Halves => "Halves".to_owned(),
     };
     match kernel.family {
@@ -71,13 +76,31 @@ fn product_entry(kernel: &Kernel) -> String {
             kernel.rows, kernel.columns
         ),
         Family::Narrow => {
-            hopper_entry(kernel, &signature, "narrow", &format!("Narrow<{format}, {width}, {warpgroups}>"))
+            hopper_entry(kernel, &signature, &["hopper/narrow"], &format!("Narrow<{format}, {width}, {warpgroups}>"))
         }
         Family::Wide => {
             let (math, helper) = register_split(kernel);
             let math_type = format!("Wide<{format}, {warpgroups}, {width}, {}, {math}, {helper}>", kernel.pieces());
-            hopper_entry(kernel, &signature, "wide", &math_type)
+            hopper_entry(kernel, &signature, &["hopper/wide"], &math_type)
         }
+        Family::Fed | Family::Gated => {
+            let (is_gated, (math, helper)) = (kernel.family == Family::Gated, fed_register_split(kernel));
+            let (header, store) =
+                if is_gated { ("fed/gated_store", "GatedStore") } else { ("fed/product_store", "ProductStore") };
+            let shape = format!("FedShape<{format}, {width}, {}, {}, {is_gated}>", kernel.columns, 4 * warpgroups);
+            hopper_entry(kernel, &signature, &["fed/fed", header], &format!("Fed<{shape}, {store}, {math}, {helper}>"))
+        }
+    }
+}
+
+fn fed_register_split(kernel: &Kernel) -> (u32, u32) {
+    match (kernel.warpgroups(), kernel.resident, kernel.rows * kernel.columns) {
+        (2, 2, 4096..) => (88, 40),
+        (2, 2, _) if kernel.format.is_fp4() => (72, 56),
+        (2, 1, 32768..) => (216, 40),
+        (2, 1, 16384..) => (208, 48),
+        (4, _, 8192..) => (96, 48),
+        _ => (0, 0),
     }
 }
 
@@ -94,7 +117,8 @@ fn register_split(kernel: &Kernel) -> (u32, u32) {
     }
 }
 
-fn hopper_entry(kernel: &Kernel, signature: &str, header: &str, math_type: &str) -> String {
+fn hopper_entry(kernel: &Kernel, signature: &str, headers: &[&str], math_type: &str) -> String {
+    let includes: String = headers.iter().map(|header| format!("#include \"{header}.cuh\"\n")).collect();
     let scratch = match kernel.family {
         Family::Wide => {
             let slab = format!("SlabStore<{}>", kernel.mma_width());
@@ -103,11 +127,11 @@ fn hopper_entry(kernel: &Kernel, signature: &str, header: &str, math_type: &str)
                 "{slab}::BOX_COLUMNS == {halves} && {slab}::FLOAT_BOX_COLUMNS == {floats} && Math::MATH_WARPS * {slab}::BYTES"
             )
         }
+        Family::Fed | Family::Gated => "Math::Store::UNSPLIT_BYTES".to_owned(),
         _ => "Math::Sum::FRAGMENTS * Math::Sum::FRAGMENT_BYTES".to_owned(),
     };
     format!(
-        "#include \"hopper/{header}.cuh\"
-         using Math = {math_type};
+        "{includes}using Math = {math_type};
          static_assert(control::BYTES == {CONTROL_BYTES} && control::MAX_STAGES == {MAX_STAGES});
          static_assert(Math::STAGE_BYTES == {} && Math::SCALE_BYTES == {} && {scratch} == {});
          {signature}(const __grid_constant__ Params params, const __grid_constant__ Maps maps) {{

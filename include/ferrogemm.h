@@ -252,7 +252,7 @@ typedef struct fg_gemm_args {
     struct fg_options options;
     // [M, K]: FG_E4M3 with scales, FG_BF16 or FG_F16.
     struct fg_operand a;
-    // [N, K], of the same type. With FG_E4M3 in A it may be FG_E2M1, which only the CPU context takes so far.
+    // [N, K], of the same type. With FG_E4M3 in A it may be FG_E2M1.
     struct fg_operand b;
     // The output: [M, N], FG_BF16, FG_F16 or FG_F32. It may share no memory with an input, except as `c`.
     struct fg_tensor d;
@@ -293,7 +293,7 @@ typedef struct fg_grouped_gemm_args {
     uint32_t zero_padding;
     // The rows of a typical group, or 0. It only guides the choice of kernel.
     uint32_t expected_rows;
-    // Optional: [G, N], added to each live row of its group. Only the CPU context takes it so far.
+    // Optional: [G, N], added to each live row of its group.
     struct fg_tensor bias;
 } fg_grouped_gemm_args;
 
@@ -726,9 +726,9 @@ fg_status fg_linear_query(const struct fg_context *context,
                           const struct fg_linear_args *args,
                           struct fg_plan_info *info);
 
-// Writes each token's weighted sum over its experts of down(swiglu(gate_up(token))), or zeros if it has none. The bits
-// are those of fg_quantize, fg_moe_route, fg_moe_gate_up, fg_grouped_gemm into the output's type, and fg_moe_combine.
-// Only the CPU context runs the layer and its stages so far.
+// Writes each token's weighted sum over its experts of down(swiglu(gate_up(token))), or zeros if it has none. It runs
+// fg_quantize, fg_moe_route, fg_moe_gate_up, fg_grouped_gemm into the output's type, and fg_moe_combine. On a GPU it
+// needs workspace, and a forced kernel is the first product's.
 fg_status fg_moe(const struct fg_context *context, const struct fg_moe_args *args, void *stream);
 
 // As fg_gemm_query.
@@ -741,6 +741,11 @@ fg_status fg_moe_route(const struct fg_context *context, const struct fg_moe_rou
 fg_status fg_moe_gate_up(const struct fg_context *context,
                          const struct fg_moe_gate_up_args *args,
                          void *stream);
+
+// As fg_gemm_query. Only a call that it reports as slow needs workspace.
+fg_status fg_moe_gate_up_query(const struct fg_context *context,
+                               const struct fg_moe_gate_up_args *args,
+                               struct fg_plan_info *info);
 
 // Writes each token's weighted sum of its rows, added in FP32 in the order of its choices.
 fg_status fg_moe_combine(const struct fg_context *context, const struct fg_moe_combine_args *args, void *stream);

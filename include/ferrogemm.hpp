@@ -247,6 +247,7 @@ class Context {
     fg_plan_info explain(const fg_k_grouped_gemm_args& args) const { return ask(fg_k_grouped_gemm_query, args); }
     fg_plan_info explain(const fg_linear_args& args) const { return ask(fg_linear_query, args); }
     fg_plan_info explain(const fg_moe_args& args) const { return ask(fg_moe_query, args); }
+    fg_plan_info explain(const fg_moe_gate_up_args& args) const { return ask(fg_moe_gate_up_query, args); }
     fg_plan_info explain(const fg_prenorm_gemm_args& args) const { return ask(fg_prenorm_gemm_query, args); }
     fg_plan_info explain(const fg_indexer_logits_args& args) const { return ask(fg_indexer_logits_query, args); }
     fg_plan_info explain(const fg_paged_indexer_logits_args& args) const {

@@ -2,7 +2,7 @@
 #pragma once
 #include "base.cuh"
 
-enum ElementType : int { FP32, BF16, FP16, UE8M0, UE8M0X4, E4M3, E2M1, INT32 };
+enum ElementType : int { FP32, BF16, FP16, UE8M0, UE8M0X4, E4M3, E2M1, INT32, INT64 };
 
 // A stack of matrices. Strides are in bytes, and 0 broadcasts.
 struct View {
@@ -71,6 +71,7 @@ struct Epilogue {
     int vector;       // four neighbouring columns are one aligned access in D, C and the bias
     int adds_early;   // in a wide split: the first block adds C and the bias to its share, and the stores are plain
     int adds_to_d;    // C is D, and is left to TMA's FP32 reduction
+    int batch_mask;   // all ones if D's tensor map has a batch axis, else 0
     View d, c, bias;  // an absent view has a null base
 };
 
@@ -95,6 +96,24 @@ struct Staging {
     int scale_quads;  // the scales of single rows lie side by side, aligned to 16 bytes
 };
 
+// Of a fed kernel, whose own warps put the tokens into its stages. If A is not in the format's type, they quantise it.
+struct Feeding {
+    View sources;  // absent, or each row's token
+    int tokens;    // that exist
+    int power_of_two;
+    int scale_unit;  // this many UE8M0 scales of FP4 weights are one aligned load; 0 if they are read one by one
+};
+
+// What follows an expert's gate and up product. The hidden values go to D.
+struct Activation {
+    View scales, row_weights;  // each may be absent
+    float limit, alpha, beta;
+    int width, scale_block, power_of_two;
+    int vector;   // four neighbouring hidden values are one aligned store
+    int apart;    // a tile's gate rows and its up rows are two runs; else they take turns in one
+    Divisor run;  // gate and up rows take turns in runs of this many
+};
+
 struct Params {
     Staging staging;
     Tiling tiling;
@@ -104,6 +123,8 @@ struct Params {
     Groups k_groups;
     const char* group_maps;  // with E4M3 groups along K: the InputMaps of each
     View a, b;
+    Feeding feeding;
+    Activation activation;
 };
 
 // Of the kernels that use no wgmma and are no general product.

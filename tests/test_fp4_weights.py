@@ -1,62 +1,68 @@
-"""E4M3 tokens times MXFP4 weights. Only the CPU context runs them so far."""
+"""E4M3 tokens times MXFP4 weights."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.groups import ids_of, integers
+from support.groups import Grouped, ids_of
 from support.layers import Weights, blank, floats
-from support.memory import column_major
+from support.memory import column_major, padded, row_major, transposed
 from support.products import Product
 
 import ferrogemm
 from ferrogemm import CPU, Context, DType, InvalidArgumentError, UnsupportedError
 
-
-def tokens(m, k, **keywords):
-    product = Product(CPU, m, 0, k, **keywords)
-    return product, product.arguments()["a"], product.operand_values("a")
+FP32_OUTPUT = {"d": DType.F32}
 
 
-@pytest.mark.parametrize("size", [(1, 1, 2), (5, 70, 360), (40, 33, 2880), (3, 8, 0)])
+@pytest.mark.parametrize("size", [(1, 1, 2), (5, 70, 360), (40, 33, 2880), (16, 300, 1152), (150, 264, 512), (3, 8, 0)])
 @pytest.mark.parametrize("token_block", [128, 32])
-@pytest.mark.parametrize("scale_type", [DType.UE8M0, DType.UE8M0X4, DType.F32])
-def test_dense_products_are_exact(size, token_block, scale_type):
-    m, n, k = size
-    _keep, a, values = tokens(m, k, block_k=token_block)
-    b, d = Weights(CPU, "fp4", (n, k), (-1, 2), scale_type, column_major), blank(CPU, (m, n))
-    ferrogemm.gemm(a, b.operand[:2], d.tensor)
-    assert np.array_equal(d.values(), values @ b.values.T)
+@pytest.mark.parametrize("scale_type", [DType.UE8M0, DType.UE8M0X4, DType.F32, DType.BF16])
+@pytest.mark.parametrize("layout", [row_major, column_major])
+def test_dense_products_are_exact(device, size, token_block, scale_type, layout):
+    keywords = {"types": FP32_OUTPUT | {"b_scales": scale_type}, "layouts": {"b_scales": layout}}
+    Product(device, *size, fp4=True, block_k=token_block, **keywords).check()
 
 
-def test_neighbouring_scales_may_be_any_distance_apart():
-    _keep, a, values = tokens(128, 128, values={"a": np.eye(128), "a_scales": 1})
-    b, d = Weights(CPU, "fp4", (64, 128), (-127, 125)), blank(CPU, (128, 64))
-    ferrogemm.gemm(a, b.operand, d.tensor)
-    assert np.array_equal(d.values(), values @ b.values.T)
+@pytest.mark.parametrize("layouts", [{"b": padded(1, 1)}, {"a": transposed}, {"a": padded(16), "d": column_major}])
+def test_other_layouts(device, layouts):
+    Product(device, 20, 72, 416, batch=(2,), fp4=True, layouts=layouts).check()
 
 
-def test_contiguous_groups_with_a_bias():
+@pytest.mark.parametrize("exponents", [(-127, 125), (-127, -116), (-6, 6), (-6, 7), (114, 125)])
+@pytest.mark.parametrize("scale_type", [DType.UE8M0, DType.F32])
+@pytest.mark.parametrize("token_block", [128, 32])
+def test_neighbouring_scales_may_be_any_distance_apart(device, exponents, scale_type, token_block):
+    scales = 2.0 ** np.random.default_rng(0).integers(*exponents, (200, 12))
+    values = {"a": np.eye(384), "a_scales": 1, "b_scales": scales}
+    types = FP32_OUTPUT | {"b_scales": scale_type}
+    Product(device, 384, 200, 384, fp4=True, block_k=token_block, values=values, types=types).check()
+
+
+def test_scales_of_zero_and_nan(device):
+    scales = np.ones((8, 8))
+    scales[1], scales[2, 3], scales[3, 5], scales[4] = 0, 0, np.nan, np.nan
+    Product(device, 3, 8, 256, fp4=True, values={"b_scales": scales}, types={"b_scales": DType.F32}).check()
+    product = Product(device, 3, 8, 256, fp4=True)
+    product.placed["b_scales"].write(np.where(np.isnan(scales), 255, 127))
+    assert np.isnan(product.run()).sum(0).tolist() == [0, 0, 0, 3, 3, 0, 0, 0]
+
+
+@pytest.mark.parametrize("k", [288, 360])
+def test_contiguous_groups_with_a_bias(device, k):
     ids = ids_of([3, 0, 40], 8)
-    _keep, a, values = tokens(len(ids), 288)
-    b, d, bias = Weights(CPU, "fp4", (3, 50, 288), (-1, 2)), blank(CPU, (len(ids), 50)), np.arange(150).reshape(3, 50)
-    layout, placed_bias = integers(CPU, ids), floats(CPU, bias, DType.BF16)
-    ferrogemm.grouped_gemm(a, b.operand, d.tensor, ids=layout.tensor, bias=placed_bias.tensor)
-    expected = np.einsum("mk,mnk->mn", values, b.values[ids]) + bias[ids]
-    assert np.array_equal(d.values(), np.where(ids[:, None] < 0, np.nan, expected), equal_nan=True)
+    Grouped(device, ids, 3, 50, k, fp4=True, bias=DType.BF16, output=DType.F32).check("ids", ids)
 
 
-def test_masked_groups():
-    _keep, a, values = tokens(9, 160, batch=(2,))
-    b, d, counts = Weights(CPU, "fp4", (2, 20, 160), (-1, 2)), blank(CPU, (2, 9, 20)), integers(CPU, [9, 4])
-    ferrogemm.masked_gemm(a, b.operand, d.tensor, counts.tensor)
-    expected = values @ b.values.swapaxes(1, 2)
-    expected[1, 4:] = np.nan
-    assert np.array_equal(d.values(), expected, equal_nan=True)
+@pytest.mark.parametrize("expected_rows", [0, 4, 200])
+def test_masked_groups(device, expected_rows):
+    counts = [9, 4, 0, 17, 200, 25]
+    Grouped.masked(device, counts, 200, 520, 1312, fp4=True).check("counts", counts, expected_rows=expected_rows)
 
 
 def test_bad_arguments():
-    _keep, a, _ = tokens(4, 64)
+    tokens = Product(CPU, 4, 0, 64)
+    a = tokens.arguments()["a"]
     weights, d = Weights(CPU, "fp4", (4, 64)), blank(CPU, (4, 4))
     b, halves = weights.operand, floats(CPU, np.ones((4, 64)), DType.BF16)
     for operands, error, message in [
@@ -72,21 +78,21 @@ def test_bad_arguments():
     assert d.is_untouched()
 
 
-def test_a_gpu_says_no_up_front():
-    _keep, a, _ = tokens(4, 64)
-    b, d, ids, card = Weights(CPU, "fp4", (4, 64)), blank(CPU, (4, 4)), integers(CPU, [0] * 4), Context.model("h200")
-    with pytest.raises(UnsupportedError, match="no GPU kernel for E2M1 weights"):
-        ferrogemm.explain_gemm(a, b.operand, d.tensor, context=card)
-    b, bias = Weights(CPU, "fp8", (1, 4, 64)), floats(CPU, np.ones((1, 4)))
-    with pytest.raises(UnsupportedError, match="no GPU kernel for a grouped product's bias"):
-        ferrogemm.explain_grouped_gemm(a, b.operand, d.tensor, ids=ids.tensor, bias=bias.tensor, context=card)
+@pytest.mark.parametrize(("k", "kernel", "words"), [(2880, "fed", "stages"), (360, "general", "multiple of 16 bytes")])
+def test_the_query_names_the_kernel(k, kernel, words):
+    product = Product(CPU, 4, 64, k, fp4=True, layouts={"a": padded(16)})
+    plan = ferrogemm.explain_gemm(**product.arguments(), context=Context.model("h200"))
+    assert (plan.kernel.split("_")[0], plan.slow, plan.workspace_bytes) == (kernel, kernel == "general", 0)
+    assert words in plan.text
 
 
-def test_under_deep_gemms_names():
+def test_under_deep_gemms_names(device):
     torch = pytest.importorskip("torch")
     from ferrogemm import deep_gemm  # noqa: PLC0415
 
-    x, w, d = torch.randn(7, 256), torch.randn(40, 256), torch.empty(7, 40)
+    x, w, d = (
+        torch.randn(shape, device="cpu" if device == CPU else "cuda") for shape in ((7, 256), (40, 256), (7, 40))
+    )
     a = deep_gemm.per_token_cast_to_fp8(x, False)
     for packed, recipes in [(False, {}), (True, {}), (True, {"recipe_a": (1, 128), "recipe_b": (1, 32)})]:
         deep_gemm.fp8_fp4_gemm_nt(a, deep_gemm.per_token_cast_to_fp4(w, True, 32, packed), d.zero_(), **recipes)

@@ -128,11 +128,11 @@ def test_random_values_against_fp64(device, size):
     codes = {"a": random.choice(finite, (m, k)), "b": random.choice(finite, (n, k))}
     product = Product(device, *size, types={"d": DType.F32})
     real = {}
-    for side, block in zip("ab", product.blocks, strict=True):
+    for side, block in product.blocks.items():
         scales = random.uniform(1e-4, 1e-2, product.values[f"{side}_scales"].shape).astype(np.float32)
         product.placed[side].write(codes[side])
         product.placed[f"{side}_scales"].write(scales.view(np.uint32))
-        real[side] = dequantize(E4M3_VALUES[codes[side]], scales, block)
+        real[side] = dequantize(E4M3_VALUES[codes[side]], scales, *block)
     error = np.abs(product.run() - real["a"] @ real["b"].T)
     # Hopper's tensor cores keep about 13 bits within a block of 128.
     assert (error <= (1e-6 if device == CPU else 1e-3) * (np.abs(real["a"]) @ np.abs(real["b"]).T)).all()

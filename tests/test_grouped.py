@@ -9,7 +9,7 @@ from support import cuda
 from support.formats import decode
 from support.groups import DEAD, Grouped, ends_of, ids_of, integers
 from support.memory import backwards, column_major, every_other, padded, transposed
-from support.products import FORMATS, Product, format_of
+from support.products import FORMATS, KERNEL_FORMATS, PRODUCT_KERNELS, Product, format_of
 
 import ferrogemm
 from ferrogemm import Context, DType, InvalidArgumentError, Tensor, UnsupportedError
@@ -254,19 +254,21 @@ def test_the_last_group_lies_past_four_gibibytes(gpu):
 def ragged_products(device, operands):
     counts = [200, 0, 9, 65, 129]
     return (
-        Grouped(device, ids_of(SIZES, 24), len(SIZES), 392, 384, **FORMATS[operands]),
-        Grouped.masked(device, counts, 200, 264, 128, **FORMATS[operands]),
+        Grouped(device, ids_of(SIZES, 24), len(SIZES), 392, 384, **KERNEL_FORMATS[operands]),
+        Grouped(device, ids_of(SIZES), len(SIZES), 392, 256, bias=DType.BF16, **KERNEL_FORMATS[operands]),
+        Grouped.masked(device, counts, 200, 264, 128, **KERNEL_FORMATS[operands]),
         counts,
     )
 
 
-@pytest.mark.parametrize("kernel", ferrogemm.kernel_names())
+@pytest.mark.parametrize("kernel", PRODUCT_KERNELS)
 def test_every_kernel(gpu, kernel):
-    contiguous, masked, counts = ragged_products(gpu, format_of(kernel))
+    contiguous, biased, masked, counts = ragged_products(gpu, format_of(kernel))
     for share in (",share=none", ",share=either") if kernel.startswith("wide") else ("",):
         options = {"kernel": kernel + share}
         contiguous.check("ids", contiguous.ids, alignment=24, zero_padding=True, options=options | {"sm_budget": 5})
         contiguous.check("ends", ends_of(SIZES, 24), alignment=24, options=options)
         masked.check("counts", counts, options=options)
-        if not kernel.startswith("narrow"):
+        biased.check("sizes", SIZES, options=options)
+        if kernel.startswith(("wide", "general")):
             check_signals(masked, counts, options=options | {"sm_budget": 3})

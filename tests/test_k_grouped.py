@@ -9,7 +9,7 @@ from support import cuda
 from support.formats import E4M3_VALUES, decode, dequantize, encode
 from support.groups import ends_of, integers
 from support.memory import POISON, Placed, aligned_column_major, padded, row_major, transposed, with_workspace
-from support.products import cdiv, format_of
+from support.products import PRODUCT_KERNELS, cdiv, format_of
 
 import ferrogemm
 from ferrogemm import CPU, Context, DType, InvalidArgumentError, Operand, Options, Packing, Tensor, UnsupportedError
@@ -213,7 +213,7 @@ def takes_k_groups(kernel):
     return format_of(kernel) == "scales1x128" or (format_of(kernel) == "16bit" and is_in_chunks)
 
 
-@pytest.mark.parametrize("kernel", list(filter(takes_k_groups, ferrogemm.kernel_names())))
+@pytest.mark.parametrize("kernel", list(filter(takes_k_groups, PRODUCT_KERNELS)))
 def test_every_kernel(gpu, kernel):
     product = ragged_product(gpu, DType.BF16 if format_of(kernel) == "16bit" else DType.E4M3)
     for share in ("none", "weights", "tokens") if kernel.startswith(("wide_128x128", "wide_128x256")) else ("none",):

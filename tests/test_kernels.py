@@ -5,14 +5,12 @@ import functools
 import numpy as np
 import pytest
 from support.memory import aligned_column_major, padded, transposed
-from support.products import FORMATS, Product, format_of
+from support.products import KERNEL_FORMATS, PRODUCT_KERNELS, Product, format_of
 
-import ferrogemm
 from ferrogemm import DType
 
-KERNELS = ferrogemm.kernel_names()
-TUNED = [name for name in KERNELS if not name.startswith("general")]
-WIDE = [name for name in KERNELS if name.startswith("wide")]
+TUNED = [name for name in PRODUCT_KERNELS if not name.startswith("general")]
+WIDE = [name for name in PRODUCT_KERNELS if name.startswith("wide")]
 MIXED_TYPES = {"d": DType.F32, "c": DType.BF16, "bias": DType.F16, "a_scales": DType.UE8M0X4, "b_scales": DType.BF16}
 
 
@@ -20,7 +18,7 @@ MIXED_TYPES = {"d": DType.F32, "c": DType.BF16, "bias": DType.F16, "a_scales": D
 def cached_product(device, operands, m, n, k, mixed=False, batch=(), **types):
     layouts = dict.fromkeys(("a_scales", "b_scales"), aligned_column_major) if k % 256 else {}
     return Product(
-        device, m, n, k, batch=batch, types=MIXED_TYPES if mixed else types, layouts=layouts, **FORMATS[operands]
+        device, m, n, k, batch=batch, types=MIXED_TYPES if mixed else types, layouts=layouts, **KERNEL_FORMATS[operands]
     )
 
 
@@ -29,7 +27,7 @@ def product(gpu, kernel):
     return functools.partial(cached_product, gpu, format_of(kernel))
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", PRODUCT_KERNELS)
 def test_ragged_edges(product, kernel):
     for size in [(1, 8, 16), (77, 200, 128), (50, 520, 384), (130, 72, 272), (389, 1000, 896), (389, 200, 512)]:
         product(*size).check(kernel=kernel)
@@ -37,7 +35,7 @@ def test_ragged_edges(product, kernel):
     product(70, 136, 384, batch=(3,)).check(kernel=kernel)
 
 
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", PRODUCT_KERNELS)
 def test_many_tiles_for_each_block(product, kernel):
     for k in (128, 384):
         product(450, 1400, k).check(kernel=kernel, sm_budget=3)
@@ -61,7 +59,7 @@ def transposed_product(device, data, sides):
     return Product(device, 330, 600, 200, batch=(2,), data=data, layouts=layouts)
 
 
-@pytest.mark.parametrize("kernel", [name for name in KERNELS if format_of(name) == "16bit"])
+@pytest.mark.parametrize("kernel", [name for name in PRODUCT_KERNELS if format_of(name) == "16bit"])
 @pytest.mark.parametrize("data", [DType.BF16, DType.F16])
 def test_16_bit_types_and_transposes(gpu, kernel, data):
     rows, columns = map(int, kernel.split("_")[1].split("x"))
@@ -100,16 +98,18 @@ def test_early_loads_and_the_shallowest_pipeline(product, kernel):
             product(*size).check(kernel=kernel + settings, dependent_launch=True, constant_weights=True)
 
 
-@pytest.mark.parametrize("operands", FORMATS)
+@pytest.mark.parametrize("operands", KERNEL_FORMATS)
 def test_the_tuned_kernels_agree_bit_for_bit_without_a_split(gpu, operands):
     random = np.random.default_rng(2)
     product = Product(
-        gpu, 70, 264, 1280, types={"d": DType.F32, "bias": DType.F32, "c": DType.F32}, **FORMATS[operands]
+        gpu, 70, 264, 1280, types={"d": DType.F32, "bias": DType.F32, "c": DType.F32}, **KERNEL_FORMATS[operands]
     )
     for placed in product.placed.values():
-        shape = placed.tensor.shape
+        shape = placed.shape
         floats = (random.random(shape, np.float32) - 0.4).view(np.uint32)
         by_type = {DType.E4M3: random.integers(0, 256, shape) & 0xF7, DType.BF16: floats >> 16}
+        # Some rows' scales are too far apart to fold.
+        by_type |= {DType.E2M1: random.integers(0, 256, shape), DType.UE8M0: 127 - random.geometric(0.35, shape)}
         placed.write(by_type.get(placed.tensor.dtype, floats))
     first, *others = (product.run(kernel=f"{kernel},split=1") for kernel in TUNED if format_of(kernel) == operands)
     assert np.isfinite(first).all()

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.layers import WEIGHT_FORMATS, Weights, blank, floats, relative_error, rounded
+from support.layers import WEIGHT_FORMATS, WEIGHTS_OF_KERNELS, Weights, blank, floats, relative_error, rounded
 from support.memory import column_major, row_major, with_workspace
-from support.products import cdiv
+from support.products import PRODUCT_KERNELS, cdiv, format_of
 
 import ferrogemm
 from ferrogemm import CPU, Context, DType, InvalidArgumentError, Operand, Options, Tensor, UnsupportedError
@@ -17,11 +17,11 @@ def linear(device, *arguments, **keywords):
 
 
 @pytest.mark.parametrize("name", WEIGHT_FORMATS)
-@pytest.mark.parametrize("shape", [(1, 576, 1024), (16, 72, 360), (2, 130, 40, 288), (3, 8, 0), (0, 8, 64)])
+@pytest.mark.parametrize(
+    "shape", [(1, 576, 1024), (16, 72, 360), (2, 11, 200, 416), (2, 130, 40, 288), (3, 8, 0), (0, 8, 64)]
+)
 @pytest.mark.parametrize("power_of_two", [False, True])
 def test_it_matches_the_reference(device, name, shape, power_of_two):
-    if name == "fp4" and device != CPU:
-        pytest.skip("no GPU kernel takes FP4 weights")
     *front, n, k = shape
     random = np.random.default_rng(k)
     x, bias, c = (rounded(random.normal(size=size), DType.BF16) for size in ((*front, k), n, (*front, n)))
@@ -34,23 +34,51 @@ def test_it_matches_the_reference(device, name, shape, power_of_two):
     )
 
 
+def assert_the_bits_of_quantize_and_gemm(device, a, b, block_k, options):
+    (m, k), n = a.shape, b.values.shape[0]
+    codes, scales = blank(device, (m, k), DType.E4M3), blank(device, (m, cdiv(k, block_k)))
+    fused, apart = (blank(device, (m, n)) for _ in range(2))
+    for power_of_two in (False, True):
+        keywords = {"power_of_two_scales": power_of_two}
+        linear(device, a.tensor, b.operand, fused.tensor, block_k=block_k, options=options, **keywords)
+        quantised = ferrogemm.quantize(a.tensor, Operand(codes.tensor, scales.tensor, 1, block_k), **keywords)
+        ferrogemm.gemm(quantised, b.operand, apart.tensor, options=options)
+        assert np.array_equal(fused.bits(), apart.bits())
+
+
 @pytest.mark.parametrize("dtype", [DType.BF16, DType.F16, DType.F32])
 @pytest.mark.parametrize("layout", [row_major, column_major])
-def test_the_bits_are_those_of_quantize_and_gemm(device, dtype, layout):
-    m, n, k = 20, 200, 400
-    a, b = floats(device, np.random.default_rng(1).normal(size=(m, k)), dtype, layout), Weights(device, "fp8", (n, k))
-    codes, scales = blank(device, (m, k), DType.E4M3), blank(device, (m, cdiv(k, 128)))
-    fused, apart = (blank(device, (m, n), DType.BF16) for _ in range(2))
-    linear(device, a.tensor, b.operand, fused.tensor)
-    ferrogemm.gemm(ferrogemm.quantize(a.tensor, (codes.tensor, scales.tensor)), b.operand, apart.tensor)
-    assert np.array_equal(fused.bits(), apart.bits())
+@pytest.mark.parametrize("m", [3, 20])
+def test_the_bits_are_those_of_quantize_and_gemm(device, dtype, layout, m):
+    a = floats(device, np.random.default_rng(1).normal(size=(m, 400)), dtype, layout)
+    assert_the_bits_of_quantize_and_gemm(
+        device, a, Weights(device, "fp8", (200, 400)), 128, Options(batch_invariant=True)
+    )
 
 
-def test_fp4_weights_may_meet_narrow_blocks():
+@pytest.mark.parametrize("kernel", [name for name in PRODUCT_KERNELS if name.startswith(("fed_8x", "fed_16x"))])
+@pytest.mark.parametrize("dtype", [DType.BF16, DType.F16, DType.F32])
+def test_every_kernel_that_quantises(gpu, kernel, dtype):
+    name, block_k = WEIGHTS_OF_KERNELS[format_of(kernel)]
+    b, random = Weights(gpu, name, (328, 2448)), np.random.default_rng(3)
+    for m, settings in [(1, ",split=3"), (5, ",split=1,stages=2"), (16, "")]:
+        a = floats(gpu, random.normal(size=(m, 2448)) * 2.0 ** random.integers(-9, 9, (m, 1)), dtype)
+        plan = ferrogemm.explain_linear(
+            a.tensor,
+            b.operand,
+            Tensor(0, DType.F32, (m, 328), device=gpu),
+            block_k=block_k,
+            options=Options(kernel=kernel + settings),
+        )
+        assert plan.workspace_bytes == 0
+        assert_the_bits_of_quantize_and_gemm(gpu, a, b, block_k, Options(kernel=plan.kernel))
+
+
+def test_fp4_weights_may_meet_narrow_blocks(device):
     x = np.random.default_rng(2).normal(size=(4, 128)) * np.repeat([1e6, 1, 1, 1], 32)
-    a, b, d = floats(CPU, x), Weights(CPU, "fp4", (8, 128)), blank(CPU, (4, 8))
-    ferrogemm.linear(a.tensor, b.operand, d.tensor, block_k=32)
-    assert relative_error(d.values(), b.inputs(x, 32) @ b.values.T) < 1e-6
+    a, b, d = floats(device, x), Weights(device, "fp4", (8, 128)), blank(device, (4, 8))
+    linear(device, a.tensor, b.operand, d.tensor, block_k=32)
+    assert relative_error(d.values(), b.inputs(x, 32) @ b.values.T) < (1e-6 if device == CPU else 1e-3)
 
 
 def test_bad_arguments(device):
@@ -80,6 +108,14 @@ def test_the_quantisers_default_fp4_block_is_the_one_that_products_take():
     b = ferrogemm.quantize(w.tensor, (Tensor(codes.tensor.address, DType.E2M1, (2, 64)), scales.tensor))
     ferrogemm.linear(a.tensor, b, d.tensor, power_of_two_scales=True)
     assert d.values().tolist() == [[192, 192]]
+
+
+@pytest.mark.parametrize("m", [1, 16, 17])
+def test_few_tokens_take_one_launch_and_no_workspace(m):
+    a, d = Tensor(0, DType.BF16, (m, 7168)), Tensor(0, DType.BF16, (m, 576))
+    b = Tensor(0, DType.E4M3, (576, 7168)), Tensor(0, DType.F32, (5, 56))
+    plan = ferrogemm.explain_linear(a, b, d, context=Context.model("h200"))
+    assert (plan.workspace_bytes == 0) == ("quantises a as it loads it" in plan.text) == (m <= 16)
 
 
 def test_the_query_gives_the_workspace():

@@ -10,7 +10,7 @@ PRELUDE = """
 import ctypes, os, pytest
 import ferrogemm
 from ferrogemm import Context, DType, Operand, Options, Tensor
-from support.products import FORMATS, format_of
+from support.products import KERNEL_FORMATS, PRODUCT_KERNELS, format_of
 
 driver = ctypes.CDLL("libcuda.so.1")
 
@@ -18,12 +18,13 @@ def tensors(gpu, memory=None):
     addresses = iter(range((gpu if memory is None else memory) + 1 << 40, 1 << 50, 1 << 32))
     return lambda dtype, *shape, strides=None: Tensor(next(addresses), dtype, shape, strides, gpu)
 
-def arguments(gpu, m=200, n=4096, k=1024, memory=None, groups=(), data=DType.E4M3, blocks=(1, 128), block_k=128):
+def arguments(gpu, m=200, n=4096, k=1024, memory=None, groups=(), data=DType.E4M3, blocks=(1, 128), block_k=128, fp4=0):
     tensor = tensors(gpu, memory)
-    def operand(front, rows, block):
-        scales = tensor(DType.F32, *front, -(-rows // block), -(-k // block_k)) if data == DType.E4M3 else None
-        return Operand(tensor(data, *front, rows, k), scales, block, block_k)
-    return operand((), m, blocks[0]), operand(groups, n, blocks[1]), tensor(DType.BF16, m, n)
+    def operand(front, rows, dtype, block):
+        scales = tensor(DType.F32, *front, -(-rows // block[0]), -(-k // block[1])) if data == DType.E4M3 else None
+        return Operand(tensor(dtype, *front, rows, k), scales, *block)
+    b = (DType.E2M1, (1, 32)) if fp4 else (data, (blocks[1], block_k))
+    return operand((), m, data, (blocks[0], block_k)), operand(groups, n, *b), tensor(DType.BF16, m, n)
 """
 
 
@@ -72,9 +73,9 @@ def test_options_reach_the_launch(launches):
 
 def test_every_kernel_loads_and_launches_within_the_rules(launches):
     found = launches("""
-        for kernel in ferrogemm.kernel_names():
-            for size in [(1, 8, 16), (1000, 1000, 1008)]:
-                ferrogemm.gemm(*arguments(1, *size, **FORMATS[format_of(kernel)]), options=Options(kernel=kernel))
+        for kernel in PRODUCT_KERNELS:
+            for size in [(1, 8, 32), (1000, 1000, 992)]:
+                ferrogemm.gemm(*arguments(1, *size, **KERNEL_FORMATS[format_of(kernel)]), options=Options(kernel=kernel))
     """)
     assert len(found) > 40
 
@@ -83,8 +84,8 @@ def test_grouped_products_and_casts_launch_within_the_rules(launches):
     found = launches("""
         from dataclasses import replace
         ids = Tensor((1 << 40) + (1 << 38), DType.I32, (200,), device=0)
-        for kernel in ferrogemm.kernel_names():
-            product = arguments(0, groups=(3,), **FORMATS[format_of(kernel)])
+        for kernel in PRODUCT_KERNELS:
+            product = arguments(0, groups=(3,), **KERNEL_FORMATS[format_of(kernel)])
             ferrogemm.grouped_gemm(*product, ids=ids, options=Options(kernel=kernel, sm_budget=9))
         a, _, d = arguments(0)
         ferrogemm.quantize(replace(d, shape=a.data.shape), a, options=Options(sm_budget=9))
@@ -140,7 +141,7 @@ def test_torch_supplies_workspace_that_is_not_given(launches):
         import torch
         b = torch.zeros(8, 128).to(torch.float8_e4m3fn), torch.ones(1, 1)
         trusting = {"context": Context.cuda(0), "options": Options(trust_pointers=True)}
-        ferrogemm.linear(torch.ones(3, 128), b, torch.empty(3, 8), **trusting)
+        ferrogemm.linear(torch.ones(20, 128), b, torch.empty(20, 8), **trusting)
     """)
     assert len(found) == 2
 

@@ -52,6 +52,10 @@ DEVICE void store_half_quad(const View& view, QuadPlace at, bool vector, float4 
         if (i < at.count) *(u16*)to = (i < 2 ? pairs.x : pairs.y) >> i % 2 * 16;
 }
 
+DEVICE void store_quad(const View& view, QuadPlace at, bool vector, float4 quad) {
+    view.dtype == FP32 ? store_float_quad(view, at, vector, quad) : store_half_quad(view, at, vector, quad);
+}
+
 DEVICE void add_quad(float4& sum, float4 term) { sum.x += term.x, sum.y += term.y, sum.z += term.z, sum.w += term.w; }
 
 // Every unsplit kernel adds in this order, bias and then C, so that they agree bit for bit.
@@ -60,8 +64,5 @@ DEVICE void finish_quad(const Epilogue& out, QuadPlace at, float4 sum) {
     if (out.bias.base) add_quad(sum, load_quad(out.bias, at, out.vector));
     at.column = out.gaps.place(at.column);
     if (out.c.base) add_quad(sum, load_quad(out.c, at, out.vector));
-    if (out.d.dtype == FP32)
-        store_float_quad(out.d, at, out.vector, sum);
-    else
-        store_half_quad(out.d, at, out.vector, sum);
+    store_quad(out.d, at, out.vector, sum);
 }

@@ -138,7 +138,8 @@ struct SlabStore {
 
    private:
     static DEVICE Corner place(const Params& params, Corner corner, int column) {
-        return {params.epilogue.gaps.place(corner.column + column), corner.row, corner.batch};
+        return {params.epilogue.gaps.place(corner.column + column), corner.row,
+                corner.batch & params.epilogue.batch_mask};
     }
 
     // Rows are permuted so that one row of neighbouring fragments lies in different banks.

@@ -1,4 +1,5 @@
-// The operand formats that kernels are compiled for. Whatever the format, a K block is BLOCK_K bytes of each row.
+// The operand formats that kernels are compiled for. Whatever the format, a K block is BLOCK_K bytes of each row of
+// weights, and TOKEN_BLOCKS times as many of each token.
 #pragma once
 #include "base.cuh"
 
@@ -6,15 +7,23 @@
 // each such part of a K block, and the parts are scaled and added in FP32.
 template <int WEIGHT_ROWS_, int SCALE_K>
 struct ScaledE4m3 {
-    static constexpr int ELEMENT_BYTES = 1, PARTS = BLOCK_K / SCALE_K, WEIGHT_ROWS = WEIGHT_ROWS_;
-    static constexpr bool SCALED = true, GROUPS_ALONG_K = WEIGHT_ROWS == 1 && PARTS == 1;
+    static constexpr int ELEMENT_BYTES = 1, PARTS = BLOCK_K / SCALE_K, WEIGHT_ROWS = WEIGHT_ROWS_, TOKEN_BLOCKS = 1;
+    static constexpr bool SCALED = true, FP4 = false, GROUPS_ALONG_K = WEIGHT_ROWS == 1 && PARTS == 1;
+};
+
+// E2M1 weights with a scale for each 32, and E4M3 tokens with one for each TOKEN_SCALE_K. TMA sees the weights as
+// bytes.
+template <int TOKEN_SCALE_K>
+struct Fp4Weights {
+    static constexpr int ELEMENT_BYTES = 1, PARTS = 2 * BLOCK_K / TOKEN_SCALE_K, WEIGHT_ROWS = 1, TOKEN_BLOCKS = 2;
+    static constexpr bool SCALED = true, FP4 = true, GROUPS_ALONG_K = false;
 };
 
 // BF16 or FP16, summed by the tensor cores all the way. Which of them, and which operands are transposed, is a
 // run-time choice.
 struct Halves {
-    static constexpr int ELEMENT_BYTES = 2, PARTS = 0, WEIGHT_ROWS = 128;
-    static constexpr bool SCALED = false, GROUPS_ALONG_K = true;
+    static constexpr int ELEMENT_BYTES = 2, PARTS = 0, WEIGHT_ROWS = 128, TOKEN_BLOCKS = 1;
+    static constexpr bool SCALED = false, FP4 = false, GROUPS_ALONG_K = true;
 };
 
 template <class Format>

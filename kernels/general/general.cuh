@@ -1,9 +1,10 @@
-// The kernel for whatever TMA cannot address: any base, any strides, any scale layout, and K = 0. It widens E4M3 to
-// FP16 for mma.sync, and relies on several resident blocks in place of a pipeline.
+// The kernel for whatever TMA cannot address: any base, any strides, any scale layout, and K = 0. It widens E4M3
+// and E2M1 to FP16 for mma.sync, and relies on several resident blocks in place of a pipeline.
 #pragma once
 #include "epilogue/fragment.cuh"
 #include "epilogue/padding.cuh"
 #include "epilogue/signal.cuh"
+#include "format/fp4.cuh"
 #include "format/scales.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/warm.cuh"
@@ -13,7 +14,10 @@
 template <class Format>
 struct General {
     static constexpr int SIDE = 64, THREADS = 128, WORDS = BLOCK_K / 4, ELEMENTS = BLOCK_ELEMENTS<Format>;
-    static constexpr int PARTS = Format::SCALED ? Format::PARTS : 1, PER_WORD = 4 / Format::ELEMENT_BYTES;
+    static constexpr int PARTS = Format::FP4      ? 4
+                                 : Format::SCALED ? Format::PARTS
+                                                  : 1,
+                         PER_WORD = 4 / Format::ELEMENT_BYTES;
     // The padding puts the rows of a fragment in different banks.
     using Block = u32[SIDE][WORDS + 4];
 
@@ -24,6 +28,13 @@ struct General {
 
     // A word's elements from `k` on, with zeros from `k_end` on.
     static DEVICE u32 load_word(const View& view, const char* row, int k, int k_end) {
+        if (Format::FP4 && view.dtype == E2M1) {
+            const u8* pairs = (const u8*)row + k / 2;
+            u32 first, last;
+            Fp4Tables::lowered_by(FOLDED_TOP)
+                .expand((k < k_end ? pairs[0] : 0) | (k + 2 < k_end ? pairs[1] << 8 : 0), first, last);
+            return first;
+        }
         const char* from = row + k * view.column_stride;
         if (view.column_stride == Format::ELEMENT_BYTES && k + PER_WORD <= k_end && u64(from) % 4 == 0)
             return *(const u32*)from;
@@ -59,11 +70,12 @@ struct General {
         load_block(shared.a, params.a, tile.batch, tile.m0, tile.rows, first + k_block * ELEMENTS, k_end);
         load_block(shared.b, params.b, tile.group, tile.n0, t.n - tile.n0, first + k_block * ELEMENTS, k_end);
 #pragma unroll 1
-        for (int part = 0; part < Format::PARTS; ++part) {
+        for (int part = 0; part < PARTS * Format::SCALED; ++part) {
             const int index = k_block * PARTS + part, i = threadIdx.x % SIDE;
+            const int token_index = index * Format::PARTS / (PARTS * Format::TOKEN_BLOCKS);
             float scale = 0;
             if (index * (ELEMENTS / PARTS) < k_end && i < (threadIdx.x < SIDE ? tile.rows : t.n - tile.n0))
-                scale = threadIdx.x < SIDE ? load_scale(params.a_scales, tile.batch, tile.m0 + i, index)
+                scale = threadIdx.x < SIDE ? load_scale(params.a_scales, tile.batch, tile.m0 + i, token_index)
                                            : load_scale(params.b_scales, tile.group, tile.n0 + i, index);
             shared.scales[part][threadIdx.x] = scale;
         }
@@ -108,7 +120,8 @@ struct General {
     static DEVICE void multiply_tile(Shared& shared, const Params& params, const Tile& tile) {
         const int warp = threadIdx.x / 32, first_row = 16 * warp;
         float sum[SIDE / 2] = {};
-        for (int k = tile.k_begin; k < tile.k_begin + tile.k_blocks; ++k) {
+        // A step here is 128 bytes of each token.
+        for (int k = tile.k_begin; k < tile.k_begin + tile.k_blocks * Format::TOKEN_BLOCKS; ++k) {
             load_stage(shared, params, tile, k);
             __syncthreads();
 #pragma unroll 1

@@ -4,7 +4,7 @@
 
 // While the prior kernel runs. Pulling weights into L2 is safe even if that kernel writes them.
 template <class Shape>
-DEVICE void ask_for_weights_early(const Params& params, const Tile& tile, const TileLoads<Shape>& loads) {
+DEVICE void ask_for_weights_early(const Params& params, const Tile& tile, const typename Shape::Loads& loads) {
     const Staging& staging = params.staging;
     Depth<typename Shape::Format> depth(params, tile);
     int k = 0;
@@ -42,9 +42,9 @@ DEVICE void load_operands(const InputMaps* maps, const Params& params) {
         const int early_end = first_tile ? smaller(staging.early_blocks, tile.k_blocks) : 0;
         if (Shape::Format::SCALED && Shape::Format::GROUPS_ALONG_K && params.group_maps)
             maps = acquire_group_maps(params, tile.batch, maps);
-        const TileLoads<Shape> loads(*maps, params, tile, early_end);
+        const typename Shape::Loads loads(*maps, params, tile, early_end);
         if (first_tile) {
-            if (elect_one()) ask_for_weights_early(params, tile, loads);
+            if (elect_one()) ask_for_weights_early<Shape>(params, tile, loads);
             __syncwarp();
         }
         Depth<typename Shape::Format> depth(params, tile);

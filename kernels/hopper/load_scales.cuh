@@ -8,11 +8,6 @@
 
 enum class ScalePath { QUADS, WORDS, WIDENED };
 
-DEVICE void arrive_after_stores(u32 barrier) {
-    __syncwarp();
-    if (lane_index() == 0) barrier_arrive(barrier);
-}
-
 // The row of B's scales for the tile's run of columns with this number.
 template <class Shape>
 DEVICE const char* weight_scale_row(const Params& params, const Tile& tile, int run) {
@@ -53,7 +48,7 @@ DEVICE void load_tile_scales(const Params& params, const Tile& tile, StageRing<S
             tokens.at += PATH == ScalePath::WIDENED ? scale_step(a, index) : a.column_stride;
             weights.at += PATH == ScalePath::WIDENED ? scale_step(b, index) : b.column_stride;
         }
-        if (PATH == ScalePath::WIDENED) arrive_after_stores(ring.full());
+        if (PATH == ScalePath::WIDENED) arrive_for_warp(ring.full());
         barrier_arrive_after_copies(ring.full());
     }
 }
@@ -64,7 +59,7 @@ DEVICE void stage_spare_block(const Params& params, StageRing<Shape>& ring) {
 #pragma unroll 1
     for (int i = lane_index() * 4; i < Shape::SCALE_BYTES; i += 128) store_shared(ring.scales() + i, 0.0f);
     barrier_arrive(ring.full());
-    if (!all_scales_are_fp32(params)) arrive_after_stores(ring.full());
+    if (!all_scales_are_fp32(params)) arrive_for_warp(ring.full());
     ring.advance();
 }
 

@@ -12,6 +12,7 @@ struct Narrow : TileShape<Format, TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS> {
     static constexpr int SLAB = TOKENS, MIN_K_BLOCKS = 1, MATH_REGISTERS = 0, HELPER_REGISTERS = 0,
                          FRAGMENTS = TOKENS / 8;
     static constexpr bool MAY_SHARE = false;
+    using Loads = TileLoads<Narrow>;
     using Sum = ClusterSum<Shape::MATH_WARPS, FRAGMENTS>;
 
     struct Part {

@@ -21,6 +21,8 @@ struct TileShape {
     // Each part of a stage has the tokens' scales, and then the weights'.
     static constexpr int PART_SCALE_BYTES = (ROWS + round_up(SCALE_RUNS, 4)) * sizeof(float);
     static constexpr int SCALE_BYTES = Format::PARTS * PART_SCALE_BYTES;
+    static constexpr int FEEDERS = 0;
+    static constexpr bool GATED = false;
 };
 
 namespace control {
@@ -79,24 +81,36 @@ struct StageRing {
     u32 parity = 0;
 
     DEVICE u32 full() const { return shared_base() + control::STAGE_FULL + 8 * stage; }
+    DEVICE u32 empty() const { return shared_base() + control::STAGE_EMPTY + 8 * stage; }
     DEVICE u32 operands() const { return shared_base() + staging.ring_offset + stage * Shape::STAGE_BYTES; }
     DEVICE u32 scales() const { return shared_base() + control::BYTES + stage * Shape::SCALE_BYTES; }
 
     DEVICE void wait_until_full() const { barrier_wait(full(), parity); }
-    DEVICE void wait_until_empty() const { barrier_wait(shared_base() + control::STAGE_EMPTY + 8 * stage, parity ^ 1); }
+    DEVICE void wait_until_empty() const { barrier_wait(empty(), parity ^ 1); }
     DEVICE void advance() {
         if (++stage == staging.stages) stage = 0, parity ^= 1;
     }
+    // By no more than a turn of the ring.
+    DEVICE void advance(int steps) {
+        if ((stage += steps) >= staging.stages) stage -= staging.stages, parity ^= 1;
+    }
 };
+
+DEVICE void arrive_for_warp(u32 barrier) {
+    __syncwarp();
+    if (lane_index() == 0) barrier_arrive(barrier);
+}
 
 DEVICE bool all_scales_are_fp32(const Params& params) {
     return params.a_scales.dtype == FP32 && params.b_scales.dtype == FP32;
 }
 
-// A stage is full after the operand warp, the copies of each lane of the scale warp, and that warp's own stores.
-template <class Format>
+// A stage is full after the operand warp, the copies of each lane of the scale warp, and that warp's own stores. In
+// a fed kernel, it is after the operand warp and one feeder.
+template <class Shape>
 DEVICE int stage_arrivals(const Params& params) {
-    return Format::SCALED ? 1 + 32 + !all_scales_are_fp32(params) : 1;
+    if (Shape::FEEDERS) return 2;
+    return Shape::Format::SCALED ? 1 + 32 + !all_scales_are_fp32(params) : 1;
 }
 
 // Hands a stage back to every block that writes into it. Lane i tells the i-th of them.

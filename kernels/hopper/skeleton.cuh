@@ -1,8 +1,9 @@
 // What the Hopper kernels have in common: a persistent block whose math warps are served by four helper warps, for
-// the operands, the scales, the schedule, and the padding that a grouped product zeroes.
+// the operands, the scales, the schedule, and the padding that a grouped product zeroes. In a fed kernel, the one for
+// the scales and four more are FEEDERS, which run `Math::feed`.
 //
 // `Math` is a TileShape with SLAB (see GroupedSchedule), MIN_K_BLOCKS, MAY_SHARE (by multicast), MATH_REGISTERS and
-// HELPER_REGISTERS (0 to keep the launch's share), Sum (its ClusterSum) and multiply_tiles.
+// HELPER_REGISTERS (0 to keep the launch's share), Loads, Sum (its ClusterSum) and multiply_tiles.
 #pragma once
 #include "epilogue/padding.cuh"
 #include "hopper/load_operands.cuh"
@@ -33,7 +34,7 @@ template <class Math>
 DEVICE void init_stage_barriers(const Params& params, int warp) {
 #pragma unroll 1
     for (int stage = warp; stage < params.staging.stages; stage += Math::MATH_WARPS) {
-        barrier_init(shared_base() + control::STAGE_FULL + 8 * stage, stage_arrivals<typename Math::Format>(params));
+        barrier_init(shared_base() + control::STAGE_FULL + 8 * stage, stage_arrivals<Math>(params));
         barrier_init(shared_base() + control::STAGE_EMPTY + 8 * stage, Math::MATH_WARPS * params.tiling.sharing_blocks);
     }
     barrier_init_fence();
@@ -43,11 +44,14 @@ template <class Math>
 DEVICE void init_other_barriers(const Params& params) {
 #pragma unroll
     for (int slot = 0; slot < control::QUEUE_SLOTS; ++slot) {
+        constexpr int READERS = Math::MATH_WARPS + 1 + (Math::FEEDERS ? Math::FEEDERS : Math::Format::SCALED);
         barrier_init(shared_base() + control::QUEUE_FULL + 8 * slot, 1);
-        barrier_init(shared_base() + control::QUEUE_EMPTY + 8 * slot, Math::MATH_WARPS + 1 + Math::Format::SCALED);
+        barrier_init(shared_base() + control::QUEUE_EMPTY + 8 * slot, READERS);
     }
     barrier_arrive(shared_base() + control::QUEUE_FULL);  // the opening barrier delivers the first tile
-    if (params.tiling.splits > 1) {
+    if constexpr (Math::GATED) {
+        Math::Store::init_barriers(params);
+    } else if (params.tiling.splits > 1) {
         const auto sum = cluster_sum_of<typename Math::Sum>(params);
         barrier_init(shared_base() + control::MAILBOXES_FREE, Math::MATH_WARPS * sum.splits);
         barrier_init(sum.barrier, 1);
@@ -69,6 +73,7 @@ DEVICE void schedule_tiles(const Params& params) {
     const auto join = [&] { open_block(params); };
     const Worker worker = {cluster_index(), cluster_count(), cluster_rank()};
     const auto push = [&](Tile tile) {
+        if (Math::GATED) take_share_of_k(tile, params.tiling, worker.rank);
         tile.spare_blocks = larger(Math::MIN_K_BLOCKS - tile.k_blocks, 0);
         tile.k_blocks += tile.spare_blocks;
         queue.push(tile, join);
@@ -88,17 +93,21 @@ DEVICE void run_helper(const Maps& maps, const Params& params, int helper) {
     if constexpr (Math::HELPER_REGISTERS > 0) give_up_registers<Math::HELPER_REGISTERS>();
     if (helper == 0) {
         if (elect_one()) {
-            prefetch_map(maps.b.full_box), prefetch_map(maps.a.full_box);
+            prefetch_map(maps.b.full_box);
+            if (!Math::FEEDERS) prefetch_map(maps.a.full_box);
             if (params.staging.b.short_rows) prefetch_map(maps.b.short_box);
             if (params.staging.a.short_rows) prefetch_map(maps.a.short_box);
             if (params.epilogue.store != BY_QUADS) prefetch_map(maps.d);
         }
         open_block(params);
         load_operands<Math>(&maps, params);
-    } else if (helper == 1) {
-        if (elect_one()) init_other_barriers<Math>(params);
+    } else if (helper == 1 || (Math::FEEDERS && helper > 3)) {
+        if (helper == 1 && elect_one()) init_other_barriers<Math>(params);
         open_block(params);
-        if constexpr (Math::Format::SCALED) load_scales<Math>(params);
+        if constexpr (Math::FEEDERS > 0)
+            Math::feed(params, helper == 1 ? Math::FEEDERS - 1 : helper - 4);
+        else if constexpr (Math::Format::SCALED)
+            load_scales<Math>(params);
     } else if (helper == 2) {
         schedule_tiles<Math>(params);
     } else {

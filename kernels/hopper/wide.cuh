@@ -7,6 +7,7 @@
 template <class Format, int WARPGROUPS, int WIDTH, int PIECES, int MATH_REGISTERS_, int HELPER_REGISTERS_>
 struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS> {
     using Shape = TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>;
+    using Loads = TileLoads<Wide>;
     using Sum = ClusterSum<Shape::MATH_WARPS, Shape::COLUMNS / 8>;
     using Sums = WideSums<Shape, WIDTH>;
     // A tile's first and last steps are different code.

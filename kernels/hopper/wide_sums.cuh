@@ -7,9 +7,6 @@
 #include "hopper/halves.cuh"
 #include "hopper/pipeline.cuh"
 
-// What a row of a stage adds to a descriptor.
-constexpr int ROW_UNITS = BLOCK_K / DESCRIPTOR_UNIT;
-
 // Where a thread finds its part of a stage.
 struct StagePlace {
     u32 tokens, weights;  // descriptors

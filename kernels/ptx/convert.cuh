@@ -33,6 +33,23 @@ DEVICE u32 larger_halves(u32 first, u32 second) {
     asm("max.u16x2 %0, %1, %2;" : "=r"(pair) : "r"(first), "r"(second));
     return pair;
 }
+// Each of the selector's low four nibbles picks one of the eight bytes, or with its top bit set, eight copies of that
+// byte's top bit.
+DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+    u32 bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+    return bytes;
+}
+// As __frcp_rn where the value and its inverse are normal, without the call that it makes for the others.
+DEVICE float inverse_of_normal(float value) {
+    float guess;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(value));
+    return fmaf(guess, -fmaf(value, guess, -1.0f), guess);
+}
+DEVICE float smaller_or_nan(float first, float second) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(first) : "f"(second));
+    return first;
+}
 // Saturates at 448.
 DEVICE u16 pack_e4m3(float low, float high) {
     u16 pair;

@@ -50,6 +50,16 @@ DEVICE int4 load_shared_words(u32 from) {
                  : "memory");
     return v;
 }
+// Four matrices of 8 rows x 4 words. Lane i gives the address of row i % 8 of matrix i / 8, and lane 4g + c gets word c
+// of row g of each.
+DEVICE int4 load_matrices(u32 from) {
+    int4 v;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(from)
+                 : "memory");
+    return v;
+}
 
 DEVICE void store_shared(u32 to, float v) { asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(v) : "memory"); }
 DEVICE void store_shared2(u32 to, float x, float y) {
@@ -69,12 +79,22 @@ DEVICE void store_matrices(u32 to, u32 first, u32 second, u32 third, u32 fourth)
                  "r"(third), "r"(fourth)
                  : "memory");
 }
+DEVICE void store_matrices_transposed(u32 to, u32 first, u32 second, u32 third, u32 fourth) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(first),
+                 "r"(second), "r"(third), "r"(fourth)
+                 : "memory");
+}
 // Writes four floats to a peer and counts their bytes on its barrier.
 DEVICE void send_to_peer(u32 to, const float* v, u32 barrier) {
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
         "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(barrier)
         : "memory");
+}
+DEVICE void send_to_peer(u32 to, float value, u32 barrier) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(to), "f"(value),
+                 "r"(barrier)
+                 : "memory");
 }
 
 // These take their conditions as predicates, for code whose pace a branch would set.
@@ -85,6 +105,11 @@ DEVICE void store_word_if(bool wanted, void* to, u32 word) {
 DEVICE void store_half_if(bool wanted, void* to, u16 half) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u16 [%1], %2;}" ::"r"(int(wanted)), "l"(to),
                  "h"(half));
+}
+DEVICE void store_shared4_if(bool wanted, u32 to, const float* v) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared.v4.f32 [%1], {%2, %3, %4, %5};}" ::"r"(int(wanted)),
+                 "r"(to), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
+                 : "memory");
 }
 DEVICE void copy_out_if(bool wanted, void* global, u32 shared) {
     asm volatile(
@@ -102,6 +127,18 @@ DEVICE void copy_word_async_if(bool wanted, u32 to, const void* from) {
 DEVICE void copy_quad_async(u32 to, const void* from, int bytes) {
     asm volatile("{.reg .pred p; setp.gt.s32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2;}" ::"r"(to),
                  "l"(from), "r"(bytes)
+                 : "memory");
+}
+// Unless wanted, these read nothing and write zeros.
+DEVICE void copy_quad_or_zeros(bool wanted, u32 to, const void* from) {
+    asm volatile(
+        "{.reg .pred p; setp.eq.b32 p, %0, 0; cp.async.cg.shared.global [%1], [%2], 16, p;}" ::"r"(int(wanted)),
+        "r"(to), "l"(from)
+        : "memory");
+}
+DEVICE void copy_word_or_zeros(bool wanted, u32 to, const void* from) {
+    asm volatile("{.reg .pred p; setp.eq.b32 p, %0, 0; cp.async.ca.shared.global [%1], [%2], 4, p;}" ::"r"(int(wanted)),
+                 "r"(to), "l"(from)
                  : "memory");
 }
 DEVICE void finish_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -122,6 +159,15 @@ DEVICE uint4 load_and_fetch_ahead(const void* from) {
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                  : "l"(from)
                  : "memory");
+    return v;
+}
+template <int BYTES>
+DEVICE uint2 load_and_fetch_ahead(const void* from) {
+    uint2 v = {};
+    if constexpr (BYTES == 8)
+        asm volatile("ld.global.L2::256B.v2.b32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from) : "memory");
+    if constexpr (BYTES == 4) asm volatile("ld.global.L2::256B.b32 %0, [%1];" : "=r"(v.x) : "l"(from) : "memory");
+    if constexpr (BYTES == 2) asm volatile("ld.global.L2::256B.u16 %0, [%1];" : "=r"(v.x) : "l"(from) : "memory");
     return v;
 }
 // Whoever sees the sum also sees what this thread wrote or saw before.

@@ -11,6 +11,13 @@ DEVICE int lane_index_afresh() {
     asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
     return lane & 31;
 }
+// The same for what is worked out from a kernel's parameters.
+template <class Parameters>
+DEVICE const Parameters& afresh(const Parameters& params) {
+    u64 zero;
+    asm volatile("mov.u64 %0, 0;" : "=l"(zero));
+    return *(const Parameters*)((const char*)&params + zero);
+}
 // The opposite: ptxas must hold this in a register, and cannot work it out again in the main loop.
 DEVICE u32 kept(u32 value) { return __shfl_xor_sync(ALL_LANES, value, 0); }
 // Lets ptxas prove that a branch on the value is uniform, without which it serialises every wgmma.

@@ -1,11 +1,14 @@
 // Warpgroup matrix multiplication.
 #pragma once
 #include "base.cuh"
-// Written by the build, since each width spells out its registers: Wgmma<N>::e4m3, bf16 and fp16.
+// Written by the build, since each width spells out its registers: Wgmma<N>::e4m3, e4m3_from_registers, bf16 and
+// fp16.
 #include "wgmma_widths.cuh"
 
 // Descriptors count 16-byte units from the start of the block's own shared memory.
 constexpr int DESCRIPTOR_UNIT = 16;
+// What a row of a stage adds to a descriptor.
+constexpr int ROW_UNITS = BLOCK_K / DESCRIPTOR_UNIT;
 DEVICE u32 descriptor_start(u32 address) { return (address & 0x3FFFF) / DESCRIPTOR_UNIT; }
 // A K-major tile whose rows of 128, 64 or 32 bytes are swizzled by as many, and which is aligned to eight of them.
 DEVICE u64 tile_descriptor(u32 start, int row_bytes = 128) {
@@ -24,6 +27,11 @@ DEVICE void pin(float* values) {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
+template <int COUNT>
+DEVICE void pin(u32* words) {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(words[i])::"memory");
+}
 
 DEVICE void open_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -36,6 +44,17 @@ DEVICE void start_e4m3_product(float* d, u32 a, u32 b) {
 #pragma unroll
     for (int step = 0; step < K / 32; ++step)
         Wgmma<N>::e4m3(d, tile_descriptor(a + 2 * step, ROW_BYTES), tile_descriptor(b + 2 * step, ROW_BYTES), step);
+    commit_product();
+}
+
+// The same for K = 128, with four registers of A for each 32. They must keep their values until the product has ended.
+template <int N>
+DEVICE void start_e4m3_product(float* d, u32 (&a)[16], u32 b) {
+    pin<N / 2>(d), pin<16>(a);
+    open_product();
+#pragma unroll
+    for (int step = 0; step < 4; ++step)
+        Wgmma<N>::e4m3_from_registers(d, a + 4 * step, tile_descriptor(b + 2 * step), step);
     commit_product();
 }
 

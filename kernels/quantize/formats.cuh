@@ -9,10 +9,16 @@ constexpr u32 INFINITY_BITS = 0x7F800000, NAN_BITS = 0x7FC00000, MANTISSA = 0x7F
 // These order as the magnitudes do, with NaN above all.
 DEVICE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7FFFFFFF; }
 
-DEVICE float block_scale(const Cast& cast, u32 largest) {
+DEVICE float block_scale(ElementType codes, bool power_of_two, u32 largest) {
     if (largest >= INFINITY_BITS) return __uint_as_float(NAN_BITS);
-    const float scale = __fdiv_rn(fmaxf(__uint_as_float(largest), 1e-4f), cast.data.dtype == E4M3 ? 448.0f : 6.0f);
-    return cast.power_of_two ? __uint_as_float((__float_as_uint(scale) + MANTISSA) & ~MANTISSA) : scale;
+    // For these two divisors, one correction rounds as a division does. A real one would bring a call with it.
+    const float top = codes == E4M3 ? 448.0f : 6.0f, inverse = codes == E4M3 ? 1 / 448.0f : 1 / 6.0f;
+    const float magnitude = fmaxf(__uint_as_float(largest), 1e-4f), guess = __fmul_rn(magnitude, inverse);
+    const float scale = fmaf(fmaf(-top, guess, magnitude), inverse, guess);
+    return power_of_two ? __uint_as_float((__float_as_uint(scale) + MANTISSA) & ~MANTISSA) : scale;
+}
+DEVICE float block_scale(const Cast& cast, u32 largest) {
+    return block_scale(cast.data.dtype, cast.power_of_two, largest);
 }
 
 // What is no power of two becomes NaN, and not a scale that is silently wrong. Zero counts as the smallest scale.
@@ -28,6 +34,10 @@ DEVICE void store_scale(const View& scales, int batch, int row, int block, bool 
     *to = ue8m0_code(scale);
     if (scales.dtype == UE8M0X4 && is_last)
         for (int spare = 3 - block % 4; spare > 0; --spare) to[spare] = 0;
+}
+
+DEVICE u32 quad_to_e4m3(float4 quad, float inverse) {
+    return pack_e4m3(quad.x * inverse, quad.y * inverse) | u32(pack_e4m3(quad.z * inverse, quad.w * inverse)) << 16;
 }
 
 // Ties go towards zero, and there is no negative zero.

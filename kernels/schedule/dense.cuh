@@ -3,14 +3,18 @@
 #include "params.cuh"
 #include "schedule/tile.cuh"
 
+DEVICE void take_share_of_k(Tile& tile, const Tiling& t, int rank) {
+    const int split = t.splits > 1 ? rank : 0;
+    tile.k_begin = split * t.split_blocks + smaller(split, t.longer_splits);
+    tile.k_blocks = t.split_blocks + (split < t.longer_splits);
+}
+
 // Calls visit(tile) for each of the worker's tiles. Bands of rows keep blocks that run together on the same
 // operands in L2.
 template <int ROWS, int COLUMNS, class Visit>
 DEVICE void for_each_dense_tile(const Tiling& t, Worker worker, Visit visit) {
-    const int split = t.splits > 1 ? worker.rank : 0;
     Tile tile = {};
-    tile.k_begin = split * t.split_blocks + smaller(split, t.longer_splits);
-    tile.k_blocks = t.split_blocks + (split < t.longer_splits);
+    take_share_of_k(tile, t, worker.rank);
     tile.share = t.cluster_rows > 1 ? WEIGHTS : t.cluster_columns > 1 ? TOKENS : NOTHING;
     for (u32 index = worker.cluster; index < t.work; index += worker.clusters) {
         u32 rest = index;

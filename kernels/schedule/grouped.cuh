@@ -86,7 +86,7 @@ struct GroupedSchedule {
         const u32 column = band % 2 && across <= t.last_column ? t.last_column - across : across;
         const bool turns = step == (worker.rank ? 0 : band_height - 1);
         Tile tile = {};
-        tile.batch = groups.kind == COUNTS ? segment.group : 0, tile.group = segment.group;
+        tile.batch = tile.group = segment.group;
         tile.m0 = segment.begin + offset, tile.n0 = column * COLUMNS;
         tile.rows = smaller(segment.rows - offset, (height() - (lowered >= 0)) * SLAB);
         tile.k_blocks = t.k_blocks;

@@ -5,6 +5,7 @@
 // The includer supplies lane_index, warp_ballot, warp_broadcast, warp_shift_up, lowest_bit, highest_bit and warm_cache.
 #pragma once
 #include "params.cuh"
+#include "schedule/running_sum.cuh"
 
 // Rows of one group. With ids, it can also be all the dead rows between two live ones.
 struct Segment {
@@ -19,16 +20,6 @@ struct alignas(16) FourIds {
 DEVICE int align_down(const Groups& groups, int row) { return groups.alignment.quotient(row) * groups.alignment.value; }
 DEVICE int align_up(const Groups& groups, int row, int m) {
     return smaller(align_down(groups, row + (groups.alignment.value - 1)), m);
-}
-
-// Of this lane's value and those before it, up to `most`.
-DEVICE u32 running_sum(u32 value, u32 most = ~0u) {
-#pragma unroll 1
-    for (int distance = 1; distance < 32; distance *= 2) {
-        const u32 sum = value + warp_shift_up(value, distance);
-        if (lane_index() >= distance) value = sum < most ? sum : most;
-    }
-    return value;
 }
 
 // Every block reads the whole layout, so each lane takes a segment of its own.

@@ -6,7 +6,7 @@
 enum Share : int { NOTHING, WEIGHTS, TOKENS };
 
 struct Tile {
-    int batch;    // of A and D
+    int batch;    // of A, D and the bias. A view without batches ignores it.
     int group;    // of B. With 16-bit groups along K, B has no batches, and this is the group's first element.
     int m0, n0;   // the corner in D
     int rows;     // live rows from m0 on; 0 for a block that only keeps its cluster peer company

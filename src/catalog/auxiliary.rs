@@ -1,6 +1,8 @@
 //! The kernels besides those for products. None can be forced.
 
 pub const AUXILIARY_THREADS: u32 = 256;
+/// Every block reads a whole layout, so its length must stay small beside the work.
+pub const MAX_GROUPS: u32 = 16_384;
 /// Each has one for a warpgroup's 64 and 128 columns.
 pub const INDEXER_HEADS: [u32; 3] = [16, 32, 64];
 
@@ -13,6 +15,10 @@ pub enum Auxiliary {
     Repack,
     AddPartials,
     Prenorm { vector: bool },
+    Route,
+    Gather,
+    Activate,
+    Combine,
     CutRequests,
     IndexerLogits { columns: u32, heads: u32 },
 }
@@ -25,6 +31,7 @@ impl Auxiliary {
         casts
             .into_iter()
             .chain([Self::Repack, Self::AddPartials, Self::CutRequests])
+            .chain([Self::Route, Self::Gather, Self::Activate, Self::Combine])
             .chain([true, false].map(|vector| Self::Prenorm { vector }))
             .chain(logits)
     }
@@ -39,6 +46,10 @@ impl Auxiliary {
             Self::AddPartials => "add_partials",
             Self::Prenorm { vector: true } => "prenorm",
             Self::Prenorm { vector: false } => "prenorm_strided",
+            Self::Route => "route",
+            Self::Gather => "gather",
+            Self::Activate => "activate",
+            Self::Combine => "combine",
             Self::CutRequests => "cut_requests",
             Self::IndexerLogits { columns, heads } => return format!("indexer_logits_{}x{heads}", columns / heads),
         };
@@ -53,13 +64,19 @@ impl Auxiliary {
         }
     }
 
-    /// The dynamic part. The build asserts that the kernel agrees.
+    /// The dynamic part, at most. The build asserts that the kernel agrees.
     pub fn shared_bytes(self) -> u32 {
         match self {
             Self::Prenorm { .. } => 67_584,
             Self::IndexerLogits { columns: 64, .. } => 105_216,
             Self::IndexerLogits { .. } => 206_976,
+            Self::Route => route_shared_bytes(MAX_GROUPS),
             _ => 0,
         }
     }
+}
+
+/// Two counters for each expert, and for the skipped choices.
+pub fn route_shared_bytes(experts: u32) -> u32 {
+    8 * (experts + 1)
 }

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use super::format::{BLOCKS_32, BLOCKS_128, Format, ROWS_32, ROWS_128};
+use super::format::{BLOCKS_32, BLOCKS_128, FP4_32, FP4_128, Format, ROWS_32, ROWS_128};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
@@ -8,6 +8,10 @@ pub enum Family {
     Wide,
     /// Weights on wgmma's 64-row side.
     Narrow,
+    /// As narrow, but warps put the tokens into the stages: it takes FP4 weights, and can quantise a few tokens.
+    Fed,
+    /// A fed kernel that gathers its tokens, and turns an expert's gate and up sums into hidden values.
+    Gated,
     /// No TMA, and so no demands on layout.
     General,
 }
@@ -31,6 +35,18 @@ const fn wide(rows: u32, columns: u32, resident: u32) -> Kernel {
 const fn narrow(rows: u32, columns: u32, resident: u32) -> Kernel {
     Kernel { family: Family::Narrow, format: BLOCKS_128, rows, columns, resident }
 }
+
+const fn fed(rows: u32, columns: u32, resident: u32) -> Kernel {
+    Kernel { family: Family::Fed, format: BLOCKS_128, rows, columns, resident }
+}
+
+/// Its columns are 128 gate rows and 128 up rows, so that a tile has whole blocks of hidden values.
+const fn gated(rows: u32, resident: u32) -> Kernel {
+    Kernel { family: Family::Gated, format: BLOCKS_128, rows, columns: 256, resident }
+}
+
+/// The most tokens that a fed kernel quantises itself.
+pub const MOST_QUANTISED_ROWS: u32 = 16;
 
 const GENERAL: Kernel = Kernel { family: Family::General, format: BLOCKS_128, rows: 64, columns: 64, resident: 3 };
 
@@ -109,6 +125,34 @@ pub const KERNELS: &[Kernel] = &[
     narrow(32, 64, 1).of(ROWS_32),
     wide(64, 64, 2).of(ROWS_32),
     wide(128, 128, 1).of(ROWS_32),
+    fed(8, 64, 2),
+    fed(16, 64, 2),
+    fed(8, 128, 2),
+    fed(16, 128, 2),
+    fed(16, 64, 2).of(BLOCKS_32),
+    GENERAL.of(FP4_128),
+    fed(16, 64, 2).of(FP4_128),
+    fed(16, 128, 2).of(FP4_128),
+    fed(16, 256, 1).of(FP4_128),
+    fed(32, 128, 1).of(FP4_128),
+    fed(32, 256, 1).of(FP4_128),
+    fed(64, 128, 1).of(FP4_128),
+    fed(64, 256, 1).of(FP4_128),
+    fed(128, 128, 1).of(FP4_128),
+    fed(96, 256, 1).of(FP4_128),
+    GENERAL.of(FP4_32),
+    fed(16, 128, 1).of(FP4_32),
+    fed(32, 256, 1).of(FP4_32),
+    fed(128, 128, 1).of(FP4_32),
+    gated(16, 2),
+    gated(32, 2),
+    gated(64, 1),
+    gated(144, 1),
+    gated(32, 2).of(Format::Halves),
+    gated(144, 1).of(Format::Halves),
+    gated(32, 1).of(FP4_128),
+    gated(96, 1).of(FP4_128),
+    gated(32, 1).of(FP4_32),
 ];
 
 impl Kernel {
@@ -116,8 +160,17 @@ impl Kernel {
         Self { format, ..self }
     }
 
+    pub fn is_fed(&self) -> bool {
+        matches!(self.family, Family::Fed | Family::Gated)
+    }
+
+    /// Those that multiply.
     pub fn warpgroups(&self) -> u32 {
         match self.family {
+            // Expanding FP4 takes many warps to hide its latency, where the registers allow.
+            Family::Fed | Family::Gated => {
+                (self.columns / 64).min(if self.format.is_fp4() && self.rows <= 32 { 4 } else { 2 })
+            }
             Family::Wide => self.rows / 64,
             Family::Narrow => self.columns / 64,
             Family::General => 1,
@@ -131,7 +184,7 @@ impl Kernel {
 
     /// The free side of one wgmma.
     pub fn mma_width(&self) -> u32 {
-        if self.family == Family::Narrow { self.rows } else { self.columns / self.pieces() }
+        if self.family == Family::Narrow || self.is_fed() { self.rows } else { self.columns / self.pieces() }
     }
 
     /// The rows that a grouped tile loads, in place of a box of `full_rows`, if no more are live.
@@ -142,7 +195,7 @@ impl Kernel {
     }
 
     pub fn threads(&self) -> u32 {
-        let helper_warpgroups = u32::from(self.family != Family::General);
+        let helper_warpgroups = u32::from(self.family != Family::General) + u32::from(self.is_fed());
         128 * (self.warpgroups() + helper_warpgroups)
     }
 }
@@ -152,6 +205,8 @@ impl fmt::Display for Kernel {
         let family = match self.family {
             Family::Wide => "wide",
             Family::Narrow => "narrow",
+            Family::Fed => "fed",
+            Family::Gated => "gated",
             Family::General => "general",
         };
         write!(f, "{family}_{}x{}{}", self.rows, self.columns, self.format.suffix())

@@ -18,7 +18,7 @@ pub struct SharedLayout {
 
 impl Kernel {
     pub fn stage_bytes(&self) -> u32 {
-        (self.rows + self.columns) * 128
+        (self.format.token_blocks() * self.rows + self.columns) * 128
     }
 
     /// Runs of columns that each lie in one block of weight scales, wherever the tile starts.
@@ -27,7 +27,12 @@ impl Kernel {
     }
 
     pub fn scale_bytes(&self) -> u32 {
-        self.format.parts() * (self.rows + self.scale_runs().next_multiple_of(4)) * 4
+        let parts = self.format.parts();
+        match (self.is_fed(), self.format.is_fp4()) {
+            (true, true) => parts * self.rows * 4 + 16 * self.columns + 16,
+            (true, false) => parts * (self.rows + self.columns / 16) * 4,
+            (false, _) => parts * (self.rows + self.scale_runs().next_multiple_of(4)) * 4,
+        }
     }
 
     /// The width of one TMA store from a wide kernel's staging.
@@ -50,12 +55,14 @@ impl Kernel {
         }
     }
 
-    /// The output staging of an unsplit wide tile; otherwise the mailbox.
+    /// What the stores go through: staging, or a mailbox.
     pub fn scratch_bytes(&self, splits: u32) -> u32 {
-        if self.family == Family::Wide && splits == 1 {
-            self.rows * self.mma_width() * 2
-        } else {
-            (self.rows * self.columns / (16 * 8)).next_multiple_of(splits) * FRAGMENT_BYTES
+        let fragments = self.rows * self.columns / (16 * 8);
+        match (self.family, splits) {
+            (Family::Wide, 1) => self.rows * self.mma_width() * 2,
+            (Family::Fed, 1) => fragments.min(8 * self.warpgroups()) * FRAGMENT_BYTES,
+            (Family::Gated, _) => (if self.rows <= 16 { 8 } else { 16 }) * (4 * self.columns + 16),
+            _ => fragments.next_multiple_of(splits) * FRAGMENT_BYTES,
         }
     }
 
@@ -76,7 +83,7 @@ impl Kernel {
                 SharedLayout { slab_bytes, bytes: ring_end + warps * slab_bytes, ..after_ring }
             }
             // A large mailbox reuses the ring, for the price of a wait for the whole cluster.
-            (Family::Wide, _) if self.scratch_bytes(splits) > 20 << 10 => SharedLayout {
+            (Family::Wide | Family::Fed, 2..) if self.scratch_bytes(splits) > 20 << 10 => SharedLayout {
                 scratch_offset: ring_offset,
                 bytes: ring_end.max(ring_offset + self.scratch_bytes(splits)),
                 ..after_ring

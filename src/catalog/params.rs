@@ -18,6 +18,8 @@ macro_rules! mirrored {
     };
 }
 
+type FloatBits = u32;
+
 mirrored! {
     struct View {
         base: u64, batch_stride: i64, row_stride: i64, column_stride: i64, stride_of_32_rows: i64,
@@ -37,7 +39,7 @@ mirrored! {
     struct Gaps { width: u32, right: u32, period: Divisor }
     struct Epilogue {
         plain: u32, store: u32, signal: u64, gaps: Gaps, vector: u32, adds_early: u32, adds_to_d: u32,
-        d: View, c: View, bias: View,
+        batch_mask: u32,        d: View, c: View, bias: View,
     }
     struct Boxes { rows: u32, short_rows: u32, transposed: u32, batched: u32 }
     struct Staging {
@@ -46,9 +48,14 @@ mirrored! {
         early_blocks: u32, prefetch_end: u32, prefetches_c: u32, late_trigger: u32,
         a: Boxes, b: Boxes, scale_quads: u32,
     }
+    struct Feeding { sources: View, tokens: u32, power_of_two: u32, scale_unit: u32 }
+    struct Activation {
+        scales: View, row_weights: View, limit: FloatBits, alpha: FloatBits, beta: FloatBits,
+        width: u32, scale_block: u32, power_of_two: u32, vector: u32, apart: u32, run: Divisor,
+    }
     struct Params {
         staging: Staging, tiling: Tiling, groups: Groups, a_scales: View, b_scales: View, epilogue: Epilogue,
-        k_groups: Groups, group_maps: u64, a: View, b: View,
+        k_groups: Groups, group_maps: u64, a: View, b: View, feeding: Feeding, activation: Activation,
     }
     struct Cast {
         values: View, data: View, scales: View, rows: u32, columns: u32,
@@ -67,6 +74,22 @@ mirrored! {
         key_policy: u32, logit_step: i64, requests: u32, rows: u32, heads: u32, head_bytes: u32, width: u32, keys: u32,
         compressed: u32, fill: u32, shares_keys: u32, unit_rows: u32, items: u32, early_slabs: u32, box_keys: u32,
         units_in_request: Divisor, parts: Divisor, page_size: Divisor,
+    }
+    struct Route {
+        ids: View, expert_map: View, weights: View, offsets: View, sources: View, places: View, row_weights: View,
+        choices: u32, experts: u32, maps_ids: u32, mapped_ids: u32, blocks: u32, chunk: u32, top_k: Divisor, tokens: Cast,
+    }
+    struct Combine {
+        rows: View, places: View, weights: View, output: View,
+        row_count: u32, top_k: u32, width: u32, vector: u32, work: u32, per_token: Divisor,
+    }
+    struct Gather {
+        sources: View, data: View, scales: View, data_to: View, scales_to: View,
+        rows: u32, tokens: u32, columns: u32, scale_columns: u32, vector: u32,
+    }
+    struct Activate {
+        activation: Activation, sums: View, hidden: View, offsets: View, rows: u32, experts: u32, work: u32,
+        per_row: Divisor,
     }
     struct IndexerCuts { lengths: View, schedule: View, requests: u32, rows: u32, parts: u32 }
 }
@@ -91,6 +114,7 @@ pub enum ElementType {
     E4m3,
     E2m1,
     Int32,
+    Int64,
 }
 
 /// The values of the kernels' `StoreKind`, in order.

@@ -51,12 +51,8 @@ impl Context {
                 options,
                 stream,
                 |device, _| {
-                    device.cast(
-                        problem,
-                        &CastPlan::new(problem, options, &device.gpu)?,
-                        options.dependent_launch,
-                        stream,
-                    )
+                    let plan = CastPlan::new(problem, options, &device.gpu)?;
+                    device.start(&device.prepare_cast(problem, &plan, options.dependent_launch)?, stream)
                 },
                 |threads| cpu::cast(problem, threads),
             )

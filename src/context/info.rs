@@ -134,6 +134,18 @@ impl Explanation {
         Self { workspace_bytes: workspace_bytes as u64, slow: self.slow || cast.slow, text, ..self }
     }
 
+    /// It takes its kernel from the first of them that runs.
+    pub(super) fn of_steps<const N: usize>(steps: [(&str, Option<Self>); N], workspace_bytes: i64) -> Self {
+        let mut whole = Self::new(TUNED_PATH, String::new(), "One kernel routes, and one combines.".to_owned());
+        for (name, step) in steps.into_iter().filter_map(|(name, step)| Some((name, step?))) {
+            whole.text += &format!("\n{name} is {}. {}", step.kernel, step.text.replace('\n', " "));
+            whole.slow |= step.slow;
+            whole.path = if step.path == GENERAL_PATH { GENERAL_PATH } else { whole.path };
+            whole.kernel = if whole.kernel.is_empty() { step.kernel } else { whole.kernel };
+        }
+        Self { workspace_bytes: workspace_bytes as u64, ..whole }
+    }
+
     pub(super) fn of_plan(plan: &Plan, request: &Request) -> Self {
         let tuned = Self::new(TUNED_PATH, plan.to_string(), plan::describe(plan, request));
         match plan.kernel().family {

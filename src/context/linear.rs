@@ -1,15 +1,23 @@
 //! The product that quantises its own activations.
 
-use super::recent::Recent;
 use super::{Context, Explanation, check_workspace};
 use crate::cpu;
 use crate::cuda::{Device, Stream};
 use crate::plan::{CastPlan, Plan, Request};
-use crate::problem::{Linear, LinearProblem, Staged, Steps};
+use crate::problem::{GemmProblem, Linear, LinearProblem, Staged, Steps};
 use crate::types::{Gpu, Options, Result, unsupported};
 
+struct LinearPlan {
+    /// Unless the product's kernel quantises, or the weights are 16-bit.
+    cast: Option<CastPlan>,
+    product: GemmProblem,
+    plan: Plan,
+    request: Request,
+}
+
 impl Context {
-    /// D = quantise(A)·Bᵀ + bias + C, with the bits of [`quantize`](Self::quantize) and then [`gemm`](Self::gemm).
+    /// D = quantise(A)·Bᵀ + bias + C. If both split K alike, the bits are those of [`quantize`](Self::quantize) and
+    /// then [`gemm`](Self::gemm).
     ///
     /// # Safety
     /// As for [`gemm`](Self::gemm).
@@ -25,7 +33,7 @@ impl Context {
                 problem,
                 options,
                 stream,
-                |device, recent| launch(device, recent, problem, options, stream),
+                |device, _| self.launch_linear(device, problem, args, stream),
                 on_cpu,
             )
         };
@@ -36,40 +44,45 @@ impl Context {
     pub fn explain_linear(&self, args: &Linear) -> Result<Explanation> {
         let (problem, options) = (&LinearProblem::new(args, 0)?, &args.options);
         self.explain(problem, options, |gpu| {
-            let (cast, request) = prepare(problem, options, gpu)?;
-            let product = Explanation::of_plan(&Plan::choose(&request, gpu, options.kernel)?, &request);
+            let LinearPlan { cast, plan, request, .. } = self.plan_linear(problem, options, gpu)?;
+            let product = Explanation::of_plan(&plan, &request);
             Ok(cast.iter().fold(product, |product, cast| product.after_cast(cast, problem.scratch_bytes())))
         })
     }
-}
 
-fn prepare(problem: &LinearProblem, options: &Options, gpu: &Gpu) -> Result<(Option<CastPlan>, Request)> {
-    if Staged::new(&problem.product, options).is_some() {
-        return Err(unsupported!(
-            "b.data is not contiguous along K, as a linear layer's E4M3 weights must be on a GPU"
-        ));
+    fn plan_linear(&self, problem: &LinearProblem, options: &Options, gpu: &Gpu) -> Result<LinearPlan> {
+        if Staged::new(&problem.product, options).is_some() {
+            return Err(unsupported!(
+                "b.data is not contiguous along K, as a linear layer's E4M3 weights must be on a GPU"
+            ));
+        }
+        // No kernel that quantises may fit the format, or another may be forced.
+        if let Some(product) = problem.fused()
+            && let Ok((plan, request)) = self.plan(product.shape, options, gpu)
+        {
+            return Ok(LinearPlan { cast: None, product, plan, request });
+        }
+        let cast = problem.cast.as_ref().map(|cast| CastPlan::new(cast, &Options { kernel: None, ..*options }, gpu));
+        let (plan, request) = self.plan(problem.product.shape, options, gpu)?;
+        Ok(LinearPlan { cast: cast.transpose()?, product: problem.product, plan, request })
     }
-    // A forced kernel is the product's.
-    let cast = problem.cast.as_ref().map(|cast| CastPlan::new(cast, &Options { kernel: None, ..*options }, gpu));
-    Ok((cast.transpose()?, Request::new(problem.product.shape, options, gpu)))
-}
 
-unsafe fn launch(
-    device: &Device,
-    recent: &Recent,
-    problem: &LinearProblem,
-    options: &Options,
-    stream: Stream,
-) -> Result<()> {
-    let (cast_plan, request) = prepare(problem, options, &device.gpu)?;
-    let plan = recent.plan(&request, &device.gpu, options.kernel)?;
-    // SAFETY: the caller's duty.
-    unsafe {
-        let Some((cast, cast_plan)) = problem.cast.as_ref().zip(cast_plan) else {
-            return device.start(&device.prepare_product(&problem.product, &plan, &request)?, stream);
-        };
-        check_workspace(device, problem, options, problem.scratch_bytes(), stream)?;
-        let product = device.prepare_product(&problem.product, &plan, &request)?;
-        device.cast(cast, &cast_plan, options.dependent_launch, stream).and_then(|()| device.start(&product, stream))
+    unsafe fn launch_linear(
+        &self,
+        device: &Device,
+        problem: &LinearProblem,
+        args: &Linear,
+        stream: Stream,
+    ) -> Result<()> {
+        let options = &args.options;
+        let LinearPlan { cast, product, plan, request } = self.plan_linear(problem, options, &device.gpu)?;
+        let cast = problem.cast.as_ref().zip(cast).map(|(cast, plan)| {
+            check_workspace(device, problem, options, problem.scratch_bytes(), stream)?;
+            device.prepare_cast(cast, &plan, options.dependent_launch)
+        });
+        let (cast, mut product) = (cast.transpose()?, device.prepare_product(&product, &plan, &request)?);
+        product.params.feeding.power_of_two = args.power_of_two_scales.into();
+        // SAFETY: the caller's duty.
+        unsafe { device.start(&(cast, product), stream) }
     }
 }

@@ -6,6 +6,7 @@ mod indexer;
 mod info;
 mod linear;
 mod moe;
+mod moe_stages;
 mod prenorm;
 mod products;
 mod recent;
@@ -16,8 +17,8 @@ pub use info::{ContextInfo, Explanation, device_count, device_info, driver_versi
 use recent::Recent;
 
 use crate::cuda::{self, Device, Stream};
-use crate::plan;
-use crate::problem::{Problem, Steps};
+use crate::plan::{self, Plan, Request};
+use crate::problem::{GemmShape, Problem, Steps};
 use crate::types::{Gpu, Options, Result, invalid, unsupported};
 
 /// Where operations run: one GPU, or the CPU. Any thread may use it at any time.
@@ -75,7 +76,6 @@ impl Context {
                 plan::check_card(&device.gpu)?;
                 let _current = device.make_current()?;
                 device.check_own_memory(to_locate, stream)?;
-                problem.check_has_gpu_kernel()?;
                 on_gpu(device, recent)
             }
             Backend::Cpu { threads } => {
@@ -114,9 +114,18 @@ impl Context {
         let Some(gpu) = self.gpu() else {
             return check_cpu_options(options).map(|()| Explanation::of_cpu());
         };
-        problem.check_has_gpu_kernel()?;
         plan::check_card(gpu)?;
         if problem.is_empty() { Ok(Explanation::of_nothing()) } else { on_gpu(gpu) }
+    }
+
+    /// The context is not for the CPU.
+    fn plan(&self, shape: GemmShape, options: &Options, gpu: &Gpu) -> Result<(Plan, Request)> {
+        let request = Request::new(shape, options, gpu);
+        let plan = match &self.0 {
+            Backend::Cuda { recent, .. } => recent.plan(&request, gpu, options.kernel),
+            _ => Plan::choose(&request, gpu, options.kernel),
+        };
+        Ok((plan?, request))
     }
 
     fn gpu(&self) -> Option<&Gpu> {

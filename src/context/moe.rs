@@ -1,70 +1,99 @@
-//! A mixture-of-experts layer and its stages. Only the CPU context runs them so far.
+//! A whole mixture-of-experts layer.
 
-use super::{Context, Explanation};
+use super::moe_stages::GateUpPlan;
+use super::{Context, Explanation, check_workspace};
 use crate::cpu;
-use crate::cuda::Stream;
-use crate::problem::{
-    CombineProblem, GateUpProblem, Moe, MoeCombine, MoeGateUp, MoeProblem, MoeRoute, Problem, RouteProblem,
-    only_on_the_cpu,
-};
-use crate::types::{Options, Result};
+use crate::cuda::{Device, Stream};
+use crate::plan::{self, CastPlan, Plan, Request};
+use crate::problem::{Moe, MoeProblem, Problem, Steps};
+use crate::types::{Gpu, Options, Result};
 
-const LAYER: &str = "a mixture-of-experts layer or its stages";
+/// A step that has nothing to write has no plan.
+struct LayerPlan {
+    cast: Option<CastPlan>,
+    gate_up: Option<GateUpPlan>,
+    down: Option<(Plan, Request)>,
+    workspace_bytes: i64,
+}
 
 impl Context {
-    /// Writes each token's weighted sum over its experts of down(swiglu(gate_up(token))). The bits are those of the
-    /// stages, with a [`grouped_gemm`](Self::grouped_gemm) into the output's type as the second product.
+    /// Writes each token's weighted sum over its experts of down(swiglu(gate_up(token))). It runs the stages, with a
+    /// [`grouped_gemm`](Self::grouped_gemm) into the output's type as the second product. A forced kernel is the first
+    /// product's.
     ///
     /// # Safety
     /// As for [`gemm`](Self::gemm).
     pub unsafe fn moe(&self, args: &Moe, stream: Stream) -> Result<()> {
-        let run = |problem: &MoeProblem| {
-            // SAFETY: the caller's duty.
-            self.on_cpu(problem, &args.options, stream, |threads| unsafe { cpu::moe(problem, threads) })
+        let options = &args.options;
+        // SAFETY: the caller's duty.
+        let run = |problem: &MoeProblem| unsafe {
+            let on_cpu = |threads| cpu::moe(problem, threads);
+            self.execute(
+                problem,
+                options,
+                stream,
+                |device, _| self.launch_layer(device, problem, options, stream),
+                on_cpu,
+            )
         };
-        self.with_scratch(&args.options, |scratch| MoeProblem::new(args, scratch), run)
-    }
-
-    /// Sorts the tokens' choices into rows by expert, with no padding.
-    ///
-    /// # Safety
-    /// As for [`gemm`](Self::gemm).
-    pub unsafe fn moe_route(&self, args: &MoeRoute, stream: Stream) -> Result<()> {
-        let problem = &RouteProblem::new(args)?;
-        // SAFETY: the caller's duty.
-        self.on_cpu(problem, &args.options, stream, |_| unsafe { cpu::route(problem) })
-    }
-
-    /// Multiplies each row's token by its expert's gate and up weights, and writes the activation.
-    ///
-    /// # Safety
-    /// As for [`gemm`](Self::gemm).
-    pub unsafe fn moe_gate_up(&self, args: &MoeGateUp, stream: Stream) -> Result<()> {
-        let problem = &GateUpProblem::new(args)?;
-        // SAFETY: the caller's duty.
-        self.on_cpu(problem, &args.options, stream, |threads| unsafe { cpu::gate_up(problem, threads) })
-    }
-
-    /// Writes each token's weighted sum of its rows.
-    ///
-    /// # Safety
-    /// As for [`gemm`](Self::gemm).
-    pub unsafe fn moe_combine(&self, args: &MoeCombine, stream: Stream) -> Result<()> {
-        let problem = &CombineProblem::new(args)?;
-        // SAFETY: the caller's duty.
-        self.on_cpu(problem, &args.options, stream, |threads| unsafe { cpu::combine(problem, threads) })
+        self.with_scratch(options, |scratch| MoeProblem::new(args, scratch), run)
     }
 
     /// As [`explain_gemm`](Self::explain_gemm), for [`moe`](Self::moe).
     pub fn explain_moe(&self, args: &Moe) -> Result<Explanation> {
-        MoeProblem::new(args, 0)?;
-        if self.gpu().is_some() {
-            return Err(only_on_the_cpu(LAYER));
-        }
-        super::check_cpu_options(&args.options).map(|()| Explanation::of_cpu())
+        let (problem, options) = (&MoeProblem::new(args, 0)?, &args.options);
+        self.explain(problem, options, |gpu| {
+            let LayerPlan { cast, gate_up, down, workspace_bytes } = self.plan_layer(problem, options, gpu)?;
+            let steps = [
+                ("The first product", gate_up.as_ref().map(GateUpPlan::explain)),
+                ("The second product", down.map(|(plan, request)| Explanation::of_plan(&plan, &request))),
+                ("The tokens' quantiser", cast.as_ref().map(Explanation::of_cast)),
+            ];
+            Ok(Explanation::of_steps(steps, workspace_bytes))
+        })
     }
 
-    fn on_cpu(&self, problem: &impl Problem, options: &Options, stream: Stream, run: impl FnOnce(usize)) -> Result<()> {
-        self.execute(problem, options, stream, |_, _| Err(only_on_the_cpu(LAYER)), run)
+    fn plan_layer(&self, problem: &MoeProblem, options: &Options, gpu: &Gpu) -> Result<LayerPlan> {
+        let (later, unforced) = (after_the_first(options), after_the_first(&Options { kernel: None, ..*options }));
+        let spare = options.workspace.address.wrapping_add(problem.scratch_bytes() as usize);
+        let gate_up = (!problem.gate_up.is_empty())
+            .then(|| self.plan_gate_up(&problem.gate_up, &later, gpu, spare))
+            .transpose()?;
+        Ok(LayerPlan {
+            cast: problem.cast.as_ref().map(|cast| CastPlan::new(cast, &unforced, gpu)).transpose()?,
+            down: (!problem.down.is_empty()).then(|| self.plan(problem.down.shape, &unforced, gpu)).transpose()?,
+            workspace_bytes: problem
+                .scratch_bytes()
+                .saturating_add(gate_up.as_ref().map_or(0, |plan| plan.steps.bytes)),
+            gate_up,
+        })
     }
+
+    unsafe fn launch_layer(
+        &self,
+        device: &Device,
+        problem: &MoeProblem,
+        options: &Options,
+        stream: Stream,
+    ) -> Result<()> {
+        let LayerPlan { cast, gate_up, down, workspace_bytes } = self.plan_layer(problem, options, &device.gpu)?;
+        check_workspace(device, problem, options, workspace_bytes, stream)?;
+        let (later, cast) = (&after_the_first(options), problem.cast.as_ref().zip(cast.as_ref()));
+        let on_the_side = cast.filter(|(_, plan)| plan::moe::routing_can_quantise(plan, options, &device.gpu));
+        let route = device.prepare_route(&problem.route, on_the_side, options)?;
+        let cast = cast.filter(|_| on_the_side.is_none()).map(|(cast, plan)| device.prepare_cast(cast, plan, true));
+        let gate_up = gate_up.map(|GateUpPlan { steps, plan, request }| {
+            device.prepare_gate_up(&problem.gate_up, &steps, (&plan, &request), later)
+        });
+        let down = down.map(|(plan, request)| device.prepare_product(&problem.down, &plan, &request));
+        let inputs = (route, cast.transpose()?);
+        let products = (gate_up.transpose()?, down.transpose()?);
+        // SAFETY: the caller's duty.
+        unsafe { device.start(&(inputs, (products, device.prepare_combine(&problem.combine, later)?)), stream) }
+    }
+}
+
+/// Our own kernels all wait for the one before them.
+fn after_the_first<'a>(options: &Options<'a>) -> Options<'a> {
+    Options { dependent_launch: true, ..*options }
 }

@@ -1,6 +1,6 @@
 //! A problem and its plan as a kernel's parameters.
 
-use crate::catalog::params::{self, Divisor, ElementType, Epilogue, Params, StoreKind};
+use crate::catalog::params::{self, Activation, Divisor, ElementType, Epilogue, Feeding, Params, StoreKind};
 use crate::plan::{Plan, Request};
 use crate::problem::{GemmProblem, Groups, ScaledView, View};
 use crate::types::DType;
@@ -23,11 +23,25 @@ pub(super) fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -
         b: view_of(&problem.b.data),
         a_scales,
         b_scales,
+        feeding: Feeding { scale_unit: scale_unit(&problem.b), ..Feeding::default() },
+        activation: Activation::default(),
         epilogue: Epilogue {
             adds_early: plan.adds_early(&problem.shape).into(),
             ..epilogue_of(problem, plan.store_kind(&problem.shape), request)
         },
     }
+}
+
+fn scale_unit(weights: &ScaledView) -> u32 {
+    let Some(scales) = weights.scales.filter(|_| weights.is_fp4()) else { return 0 };
+    let side_by_side = match scales.dtype {
+        DType::UE8M0 | DType::UE8M0X4 if scales.rows_are_contiguous() => 8,
+        DType::UE8M0X4 => 4,
+        _ => 0,
+    };
+    let count = (weights.k() as u32).div_ceil(weights.block_k);
+    let fits = |&unit: &u32| unit <= side_by_side && count.is_multiple_of(unit) && scales.rows_are_aligned(unit.into());
+    [8, 4, 2].into_iter().find(fits).unwrap_or(0)
 }
 
 /// Or has no scales for single rows.
@@ -62,6 +76,7 @@ pub(super) fn epilogue_of(problem: &GemmProblem, store: StoreKind, request: &Req
         bias: optional_view(&problem.bias),
         vector: problem.has_vector_epilogue().into(),
         adds_early: 0,
+        batch_mask: if problem.d.strides[0] == 0 { 0 } else { u32::MAX },
         adds_to_d: adds_to_d.into(),
         gaps: problem.gaps.map_or_else(Default::default, |gaps| params::Gaps {
             width: gaps.0.gap,
@@ -83,8 +98,8 @@ pub(super) fn view_of(view: &View) -> params::View {
         DType::F16 => ElementType::Fp16,
         DType::E4M3 => ElementType::E4m3,
         DType::E2M1 => ElementType::E2m1,
-        // No kernel takes the longer one.
-        DType::I32 | DType::I64 => ElementType::Int32,
+        DType::I32 => ElementType::Int32,
+        DType::I64 => ElementType::Int64,
         DType::UE8M0 => ElementType::Ue8m0,
         DType::UE8M0X4 => ElementType::Ue8m0x4,
     };

@@ -10,15 +10,16 @@ use crate::plan::{CastPlan, IndexerPlan, PrenormPlan};
 use crate::problem::{CastProblem, IndexerProblem, PrenormProblem, ScheduleProblem};
 use crate::types::Result;
 
+pub(super) fn cast_of(problem: &CastProblem, plan: &CastPlan) -> Cast {
+    let (values, data, scales) = (view_of(&problem.values), optional_view(&problem.data), view_of(&problem.scales));
+    Cast { values, data, scales, ..plan.params }
+}
+
 /// For each of these, our context must be current, and the problem's memory must stay valid until the stream has run
 /// the kernel.
 impl Device {
-    pub unsafe fn cast(&self, problem: &CastProblem, plan: &CastPlan, dependent: bool, stream: Stream) -> Result<()> {
-        let (values, data, scales) = (view_of(&problem.values), optional_view(&problem.data), view_of(&problem.scales));
-        let launch =
-            self.prepare_auxiliary(plan.kernel, plan.blocks, dependent, Cast { values, data, scales, ..plan.params })?;
-        // SAFETY: the caller's duty.
-        unsafe { self.start(&launch, stream) }
+    pub fn prepare_cast(&self, problem: &CastProblem, plan: &CastPlan, dependent: bool) -> Result<Launch<Cast>> {
+        self.prepare_auxiliary(plan.kernel, plan.blocks, dependent, cast_of(problem, plan))
     }
 
     pub unsafe fn prenorm(
@@ -52,10 +53,9 @@ impl Device {
             maps[0] = TensorMap::new(self.driver, &problem.keys, [box_keys, params.head_bytes], true)?;
             maps[1] = TensorMap::new(self.driver, &problem.key_scales, [1, box_keys], false)?;
         }
-        let Launch { function, grid, params, .. } =
-            self.prepare_auxiliary(plan.kernel, plan.blocks, dependent, params)?;
+        let launch = self.prepare_auxiliary(plan.kernel, plan.blocks, dependent, params)?;
         // SAFETY: the caller's duty.
-        unsafe { self.start(&Launch { function, grid, params, maps }, stream) }
+        unsafe { self.start(&launch.with_maps(maps), stream) }
     }
 
     pub unsafe fn indexer_schedule(&self, problem: &ScheduleProblem, dependent: bool, stream: Stream) -> Result<()> {

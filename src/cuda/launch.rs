@@ -66,6 +66,38 @@ pub(crate) struct Launch<Params, Maps = ()> {
 // SAFETY: a kernel's handle may be used from any thread.
 unsafe impl<Params: Send, Maps: Send> Send for Launch<Params, Maps> {}
 
+impl<Params> Launch<Params> {
+    pub(super) fn with_maps<Maps>(self, maps: Maps) -> Launch<Params, Maps> {
+        Launch { function: self.function, grid: self.grid, params: self.params, maps }
+    }
+}
+
+/// It gets the kernel, its grid and its arguments.
+type Start<'a> = &'a dyn Fn(CUfunction, &Grid, [*const c_void; 2]) -> Result<()>;
+
+/// A launch, or none, or several in order.
+pub(crate) trait Launches {
+    fn try_for_each(&self, start: Start) -> Result<()>;
+}
+
+impl<Params, Maps> Launches for Launch<Params, Maps> {
+    fn try_for_each(&self, start: Start) -> Result<()> {
+        start(self.function, &self.grid, [ptr::from_ref(&self.params).cast(), ptr::from_ref(&self.maps).cast()])
+    }
+}
+
+impl<T: Launches> Launches for Option<T> {
+    fn try_for_each(&self, start: Start) -> Result<()> {
+        self.as_ref().map_or(Ok(()), |launches| launches.try_for_each(start))
+    }
+}
+
+impl<First: Launches, Second: Launches> Launches for (First, Second) {
+    fn try_for_each(&self, start: Start) -> Result<()> {
+        self.0.try_for_each(start).and_then(|()| self.1.try_for_each(start))
+    }
+}
+
 impl Device {
     /// Our context must be current.
     pub(super) fn prepare_auxiliary<Params>(
@@ -83,11 +115,12 @@ impl Device {
 
     /// # Safety
     /// The memory that the parameters name must stay valid until the stream has run the kernel.
-    pub unsafe fn start<Params, Maps>(&self, launch: &Launch<Params, Maps>, stream: Stream) -> Result<()> {
-        let arguments = [ptr::from_ref(&launch.params).cast::<c_void>(), ptr::from_ref(&launch.maps).cast()];
-        // SAFETY: the build checked the arguments' layout against the kernel's, and the driver copies them.
-        launch.grid.with_config(stream.0.cast(), |config| unsafe {
-            call!(self.driver, cuLaunchKernelEx(config, launch.function, arguments.as_ptr(), ptr::null_mut()))
+    pub unsafe fn start(&self, launches: &impl Launches, stream: Stream) -> Result<()> {
+        launches.try_for_each(&|function, grid, arguments| {
+            // SAFETY: the build checked the arguments' layout against the kernel's, and the driver copies them.
+            grid.with_config(stream.0.cast(), |config| unsafe {
+                call!(self.driver, cuLaunchKernelEx(config, function, arguments.as_ptr(), ptr::null_mut()))
+            })
         })
     }
 }

@@ -7,6 +7,7 @@ mod driver;
 pub(crate) mod facts;
 mod launch;
 mod memory;
+mod moe;
 mod product;
 mod tensor_map;
 

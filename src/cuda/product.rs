@@ -46,7 +46,7 @@ impl Device {
                     true,
                     params,
                 )?;
-                return self.start(&product, stream).and_then(|()| self.start(&sum, stream));
+                return self.start(&(product, sum), stream);
             }
             if plan.kernel().family != Family::General {
                 product.params.group_maps = staged.group_maps as u64;
@@ -55,14 +55,9 @@ impl Device {
             let most_blocks = if problem.a.by_groups && problem.b.by_groups { most_blocks / 16 } else { most_blocks };
             let params =
                 Repack { group_maps: product.params.group_maps, ..repack_of(problem, staged, most_blocks.max(1))? };
-            let Launch { function, grid, params, .. } = self.prepare_auxiliary(
-                Auxiliary::Repack,
-                params.a.blocks + params.b.blocks,
-                request.dependent_launch,
-                params,
-            )?;
-            let repack = Launch { function, grid, params, maps: product.maps };
-            self.start(&repack, stream).and_then(|()| self.start(&product, stream))
+            let blocks = params.a.blocks + params.b.blocks;
+            let repack = self.prepare_auxiliary(Auxiliary::Repack, blocks, request.dependent_launch, params)?;
+            self.start(&(repack.with_maps(product.maps), product), stream)
         }
     }
 
@@ -71,7 +66,9 @@ impl Device {
         let mut maps = Maps::default();
         if kernel.family != Family::General {
             let has_k_groups = problem.k_groups().is_some();
-            [maps[0], maps[1]] = self.operand_maps(&problem.a.data, params.staging.a, has_k_groups)?;
+            if !kernel.is_fed() {
+                [maps[0], maps[1]] = self.operand_maps(&problem.a.data, params.staging.a, has_k_groups)?;
+            }
             [maps[2], maps[3]] = self.operand_maps(&problem.b.data, params.staging.b, has_k_groups)?;
         }
         if params.epilogue.store != StoreKind::ByQuads as u32 {

@@ -18,7 +18,7 @@ pub struct fg_gemm_args {
     pub options: fg_options,
     /// [M, K]: FG_E4M3 with scales, FG_BF16 or FG_F16.
     pub a: fg_operand,
-    /// [N, K], of the same type. With FG_E4M3 in A it may be FG_E2M1, which only the CPU context takes so far.
+    /// [N, K], of the same type. With FG_E4M3 in A it may be FG_E2M1.
     pub b: fg_operand,
     /// The output: [M, N], FG_BF16, FG_F16 or FG_F32. It may share no memory with an input, except as `c`.
     pub d: fg_tensor,

@@ -42,7 +42,7 @@ pub struct fg_grouped_gemm_args {
     pub zero_padding: u32,
     /// The rows of a typical group, or 0. It only guides the choice of kernel.
     pub expected_rows: u32,
-    /// Optional: [G, N], added to each live row of its group. Only the CPU context takes it so far.
+    /// Optional: [G, N], added to each live row of its group.
     pub bias: fg_tensor,
 }
 

@@ -98,9 +98,9 @@ unsafe fn convert_layer<'a>(args: *const fg_moe_args) -> Result<Moe<'a>> {
     })
 }
 
-/// Writes each token's weighted sum over its experts of down(swiglu(gate_up(token))), or zeros if it has none. The bits
-/// are those of fg_quantize, fg_moe_route, fg_moe_gate_up, fg_grouped_gemm into the output's type, and fg_moe_combine.
-/// Only the CPU context runs the layer and its stages so far.
+/// Writes each token's weighted sum over its experts of down(swiglu(gate_up(token))), or zeros if it has none. It runs
+/// fg_quantize, fg_moe_route, fg_moe_gate_up, fg_grouped_gemm into the output's type, and fg_moe_combine. On a GPU it
+/// needs workspace, and a forced kernel is the first product's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fg_moe(
     context: *const fg_context,
@@ -237,6 +237,19 @@ pub unsafe extern "C" fn fg_moe_gate_up(
 ) -> fg_status {
     // SAFETY: the caller's duty.
     guard("fg_moe_gate_up", || unsafe { borrow(context)?.moe_gate_up(&convert_gate_up(args)?, Stream(stream)) })
+}
+
+/// As fg_gemm_query. Only a call that it reports as slow needs workspace.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fg_moe_gate_up_query(
+    context: *const fg_context,
+    args: *const fg_moe_gate_up_args,
+    info: *mut fg_plan_info,
+) -> fg_status {
+    // SAFETY: the caller's duty.
+    guard("fg_moe_gate_up_query", || unsafe {
+        report(&borrow(context)?.explain_moe_gate_up(&convert_gate_up(args)?)?, info)
+    })
 }
 
 /// The arguments of fg_moe_combine.

@@ -2,9 +2,9 @@
 
 use super::spec::Spec;
 use super::{Cluster, Plan, Request};
-use crate::catalog::kernel::{Family, KERNELS, Kernel};
+use crate::catalog::kernel::{Family, KERNELS, Kernel, MOST_QUANTISED_ROWS};
 use crate::catalog::memory::{MAX_STAGES, SharedLayout};
-use crate::problem::GemmShape;
+use crate::problem::{Fusion, GemmShape, Obstacle};
 use crate::types::{Gpu, MAX_CLUSTER};
 
 /// The shared memory that the system takes for each block.
@@ -20,27 +20,44 @@ pub(super) fn weights_stay_in_l2(shape: &GemmShape) -> bool {
 }
 
 pub(super) fn for_each(request: &Request, gpu: &Gpu, spec: &Spec, mut visit: impl FnMut(Plan)) {
+    let shape = &request.shape;
     let shared = [Cluster::Alone, Cluster::ShareWeights, Cluster::ShareTokens, Cluster::ShareEither];
     for (kernel_index, kernel) in KERNELS.iter().enumerate() {
-        let tuned = kernel.family != Family::General;
-        let eligible = match spec.kernel {
-            Some(forced) => forced == kernel_index && !(tuned && request.shape.obstacle.is_some()),
-            None => tuned == request.shape.obstacle.is_none() && suits_the_groups(kernel, &request.shape),
-        };
+        let eligible = spec.kernel.map_or_else(|| is_worth_trying(kernel, shape), |forced| forced == kernel_index);
         if eligible
-            && kernel.format == request.shape.format
-            && !(request.shape.output.signals && kernel.family == Family::Narrow)
+            && kernel.format == shape.format
+            && does_the_job(kernel, shape)
+            && obstacle(kernel, shape).is_none()
+            && !(shape.output.signals && kernel.family == Family::Narrow)
         {
             for cluster in shared.into_iter().chain((2..=MAX_CLUSTER).map(Cluster::Split)) {
-                if spec.allows(cluster)
-                    && can_cooperate(kernel, cluster, request)
-                    && can_load(kernel, cluster, &request.shape)
-                {
+                if spec.allows(cluster) && can_cooperate(kernel, cluster, request) && can_load(kernel, cluster, shape) {
                     Arrangement::new(kernel_index, cluster, request, gpu, spec).for_each(&mut visit);
                 }
             }
         }
     }
+}
+
+pub(super) fn does_the_job(kernel: &Kernel, shape: &GemmShape) -> bool {
+    match shape.fusion {
+        Fusion::None => kernel.family != Family::Gated,
+        Fusion::Quantiser => kernel.family == Family::Fed && kernel.rows <= MOST_QUANTISED_ROWS,
+        Fusion::Gating { .. } => kernel.family == Family::Gated,
+    }
+}
+
+pub(super) fn obstacle(kernel: &Kernel, shape: &GemmShape) -> Option<Obstacle> {
+    shape.obstacle.filter(|_| kernel.family != Family::General).or(shape.feeding_obstacle.filter(|_| kernel.is_fed()))
+}
+
+fn is_worth_trying(kernel: &Kernel, shape: &GemmShape) -> bool {
+    let needs_feeding = shape.format.is_fp4() || shape.fusion != Fusion::None;
+    let is_right_family = match kernel.family {
+        Family::General => shape.obstacle.is_some(),
+        _ => kernel.is_fed() == needs_feeding,
+    };
+    is_right_family && suits_the_groups(kernel, shape)
 }
 
 /// Groups of so few rows only stream their weights, which many small blocks do best.
@@ -71,9 +88,12 @@ fn can_cooperate(kernel: &Kernel, cluster: Cluster, request: &Request) -> bool {
         }
         Cluster::Split(splits) => {
             let least_k_blocks = if kernel.family == Family::Wide { 2 * splits } else { splits };
-            let may_split =
-                !request.batch_invariant && request.shape.grouping.is_none() && request.shape.runs.is_none();
-            kernel.family != Family::General && may_split && request.shape.k_blocks() >= least_k_blocks
+            let can_split = match kernel.family {
+                Family::General => false,
+                Family::Gated => splits.is_power_of_two() && kernel.rows <= 32,
+                _ => request.shape.grouping.is_none() && request.shape.runs.is_none(),
+            };
+            can_split && !request.batch_invariant && request.shape.k_blocks() >= least_k_blocks
         }
     }
 }
@@ -105,7 +125,7 @@ impl<'a> Arrangement<'a> {
     fn for_each(&self, visit: &mut impl FnMut(Plan)) {
         let shape = &self.request.shape;
         // With groups, every one may end in a tile of its own, and a band may be higher than the group.
-        let spare_rows = shape.grouping.map_or(0, |grouping| u64::from(grouping.groups) + 64);
+        let spare_rows = shape.grouping.map_or(0, |grouping| 2 * u64::from(grouping.groups) + 64);
         let least_height = if shape.grouping.is_some() { self.kernel().rows.min(64) } else { self.kernel().rows };
         let rows = u64::from(shape.m.div_ceil(least_height * self.cluster.tiles().0));
         let most_work = (u64::from(shape.batches) * rows + spare_rows).saturating_mul(self.grid.1.into());
@@ -119,8 +139,9 @@ impl<'a> Arrangement<'a> {
         for per_sm in 1..=most_per_sm {
             let capacity = side_by_side * per_sm;
             let is_needed = work > capacity - side_by_side;
-            // The mailbox of a split is used once.
-            let fits = capacity > 0 && (self.cluster.splits() == 1 || work <= capacity);
+            // The mailbox of a split is used once, except in a gated kernel.
+            let may_repeat = self.cluster.splits() == 1 || self.kernel().family == Family::Gated;
+            let fits = capacity > 0 && (may_repeat || work <= capacity);
             if fits && is_needed && self.spec.per_sm.is_none_or(|wanted| wanted == per_sm) {
                 // Equal shares finish together, and leave spare SMs to the next kernel.
                 let rounds = work.div_ceil(capacity);
@@ -194,7 +215,7 @@ impl<'a> Arrangement<'a> {
             stages,
             shared,
             band: if self.request.shape.grouping.is_some() {
-                band.next_multiple_of(self.cluster.size())
+                band.next_multiple_of(self.cluster.sharing_blocks())
             } else {
                 band.min(self.grid.0)
             },

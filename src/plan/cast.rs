@@ -38,7 +38,6 @@ impl CastPlan {
             unsupported!("{:?} is too large for one call; pass fewer rows at a time", problem.extents)
         })?;
         let most_blocks = gpu.most_blocks(options.sm_budget, BLOCKS_PER_SM);
-        let values = &problem.values;
         let params = Cast {
             rows,
             columns,
@@ -48,10 +47,7 @@ impl CastPlan {
             per_row: Divisor::new(per_row),
             work,
             power_of_two: (problem.kind == CastKind::Quantize { power_of_two: true }).into(),
-            vector: (columns.is_multiple_of(4)
-                && values.rows_are_contiguous()
-                && values.rows_are_aligned(4 * values.dtype.bytes()))
-            .into(),
+            vector: problem.values.has_aligned_quads().into(),
             tile_columns,
             row_threads_log2: row_threads.ilog2(),
             ..Cast::default()

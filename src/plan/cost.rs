@@ -6,6 +6,7 @@ use super::{Cluster, Plan, Request};
 use crate::catalog::format::Format;
 use crate::catalog::kernel::{Family, Kernel};
 use crate::catalog::params::StoreKind;
+use crate::problem::Fusion;
 use crate::types::Gpu;
 
 macro_rules! constants {
@@ -81,6 +82,11 @@ const SECOND_READ_PER_MB: f64 = 0.08;
 
 /// What a scale for each column adds to the tensor cores' time.
 const ROW_SCALING: f64 = 0.15;
+
+/// For 64 rows of weights times 128 of K in a fed kernel: the SM's time, and one warpgroup's. Each has a fixed part and
+/// one for each token.
+const FED_PRODUCT: [(f64, f64); 2] = [(0.03, 0.0015), (0.08, 0.002)];
+const FP4_PRODUCT: [(f64, f64); 2] = [(0.085, 0.0014), (0.17, 0.0025)];
 
 /// The time that the planner goes by.
 pub(super) fn sustained(plan: &Plan, request: &Request, gpu: &Gpu) -> f64 {
@@ -167,6 +173,35 @@ impl<'a> Load<'a> {
 
     /// One K block of all the busiest SM's tiles.
     fn step(&self, c: &Constants) -> f64 {
+        let [tensor, shared_memory, serial] = if self.kernel.is_fed() { self.fed_math() } else { self.math(c) };
+        let (own, multicast) = self.fetched_kb();
+        let ingest = c.ingest_per_kb * (own + c.multicast_ingest * multicast);
+        let (stages, steps) = (f64::from(self.plan.stages.max(1)), self.rounds * self.k_blocks);
+        let refills = c.load_latency * (1.0 / stages - 1.0 / steps.max(stages));
+        let [shared, own] = [self.sm_tiles, self.rounds];
+        slowest([
+            shared * tensor,
+            shared * shared_memory,
+            shared * ingest,
+            own * serial,
+            own * (refills + serial / stages),
+        ])
+    }
+
+    /// As `math`. Its wgmmas are only as wide as the rows need, and with FP4 the first limit is that of issuing.
+    fn fed_math(&self) -> [f64; 3] {
+        let (kernel, shape) = (self.kernel, &self.request.shape);
+        let step = (kernel.rows / 4).next_multiple_of(8);
+        let rows = (f64::from(shape.typical_rows()) / shape.row_tiles(kernel.rows)) as u32;
+        let width = f64::from(rows.max(1).next_multiple_of(step).min(kernel.rows));
+        let products = f64::from(kernel.columns / 64 * kernel.format.parts().max(1));
+        let [busy, latency] = if kernel.format.is_fp4() { FP4_PRODUCT } else { FED_PRODUCT }
+            .map(|(fixed, per_token)| products * (fixed + per_token * width));
+        [busy, 0.0, latency / f64::from(kernel.warpgroups())]
+    }
+
+    /// What one K block of a tile takes of the tensor cores, of shared memory, and of a warpgroup's time.
+    fn math(&self, c: &Constants) -> [f64; 3] {
         let kernel = self.kernel;
         let parts = f64::from(kernel.format.parts());
         let pieces = if parts == 0.0 { 1.0 } else { f64::from(kernel.pieces()) };
@@ -180,24 +215,12 @@ impl<'a> Load<'a> {
         let runs = self.live_warpgroups(c) * pieces;
         let tensor = runs * (mma + c.tensor_bubble + scaling);
         let shared_memory = c.shared_memory_per_kb * (runs * (64.0 + width) / 8.0 + self.stage_kb());
-        let (own, multicast) = self.fetched_kb();
-        let ingest = c.ingest_per_kb * (own + c.multicast_ingest * multicast);
         let (latency, promotion) = match kernel.family {
             Family::Wide => (c.wide_latency, c.wide_promotion),
             _ => (c.narrow_latency, c.narrow_promotion),
         };
         let waits = if kernel.family == Family::Wide { parts.max(0.5) } else { 1.0 };
-        let serial = pieces * (mma + waits * latency + parts * promotion * width);
-        let (stages, steps) = (f64::from(self.plan.stages.max(1)), self.rounds * self.k_blocks);
-        let refills = c.load_latency * (1.0 / stages - 1.0 / steps.max(stages));
-        let [shared, own] = [self.sm_tiles, self.rounds];
-        slowest([
-            shared * tensor,
-            shared * shared_memory,
-            shared * ingest,
-            own * serial,
-            own * (refills + serial / stages),
-        ])
+        [tensor, shared_memory, pieces * (mma + waits * latency + parts * promotion * width)]
     }
 
     /// What no other work hides: the launch, the first loads, the sum of a split and the last stores.
@@ -241,7 +264,8 @@ impl<'a> Load<'a> {
             self.kernel
                 .rows
                 .min(self.request.shape.typical_rows().max(self.plan.boxes(&self.request.shape)[0].short_rows)),
-        ) / 8.0;
+        ) / 8.0
+            * f64::from(self.kernel.format.token_blocks() << u32::from(self.request.shape.fusion == Fusion::Quantiser));
         let weights = f64::from(self.kernel.columns.min(self.request.shape.n)) / 8.0;
         match self.plan.cluster {
             Cluster::ShareWeights => (tokens, weights),

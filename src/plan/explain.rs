@@ -3,6 +3,7 @@
 use super::{Cluster, Plan, Request};
 use crate::catalog::kernel::Family;
 use crate::catalog::params::StoreKind;
+use crate::problem::Fusion;
 
 pub(crate) fn describe(plan: &Plan, request: &Request) -> String {
     let (kernel, shape) = (plan.kernel(), &request.shape);
@@ -22,6 +23,9 @@ pub(crate) fn describe(plan: &Plan, request: &Request) -> String {
         return lines.join("\n");
     }
     lines.push(format!("Each block has {} stages in {} bytes of shared memory.", plan.stages, plan.shared.bytes));
+    if shape.fusion == Fusion::Quantiser {
+        lines.push("The kernel quantises a as it loads it.".to_owned());
+    }
     match plan.cluster {
         Cluster::Alone => {}
         Cluster::ShareWeights => lines.push("Pairs of blocks share their loads of the weights.".to_owned()),

@@ -6,6 +6,7 @@ mod cast;
 mod cost;
 mod explain;
 mod indexer;
+pub(crate) mod moe;
 mod prenorm;
 mod spec;
 #[cfg(test)]
@@ -22,7 +23,7 @@ use spec::Spec;
 use crate::catalog::kernel::{Family, KERNELS, Kernel};
 use crate::catalog::memory::SharedLayout;
 use crate::catalog::params::{Boxes, Divisor, EVICT_FIRST, EVICT_NORMAL, Staging, StoreKind, Tiling};
-use crate::problem::{GemmShape, Output, Runs};
+use crate::problem::{Fusion, GemmShape, Output, Runs};
 use crate::types::{Gpu, Options, Result, unsupported};
 
 /// Everything besides the card and a forced kernel that decides a plan.
@@ -71,7 +72,7 @@ impl Cluster {
     /// Of A and of B: a tile's extent, or half of it where the operand may be shared.
     pub fn box_rows(self, kernel: &Kernel) -> [u32; 2] {
         let (down, across) = if self == Self::ShareEither { (2, 2) } else { self.tiles() };
-        [kernel.rows / across, kernel.columns / down]
+        [kernel.rows / across, if kernel.is_fed() { kernel.columns.min(128) } else { kernel.columns / down }]
     }
 
     pub fn splits(self) -> u32 {
@@ -120,13 +121,15 @@ impl Plan {
                 best = Some(plan);
             }
         });
-        let format = request.shape.format;
-        best.ok_or_else(|| match (forced, request.shape.obstacle) {
-            (Some(text), _) if spec.kernel.is_some_and(|index| KERNELS[index].format != format) => {
+        let (format, forced_kernel) = (request.shape.format, spec.kernel.map(|index| &KERNELS[index]));
+        best.ok_or_else(|| match (forced, forced_kernel.and_then(|kernel| candidates::obstacle(kernel, &request.shape))) {
+            (Some(text), _) if forced_kernel.is_some_and(|kernel| kernel.format != format) => {
                 unsupported!("the forced kernel {text:?} is for other operands; these take the likes of general_64x64{}", format.suffix())
             }
-            (Some(text), Some(obstacle))
-                if spec.kernel.is_some_and(|index| KERNELS[index].family != Family::General) =>
+            (Some(text), _) if forced_kernel.is_some_and(|kernel| !candidates::does_the_job(kernel, &request.shape)) => {
+                unsupported!("the forced kernel {text:?} is for another operation; only an expert's first product is gated")
+            }
+            (Some(text), Some(obstacle)) =>
             {
                 unsupported!("the forced kernel {text:?} cannot run this product: {obstacle}")
             }
@@ -203,12 +206,15 @@ impl Plan {
     pub fn boxes(&self, shape: &GemmShape) -> [Boxes; 2] {
         let (kernel, [tokens, weights]) = (self.kernel(), self.cluster.box_rows(self.kernel()));
         // A group's last rows are not known here, so they get a box that spares the loads of most short tails.
-        let tail = if shape.grouping.is_some() && shape.m >= tokens {
+        let tail = if kernel.is_fed() {
+            0
+        } else if shape.grouping.is_some() && shape.m >= tokens {
             kernel.short_tail_rows(tokens)
         } else {
             shape.m % tokens
         };
-        [(tokens, tail, shape.transposed[0]), (weights, shape.n % weights, shape.transposed[1])].map(
+        let run_of_weights = if shape.fusion == (Fusion::Gating { apart: true }) { shape.n / 2 } else { shape.n };
+        [(tokens, tail, shape.transposed[0]), (weights, run_of_weights % weights, shape.transposed[1])].map(
             |(rows, short_rows, transposed)| Boxes {
                 rows,
                 short_rows: if transposed { 0 } else { short_rows },
@@ -245,6 +251,12 @@ impl Plan {
             b,
         }
     }
+}
+
+/// Whether the option, if there is one, names a kernel of this family.
+pub(crate) fn allows(options: &Options, family: Family) -> Result<bool> {
+    let spec = options.kernel.map(Spec::parse).transpose()?.unwrap_or_default();
+    Ok(spec.kernel.is_none_or(|index| KERNELS[index].family == family))
 }
 
 /// Only a product's kernel can be forced.

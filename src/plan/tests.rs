@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 
 use super::candidates::BLOCK_OVERHEAD;
 use super::*;
-use crate::catalog::format::{BLOCKS_32, BLOCKS_128, Format, ROWS_32, ROWS_128};
+use crate::catalog::format::{BLOCKS_32, BLOCKS_128, FP4_32, FP4_128, Format, ROWS_32, ROWS_128};
 use crate::catalog::memory::{CONTROL_BYTES, MAX_STAGES};
 use crate::problem::{Grouping, Output};
 use crate::types::DType;
@@ -27,15 +27,19 @@ prop_compose! {
         (batches, m, n, k) in (prop_oneof![Just(1), extent(7)], extent(17), extent(17), extent(17)),
         groups in prop::option::of((extent(8), extent(12))),
         sm_budget in prop_oneof![Just(0), 1..140u32],
-        [batch_invariant, dependent_launch, constant_weights, suits_tma, signals] in any::<[bool; 5]>(),
-        format in prop::sample::select(vec![BLOCKS_128, ROWS_128, BLOCKS_32, ROWS_32, Format::Halves]),
+        [batch_invariant, dependent_launch, constant_weights, suits_tma, signals, fuses] in any::<[bool; 6]>(),
+        format in prop::sample::select(vec![BLOCKS_128, ROWS_128, BLOCKS_32, ROWS_32, Format::Halves, FP4_128, FP4_32]),
         transposed in any::<[bool; 2]>(),
         dtype in prop::sample::select(vec![DType::BF16, DType::F32]),
     ) -> (Request, Gpu) {
         let grouping = groups.map(|(groups, rows)| Grouping { groups, expected_rows: rows.min(m) });
-        let output = Output { suits_tma, signals: signals && grouping.is_some(), ..Output::aligned(dtype) };
+        let output = Output { suits_tma, signals: signals && grouping.is_some() && !format.is_fp4(), ..Output::aligned(dtype) };
         let transposed = transposed.map(|wanted| wanted && format == Format::Halves);
         let shape = GemmShape { output, transposed, grouping, ..GemmShape::dense(format, [batches, m, n, k]) };
+        let fused = if grouping.is_some() { Fusion::Gating { apart: n % 2 == 0 } } else { Fusion::Quantiser };
+        let fused = GemmShape { fusion: fused, output: Output::aligned(dtype), ..shape };
+        let has_kernel = KERNELS.iter().any(|kernel| kernel.format == format && candidates::does_the_job(kernel, &fused));
+        let shape = if fuses && has_kernel && !transposed[0] { fused } else { shape };
         let options = Options { sm_budget, batch_invariant, dependent_launch, constant_weights, ..Options::default() };
         (Request::new(shape, &options, &gpu), gpu)
     }
@@ -59,14 +63,20 @@ fn assert_follows_the_kernels_rules(plan: &Plan, request: &Request) {
     assert!(CONTROL_BYTES + plan.stages * kernel.scale_bytes() <= shared.ring_offset);
     assert!(shared.ring_offset.is_multiple_of(1024) && shared.scratch_offset.is_multiple_of(1024));
     assert!(ring_end.max(shared.scratch_offset + kernel.scratch_bytes(tiling.splits)) <= shared.bytes);
-    assert!(shared.scratch_offset >= ring_end || (tiling.splits > 1 && kernel.family == Family::Wide));
+    assert!(
+        shared.scratch_offset >= ring_end || (tiling.splits > 1 && matches!(kernel.family, Family::Wide | Family::Fed))
+    );
 
     for Boxes { rows, short_rows, transposed, .. } in plan.boxes(&request.shape) {
         assert!(rows <= 256 && rows.is_multiple_of(if transposed == 1 { 64 } else { 8 }) && short_rows < rows);
     }
     if tiling.splits > 1 {
-        assert!(!request.batch_invariant && request.shape.grouping.is_none());
-        assert_eq!(plan.blocks, tiling.work * tiling.splits);
+        assert!(!request.batch_invariant);
+        if kernel.family == Family::Gated {
+            assert!(tiling.splits.is_power_of_two() && kernel.rows <= 32);
+        } else {
+            assert!(request.shape.grouping.is_none() && plan.blocks == tiling.work * tiling.splits);
+        }
         assert!(tiling.split_blocks >= if kernel.family == Family::Wide { 2 } else { 1 });
     }
 }

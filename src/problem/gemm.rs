@@ -144,16 +144,6 @@ impl Problem for GemmProblem {
         self.shape.is_empty()
     }
 
-    fn check_has_gpu_kernel(&self) -> Result<()> {
-        if self.b.is_fp4() {
-            return Err(super::only_on_the_cpu("E2M1 weights"));
-        }
-        if self.bias.is_some() && self.groups.is_some() {
-            return Err(super::only_on_the_cpu("a grouped product's bias"));
-        }
-        Ok(())
-    }
-
     fn outputs(&self) -> impl Iterator<Item = &View> {
         std::iter::once(&self.d).chain(&self.signal)
     }

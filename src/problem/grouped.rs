@@ -3,10 +3,9 @@
 use super::gemm::FLOAT_TYPES;
 use super::shape::Grouping;
 use super::{Gemm, GemmProblem, ScaledView, View, check_rank};
+use crate::catalog::auxiliary::MAX_GROUPS;
 use crate::types::{DType, Operand, Options, Result, Tensor, invalid, unsupported};
 
-/// Every block reads the whole layout, so its length must stay small beside the work.
-const MAX_GROUPS: i64 = 16_384;
 const DEFAULT_ALIGNMENT: u32 = 128;
 const MAX_ALIGNMENT: u32 = 1 << 16;
 pub(crate) const SIGNAL_ROWS: u32 = 64;
@@ -163,8 +162,9 @@ impl GemmProblem {
     }
 
     fn with(mut self, groups: Groups, expected_rows: u32) -> Self {
+        let with_rows = if groups.kind == GroupKind::Counts { groups.count } else { groups.count.min(self.shape.m) };
         self.shape.grouping =
-            Some(Grouping { groups: groups.count, expected_rows: expected_rows.min(self.shape.m).max(1) });
+            Some(Grouping { groups: with_rows, expected_rows: expected_rows.min(self.shape.m).max(1) });
         self.groups = Some(groups);
         self.note_layouts();
         self
@@ -184,8 +184,8 @@ pub(super) fn check_ranks(a: &Operand, b: &Operand, d: &Tensor, ranks: [usize; 3
 }
 
 pub(super) fn check_group_count(name: &str, count: i64) -> Result<u32> {
-    match count {
-        ..=MAX_GROUPS => Ok(count as u32),
+    match u32::try_from(count) {
+        Ok(count @ ..=MAX_GROUPS) => Ok(count),
         _ => Err(unsupported!("{name} has {count} groups, but the most supported is {MAX_GROUPS}")),
     }
 }

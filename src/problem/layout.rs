@@ -1,12 +1,13 @@
 //! What the tensors' addresses and strides allow the kernels to do.
 
 use super::grouped::GroupKind;
-use super::shape::{Obstacle, Output, Runs};
+use super::shape::{Fusion, Obstacle, Output, Runs};
 use super::{Gaps, GemmProblem, View};
 use crate::catalog::format::{Format, ROWS_128};
 use crate::types::Tensor;
 
 const TMA_ALIGNMENT: i64 = 16;
+const MOST_TILE_ROWS: i64 = 256;
 const TMA_STRIDE_LIMIT: i64 = 1 << 40;
 
 impl GemmProblem {
@@ -38,8 +39,34 @@ impl GemmProblem {
             operands.into_iter().zip(transposed).find_map(of_operand)
         };
         self.shape.transposed = transposed;
+        self.shape.feeding_obstacle = self.feeding_obstacle();
+        if self.b.is_fp4() {
+            self.shape.obstacle = self.shape.obstacle.or(self.shape.feeding_obstacle);
+        }
         self.shape.b_is_fresh |= self.shape.runs.is_some() || self.shape.format == ROWS_128;
         self.shape.output = self.output();
+    }
+
+    fn feeding_obstacle(&self) -> Option<Obstacle> {
+        let tokens =
+            if matches!(self.shape.fusion, Fusion::Gating { .. }) { self.a.data.extents[1] } else { MOST_TILE_ROWS };
+        let is_near = |view: &View, rows: i64| view.strides[1].abs().saturating_mul(rows) < 1 << 31;
+        let folded_scales = self
+            .b
+            .scales
+            .filter(|_| self.b.is_fp4())
+            .map(|scales| View { extents: [1, scales.extents[1], scales.extents[2]], ..scales }.span());
+        if self.shape.transposed[0] {
+            Some(Obstacle::NotContiguous('a'))
+        } else if self.a.k() * self.a.data.dtype.bytes() % TMA_ALIGNMENT != 0 {
+            Some(Obstacle::OddK)
+        } else if !self.a.views().all(|view| is_near(view, tokens))
+            || folded_scales.is_some_and(|span| span.end - span.start >= 1 << 31)
+        {
+            Some(Obstacle::FarRows)
+        } else {
+            self.signal.map(|_| Obstacle::Signals)
+        }
     }
 
     /// A transposed tile of A starts at its group's first row, which is then TMA's innermost coordinate.
@@ -64,9 +91,8 @@ impl GemmProblem {
 
     /// Whether the epilogue may move four neighbouring columns at once.
     pub fn has_vector_epilogue(&self) -> bool {
-        let mut views = std::iter::once(&self.d).chain(&self.c).chain(&self.bias);
         self.shape.n.is_multiple_of(4)
-            && views.all(|view| view.rows_are_contiguous() && view.rows_are_aligned(4 * view.dtype.bytes()))
+            && std::iter::once(&self.d).chain(&self.c).chain(&self.bias).all(View::has_aligned_quads)
     }
 }
 

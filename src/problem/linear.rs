@@ -3,7 +3,8 @@
 use super::gemm::FLOAT_TYPES;
 use super::operand::{self, ScaledView};
 use super::scratch::{Quantiser, Scratch};
-use super::{CastProblem, Gemm, GemmProblem, Problem, Steps, View};
+use super::{CastProblem, Fusion, Gemm, GemmProblem, Problem, Steps, View};
+use crate::catalog::kernel::MOST_QUANTISED_ROWS;
 use crate::types::{Operand, Options, Result, Tensor};
 
 /// The arguments of D = quantise(A)·Bᵀ + bias + C.
@@ -51,15 +52,22 @@ impl LinearProblem {
         let product = GemmProblem::new(&Gemm { c, bias, options, ..Gemm::new(a, b, d) })?;
         Ok(Self { cast: cast.filter(|cast| !cast.is_empty()), product, a: view, scratch_bytes: scratch.bytes })
     }
+
+    /// The product on the values themselves, if they are few and lie so that its kernel could quantise them.
+    pub fn fused(&self) -> Option<GemmProblem> {
+        let (mut product, shape) = (self.product, &self.product.shape);
+        if self.cast.is_none() || shape.m > MOST_QUANTISED_ROWS || shape.feeding_obstacle.is_some() {
+            return None;
+        }
+        (product.a.data, product.a.scales, product.shape.fusion) = (self.a, None, Fusion::Quantiser);
+        product.note_layouts();
+        product.shape.obstacle.or(product.shape.feeding_obstacle).is_none().then_some(product)
+    }
 }
 
 impl Problem for LinearProblem {
     fn is_empty(&self) -> bool {
         self.product.is_empty()
-    }
-
-    fn check_has_gpu_kernel(&self) -> Result<()> {
-        self.product.check_has_gpu_kernel()
     }
 
     fn outputs(&self) -> impl Iterator<Item = &View> {

@@ -3,6 +3,7 @@
 
 mod cast;
 mod gaps;
+mod gate_up;
 mod gemm;
 mod grouped;
 mod indexer;
@@ -25,6 +26,7 @@ pub(crate) use cast::{CastKind, CastProblem};
 pub use cast::{ConvertScales, Dequantize, Quantize};
 pub(crate) use gaps::Gaps;
 pub use gaps::HeadSplit;
+pub(crate) use gate_up::GateUpSteps;
 pub use gemm::Gemm;
 pub(crate) use gemm::GemmProblem;
 pub(crate) use grouped::{GroupKind, Groups, SIGNAL_ROWS};
@@ -42,11 +44,11 @@ pub use prenorm::PrenormGemm;
 pub(crate) use prenorm::{PrenormProblem, SPLIT_BLOCK};
 #[cfg(test)]
 pub(crate) use shape::Grouping;
-pub(crate) use shape::{GemmShape, Output, Runs};
+pub(crate) use shape::{Fusion, GemmShape, Obstacle, Output, Runs};
 pub(crate) use staging::Staged;
 pub(crate) use view::View;
 
-use crate::types::{DType, Error, ErrorKind, Result, Tensor, Workspace, invalid, unsupported};
+use crate::types::{DType, Error, ErrorKind, Result, Tensor, Workspace, invalid};
 
 /// The memory of an operation whose shapes agree.
 pub(crate) trait Problem {
@@ -55,11 +57,6 @@ pub(crate) trait Problem {
     fn outputs(&self) -> impl Iterator<Item = &View>;
     /// Without any that is exactly an output, and may be.
     fn inputs(&self) -> impl Iterator<Item = &View>;
-
-    /// Refuses arguments that only the CPU context takes.
-    fn check_has_gpu_kernel(&self) -> Result<()> {
-        Ok(())
-    }
 
     /// The views that the call reads or writes.
     fn touched(&self) -> impl Iterator<Item = &View> {
@@ -99,10 +96,6 @@ pub(crate) trait Problem {
 /// An operation in several steps, which pass their results through scratch memory.
 pub(crate) trait Steps: Problem {
     fn scratch_bytes(&self) -> i64;
-}
-
-pub(crate) fn only_on_the_cpu(what: &str) -> Error {
-    unsupported!("this version has no GPU kernel for {what}; only the CPU context runs that")
 }
 
 fn check_shape(name: &str, tensor: &Tensor, wanted: &[i64], meaning: &str) -> Result<()> {

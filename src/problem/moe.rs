@@ -2,17 +2,17 @@
 
 use super::gemm::FLOAT_TYPES;
 use super::grouped::biases;
-use super::moe_stages::{GATE_UP, expert_weights, matrix};
+use super::moe_stages::{GATE_UP, choices, expert_weights};
 use super::operand::{ScaledView, Side};
 use super::scratch::{Quantiser, Scratch};
+use super::shape::Grouping;
 use super::{
     CastProblem, CombineProblem, GateUpProblem, GemmProblem, GroupedGemm, Moe, MoeCombine, MoeGateUp, MoeRoute,
     Problem, RouteProblem, RowLayout, Steps, View, check_shape, shaped,
 };
-use crate::types::{DType, Result, invalid, unsupported};
+use crate::types::{DType, Result, invalid};
 
 const DOWN: Side = Side { name: "down", data: "down.data", scales: "down.scales", rows: "H", is_weights: true };
-const MAX_ROWS: i64 = 1 << 30;
 
 pub(crate) struct MoeProblem {
     pub cast: Option<CastProblem>,
@@ -45,7 +45,7 @@ impl MoeProblem {
         // Under the names that the caller knows.
         (second.b, second.bias) = (down, biases("down_bias", args.down_bias, &down)?);
         second.note_layouts();
-        Ok(Self {
+        let mut layer = Self {
             cast,
             route: RouteProblem::new(&MoeRoute {
                 expert_map,
@@ -67,7 +67,19 @@ impl MoeProblem {
                 ..MoeCombine::new(results, places, output)
             })?,
             scratch_bytes: scratch.bytes,
-        })
+        };
+        layer.guess_spread();
+        Ok(layer)
+    }
+
+    /// With an expert map, only the experts' share of the choices is expected here.
+    fn guess_spread(&mut self) {
+        let (experts, rows) = (self.gate_up.experts.count, f64::from(self.down.shape.m));
+        let all_experts = self.route.expert_map.map_or(0, |map| map.extents[2]).max(experts.into()).max(1);
+        self.gate_up.spread = Grouping::of_random_picks(experts, rows * f64::from(experts) / all_experts as f64);
+        if !self.down.is_empty() {
+            self.down.shape.grouping = Some(self.gate_up.spread);
+        }
     }
 }
 
@@ -81,10 +93,7 @@ fn check_shapes(args: &Moe) -> Result<[ScaledView; 2]> {
         &[experts, 2 * width, model_width],
         "[E, 2I, H], as down.data is [E, H, I]",
     )?;
-    let [_, tokens, top_k] = matrix("ids", &args.ids, &[DType::I32, DType::I64])?.extents;
-    if tokens * top_k > MAX_ROWS {
-        return Err(unsupported!("ids has shape {:?}, but the most choices supported are 2^30", args.ids.shape()));
-    }
+    let tokens = choices(&args.ids)?.extents[1];
     let token_types: &[_] = if args.tokens.scales.is_some() { &[DType::E4M3] } else { &FLOAT_TYPES };
     shaped("tokens.data", &args.tokens.data, token_types, &[tokens, model_width], "[T, H]")?;
     shaped("output", &args.output, &FLOAT_TYPES, &[tokens, model_width], "[T, H]")?;

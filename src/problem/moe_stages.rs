@@ -3,9 +3,11 @@
 use super::gemm::FLOAT_TYPES;
 use super::grouped::{biases, check_group_count, integers};
 use super::operand::{ScaledView, Side, common_format};
+use super::shape::Grouping;
 use super::{
     GroupKind, Groups, MoeCombine, MoeGateUp, MoeRoute, Problem, Swiglu, View, check_rank, check_shape, overlap, shaped,
 };
+use crate::catalog::format::Format;
 use crate::types::{DType, Operand, Result, Tensor, invalid, unsupported};
 
 const TOKENS: Side =
@@ -14,6 +16,7 @@ const HIDDEN: Side =
     Side { name: "hidden", data: "hidden.data", scales: "hidden.scales", rows: "R", is_weights: false };
 pub(super) const GATE_UP: Side =
     Side { name: "gate_up", data: "gate_up.data", scales: "gate_up.scales", rows: "2I", is_weights: true };
+const MAX_ROWS: i64 = 1 << 30;
 
 pub(crate) struct RouteProblem {
     pub ids: View,
@@ -27,7 +30,7 @@ pub(crate) struct RouteProblem {
 
 impl RouteProblem {
     pub fn new(args: &MoeRoute) -> Result<Self> {
-        let ids = matrix("ids", &args.ids, &[DType::I32, DType::I64])?;
+        let ids = choices(&args.ids)?;
         let offsets = vector("offsets", &args.offsets, &[DType::I32])?;
         if offsets.is_empty() {
             return Err(invalid!("offsets is empty, but must hold one offset more than there are experts"));
@@ -70,7 +73,10 @@ impl Problem for RouteProblem {
 pub(crate) struct GateUpProblem {
     pub tokens: ScaledView,
     pub weights: ScaledView,
+    pub(super) format: Format,
     pub experts: Groups,
+    /// A guess at how the rows fall to the experts.
+    pub(super) spread: Grouping,
     pub hidden: ScaledView,
     pub sources: Option<View>,
     pub bias: Option<View>,
@@ -84,7 +90,7 @@ impl GateUpProblem {
     pub fn new(args: &MoeGateUp) -> Result<Self> {
         let (tokens, weights) = (by_rows(&TOKENS, &args.tokens)?, expert_weights(&GATE_UP, &args.gate_up)?);
         let hidden = by_rows(&HIDDEN, &args.hidden)?;
-        common_format(&tokens, &weights)?;
+        let format = common_format(&tokens, &weights)?;
         let ([_, rows, width], count) = (hidden.data.extents, weights.data.extents[0]);
         check_shape("gate_up.data", &args.gate_up.data, &[count, 2 * width, tokens.k()], "[E, 2I, H]")?;
         if args.sources.is_none() {
@@ -102,6 +108,8 @@ impl GateUpProblem {
         Ok(Self {
             tokens,
             weights,
+            format,
+            spread: Grouping::of_random_picks(count as u32, rows as f64),
             experts: Groups {
                 kind: GroupKind::Offsets,
                 layout,
@@ -121,7 +129,7 @@ impl GateUpProblem {
 
 impl Problem for GateUpProblem {
     fn is_empty(&self) -> bool {
-        self.hidden.data.is_empty()
+        self.hidden.data.is_empty() || self.experts.count == 0
     }
 
     fn outputs(&self) -> impl Iterator<Item = &View> {
@@ -181,6 +189,14 @@ fn checked(activation: Swiglu, width: u32) -> Result<Swiglu> {
     }
 }
 
+pub(super) fn choices(ids: &Tensor) -> Result<View> {
+    let view = matrix("ids", ids, &[DType::I32, DType::I64])?;
+    if view.extents[1] * view.extents[2] > MAX_ROWS {
+        return Err(unsupported!("ids has shape {:?}, but the most choices supported are 2^30", ids.shape()));
+    }
+    Ok(view)
+}
+
 pub(super) fn expert_weights(side: &Side, operand: &Operand) -> Result<ScaledView> {
     check_rank(side.data, &operand.data, 3)?;
     let weights = ScaledView::new(side, operand, false)?;
@@ -197,7 +213,7 @@ fn by_rows(side: &Side, operand: &Operand) -> Result<ScaledView> {
     }
 }
 
-pub(super) fn matrix(name: &'static str, tensor: &Tensor, types: &[DType]) -> Result<View> {
+fn matrix(name: &'static str, tensor: &Tensor, types: &[DType]) -> Result<View> {
     check_rank(name, tensor, 2).and_then(|()| View::matrices(name, tensor, types))
 }
 

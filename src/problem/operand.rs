@@ -114,7 +114,6 @@ impl ScaledView {
     }
 }
 
-/// FP4 weights count as the E4M3 that they expand to.
 pub(super) fn common_format(a: &ScaledView, b: &ScaledView) -> Result<Format> {
     let [a_name, b_name] = [a, b].map(|operand| operand.data.name.trim_end_matches(".data"));
     if a.data.dtype != if b.is_fp4() { DType::E4M3 } else { b.data.dtype } {
@@ -131,9 +130,9 @@ pub(super) fn common_format(a: &ScaledView, b: &ScaledView) -> Result<Format> {
             b.block_k
         ));
     }
-    Ok(if b.scales.is_some() {
-        Format::Scaled { weight_rows: b.block_rows, block_k: b.block_k }
-    } else {
-        Format::Halves
+    Ok(match b.scales {
+        None => Format::Halves,
+        Some(_) if b.is_fp4() => Format::Fp4 { block_k: a.block_k },
+        Some(_) => Format::Scaled { weight_rows: b.block_rows, block_k: b.block_k },
     })
 }

@@ -19,6 +19,9 @@ pub(crate) enum Obstacle {
     UnalignedGroups,
     Base(char),
     Stride(char),
+    OddK,
+    FarRows,
+    Signals,
 }
 
 impl fmt::Display for Obstacle {
@@ -33,6 +36,11 @@ impl fmt::Display for Obstacle {
             Self::UnalignedGroups => {
                 write!(f, "a is transposed, and its groups need not start at multiples of 8 rows, as TMA needs")
             }
+            Self::OddK => write!(f, "a row of a does not end on a multiple of 16 bytes, as the fed kernels need"),
+            Self::FarRows => {
+                write!(f, "the rows of a or of some scales lie too far apart for the fed kernels' 32-bit offsets")
+            }
+            Self::Signals => write!(f, "the fed kernels give no signals"),
             Self::Base(name) => write!(f, "the address of {name} is not a multiple of 16, as TMA needs"),
             Self::Stride(name) => {
                 write!(f, "a row or batch stride of {name} is not a positive multiple of 16 bytes, as TMA needs")
@@ -46,6 +54,28 @@ impl fmt::Display for Obstacle {
 pub(crate) struct Grouping {
     pub groups: u32,
     pub expected_rows: u32,
+}
+
+impl Grouping {
+    /// For rows that each pick one of the groups at random. It counts only those that get any.
+    pub fn of_random_picks(groups: u32, rows: f64) -> Self {
+        let groups = f64::from(groups.max(1));
+        let picked = (groups * (1.0 - (-rows / groups).exp())).round().max(1.0);
+        Self { groups: picked as u32, expected_rows: (rows / picked).round().max(1.0) as u32 }
+    }
+}
+
+/// What the kernel does besides multiplying.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Fusion {
+    None,
+    /// A is not quantised yet.
+    Quantiser,
+    /// It gathers the tokens, and D gets their activations. With `apart`, a tile's gate rows and its up rows are two runs
+    /// of B; else they take turns in one.
+    Gating {
+        apart: bool,
+    },
 }
 
 /// Where each batch of the output takes a run of K of its own.
@@ -94,6 +124,9 @@ pub(crate) struct GemmShape {
     pub transposed: [bool; 2],
     pub output: Output,
     pub obstacle: Option<Obstacle>,
+    /// What else keeps the fed and the gated kernels from it.
+    pub feeding_obstacle: Option<Obstacle>,
+    pub fusion: Fusion,
     pub grouping: Option<Grouping>,
     pub runs: Option<Runs>,
     /// B is no layer's weights but this step's data, so it is never read before the prior kernel has ended.
@@ -113,19 +146,22 @@ impl GemmShape {
             transposed: [false; 2],
             output,
             obstacle: None,
+            feeding_obstacle: None,
+            fusion: Fusion::None,
             grouping: None,
             runs: None,
             b_is_fresh: false,
         }
     }
 
+    /// Of a row of weights.
     pub fn k_bytes(&self) -> f64 {
-        f64::from(self.k) * f64::from(self.format.element_bytes())
+        f64::from(self.k) * f64::from(self.format.element_bytes()) / f64::from(self.format.token_blocks())
     }
 
     /// The elements of a row in one K block.
     pub fn block_elements(&self) -> u32 {
-        BLOCK_BYTES / self.format.element_bytes()
+        BLOCK_BYTES * self.format.token_blocks() / self.format.element_bytes()
     }
 
     pub fn k_blocks(&self) -> u32 {

@@ -68,7 +68,8 @@ impl Staged {
 
     fn repack(&mut self, start: usize) {
         let shape = self.product.shape;
-        let blocks = if let Some(Runs::Groups { blocks, .. }) = shape.runs { blocks } else { shape.k_blocks() };
+        let blocks =
+            if let Some(Runs::Groups { blocks, .. }) = shape.runs { blocks } else { shape.k.div_ceil(BLOCK_BYTES) };
         let mut views = [self.product.a.data, self.product.b.data];
         for (view, _) in views.iter_mut().zip(self.repacked).filter(|(_, is_repacked)| *is_repacked) {
             let extents = [view.extents[0], view.extents[1], i64::from(blocks) * i64::from(BLOCK_BYTES)];

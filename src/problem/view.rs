@@ -147,6 +147,11 @@ impl View {
         (self.address as i64 | self.strides[0] | self.strides[1]) & (bytes - 1) == 0
     }
 
+    /// Whether any four columns from a multiple of four are one aligned access.
+    pub fn has_aligned_quads(&self) -> bool {
+        self.extents[2] % 4 == 0 && self.rows_are_contiguous() && self.rows_are_aligned(4 * self.dtype.bytes())
+    }
+
     pub fn check_not_null(&self) -> Result<()> {
         if self.address == 0 { Err(invalid!("{} is a null pointer, but is not empty", self.name)) } else { Ok(()) }
     }

@@ -122,7 +122,7 @@ static void check(Tiling t, const Groups& groups, const std::vector<int>& layout
             for (const Tile& tile : tiles[rank]) {
                 REQUIRE(tile.rows > 0 && tile.rows <= ROWS * SLABS && (tile.n0 < t.n || rank == 1));
                 for (int i = 0; i < tile.rows && tile.n0 < t.n; ++i)
-                    mark(tile.n0 / COLUMNS, tile.batch, tile.m0 + i, tile.group);
+                    mark(tile.n0 / COLUMNS, groups.kind == COUNTS ? tile.batch : 0, tile.m0 + i, tile.group);
             }
         }
         if (t.sharing_blocks > 1) check_peers(tiles[0], tiles[1]);

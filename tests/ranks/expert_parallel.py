@@ -1,4 +1,4 @@
-"""One rank of test_distributed.py. usage: expert_parallel.py RANK RANKS MEETING_FILE"""
+"""One rank of test_distributed.py. usage: expert_parallel.py RANK RANKS MEETING_FILE gloo|nccl"""
 
 import datetime
 import sys
@@ -42,7 +42,7 @@ def check_against_one_rank(layer, tokens):
     ]:
         found = expert_parallel_moe(given, choices, shares, *map(own, weights), torch.full((tokens, H), torch.nan))
         expected = ferrogemm.moe(given, choices, shares, *weights, torch.empty(tokens, H))
-        assert torch.allclose(found, expected, atol=1e-5)
+        assert torch.allclose(found, expected, atol=1e-2 if found.is_cuda else 1e-5)
 
 
 def check_that_a_refusal_reaches_every_rank(layer):
@@ -53,7 +53,7 @@ def check_that_a_refusal_reaches_every_rank(layer):
     good = {"tokens": x, "ids": ids, "weights": shares, "gate_up": gate_up, "down": down, "output": y}
     for bad, words in [
         ({"weights": shares[:1]}, "weights has shape"),
-        ({"ids": ids.numpy()}, "ids is a ndarray"),
+        ({"ids": ids.cpu().numpy()}, "ids is a ndarray"),
         ({"output": ferrogemm.Tensor.of(y)}, "output is a Tensor, but must be a torch tensor"),
         ({"expert_loads": torch.zeros(3, dtype=torch.uint32)}, "expert_loads must be"),
     ]:
@@ -101,7 +101,9 @@ def check_mega_moe(layer, tokens):
 
 def main():
     patience = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{sys.argv[3]}", patience, RANKS, RANK)
+    if sys.argv[4] == "nccl":
+        torch.cuda.set_device(RANK), torch.set_default_device("cuda")
+    dist.init_process_group(sys.argv[4], f"file://{sys.argv[3]}", patience, RANKS, RANK)
     torch.manual_seed(0)
     layer = [(torch.randn(EXPERTS, *shape) / 16).bfloat16() for shape in ((2 * WIDTH, H), (H, WIDTH))]
     torch.manual_seed(1 + RANK)

@@ -28,12 +28,14 @@ def ends_of(sizes, alignment):
 class Grouped:
     """`ids` is the truth: the group of each row, [M] or for a masked product [G, capacity]."""
 
-    def __init__(self, device, ids, groups, n, k, *, output=DType.BF16, layouts=(), **keywords):
+    def __init__(self, device, ids, groups, n, k, *, output=DType.BF16, bias=None, layouts=(), **keywords):
         self.device, self.ids, self.output = device, np.asarray(ids), output
         *batch, m = self.ids.shape
         layouts = {"a_scales": aligned_column_major} | dict(layouts)
         self.tokens = Product(device, m, 0, k, batch=batch, layouts=layouts, **keywords)
+        keywords["types"] = keywords.get("types", {}) | ({"bias": bias} if bias else {})
         self.weights = Product(device, 0, n, k, batch=(groups,), layouts=layouts, **keywords)
+        self.bias = {"bias": self.weights.placed["bias"].tensor} if bias else {}
         for name in {"a", "a_scales"} & set(self.tokens.placed):
             placed = self.tokens.placed[name]
             garbage = np.iinfo(placed.bits_type).max
@@ -42,7 +44,9 @@ class Grouped:
         a, b = self.tokens.operand_values("a"), self.weights.operand_values("b")
         self.exact = np.zeros((*batch, m, n))
         for group in np.unique(self.ids[self.ids != DEAD]):
-            self.exact[self.ids == group] = a[self.ids == group] @ b[group].T
+            self.exact[self.ids == group] = a[self.ids == group] @ b[group].T + (
+                self.weights.values["bias"][group] if bias else 0
+            )
 
     @classmethod
     def masked(cls, device, counts, capacity, n, k, **keywords):
@@ -61,7 +65,7 @@ class Grouped:
             *self.arguments(),
             **{kind: layout.tensor},
             options=Options(**dict(options)),
-            **keywords,
+            **keywords | self.bias,
         )
 
     def verify(self, zeroed_alignment=None, label=""):

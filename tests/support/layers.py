@@ -2,19 +2,27 @@
 
 import numpy as np
 
-from ferrogemm import DType, Operand, Tensor
+from ferrogemm import DType, Operand
 
-from .formats import E4M3_VALUES, decode, dequantize, encode
-from .memory import Placed, row_major
+from .formats import E2M1_VALUES, E4M3_VALUES, decode, dequantize, encode
+from .memory import Placed, padded, row_major
 from .products import cdiv
 
-E2M1_VALUES = np.array([sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 # The data's type, the block, and the activations' block along K.
 WEIGHT_FORMATS = {
     "fp8": (DType.E4M3, (128, 128), 128),
     "fp8_32": (DType.E4M3, (32, 32), 32),
+    "fp8_rows": (DType.E4M3, (1, 128), 128),
     "fp4": (DType.E2M1, (1, 32), 128),
     "bf16": (DType.BF16, (1, 128), None),
+}
+# By the end of the kernels' names: the weights, and the activations' block along K.
+WEIGHTS_OF_KERNELS = {
+    "": ("fp8", 128),
+    "scales32x32": ("fp8_32", 32),
+    "fp4": ("fp4", 128),
+    "fp4x32": ("fp4", 32),
+    "16bit": ("bf16", 0),
 }
 
 
@@ -48,21 +56,15 @@ def through_e4m3(values, block_k, power_of_two=False):
 class Weights:
     """Small integers or FP4 codes, times powers of two from `exponents`."""
 
-    def __init__(self, device, name, shape, exponents=(-6, -3), scale_type=DType.UE8M0, scale_layout=row_major):
+    def __init__(self, device, name, shape, exponents=(-6, -3), scale_type=DType.UE8M0, layouts=()):
         random, (dtype, block, self.block_k) = np.random.default_rng(shape), WEIGHT_FORMATS[name]
+        data_layout, scale_layout = layouts or (padded(16), row_major)
         scales = 2.0 ** random.integers(*exponents, (*shape[:-2], *map(cdiv, shape[-2:], block)))
         self.scales = floats(device, scales, scale_type, scale_layout)
-        if dtype == DType.E2M1:
-            codes = random.integers(0, 16, shape, np.uint8)
-            self.values = dequantize(E2M1_VALUES[codes], scales, *block)
-            self.data = Placed(device, codes[..., ::2] | codes[..., 1::2] << 4, dtype)
-            tensor = Tensor(self.data.tensor.address, dtype, shape, device=device)
-        else:
-            integers = random.integers(-3, 4, shape)
-            self.values = dequantize(integers, scales, *block)
-            self.data = floats(device, integers if self.block_k else self.values, dtype)
-            tensor = self.data.tensor
-        self.operand = Operand(tensor, self.scales.tensor, *block) if self.block_k else tensor
+        elements = random.choice(E2M1_VALUES, shape) if dtype == DType.E2M1 else random.integers(-3, 4, shape)
+        self.values = dequantize(elements, scales, *block)
+        self.data = floats(device, elements if self.block_k else self.values, dtype, data_layout)
+        self.operand = Operand(self.data.tensor, self.scales.tensor, *block) if self.block_k else self.data.tensor
 
     def inputs(self, values, block_k=0, power_of_two=False):
         """The values as they meet these weights."""

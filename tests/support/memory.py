@@ -71,7 +71,11 @@ class Placed:
         if device != CPU:
             self.base = cuda.allocate(size)
             weakref.finalize(self, cuda.free, self.base)
-        self.tensor = Tensor(self.base + self.start, dtype, bits.shape, strides, device)
+        self.strides, self.shape = strides, bits.shape
+        shape = bits.shape
+        if dtype == DType.E2M1:
+            shape, strides = (*shape[:-1], 2 * shape[-1]), (*(2 * stride for stride in strides[:-1]), strides[-1])
+        self.tensor = Tensor(self.base + self.start, dtype, shape, strides, device)
         self.write(bits)
 
     def write(self, bits):
@@ -97,8 +101,8 @@ class Placed:
         return (self.bits() == np.iinfo(self.bits_type).max).all()
 
     def _view(self, buffer):
-        strides = [stride * self.bits_type.itemsize for stride in self.tensor.strides]
-        return np.ndarray(self.tensor.shape, self.bits_type, buffer, self.start, strides)
+        strides = [stride * self.bits_type.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, self.bits_type, buffer, self.start, strides)
 
 
 def with_workspace(device, operation, explain, *arguments, stream=None, **keywords):

@@ -5,8 +5,8 @@ import numpy as np
 import ferrogemm
 from ferrogemm import DType, Operand, Options
 
-from .formats import decode, dequantize, encode
-from .memory import Placed, row_major, with_workspace
+from .formats import E2M1_VALUES, decode, dequantize, encode
+from .memory import Placed, padded, row_major, with_workspace
 
 TYPES = {"a": DType.E4M3, "b": DType.E4M3, "a_scales": DType.F32, "b_scales": DType.F32, "d": DType.BF16}
 
@@ -18,6 +18,9 @@ FORMATS = {
     "scales1x32": {"blocks": (1, 1), "block_k": 32},
     "16bit": {"data": DType.BF16},
 }
+KERNEL_FORMATS = FORMATS | {"fp4": {"fp4": True}, "fp4x32": {"fp4": True, "block_k": 32}}
+# The others are for an expert's first product.
+PRODUCT_KERNELS = [name for name in ferrogemm.kernel_names() if not name.startswith("gated")]
 
 
 def format_of(kernel):
@@ -42,20 +45,21 @@ class Product:
         data=DType.E4M3,
         blocks=(1, 128),
         block_k=128,
+        fp4=False,
         values=(),
         types=(),
         layouts=(),
         offsets=(),
     ):
-        random, self.device, self.blocks, self.block_k = np.random.default_rng([m, n, k]), device, blocks, block_k
-        self.types = TYPES | dict(types) | {"a": data, "b": data}
+        random, self.device = np.random.default_rng([m, n, k]), device
+        self.blocks = {"a": (blocks[0], block_k), "b": (1, 32) if fp4 else (blocks[1], block_k)}
+        self.types = TYPES | {"a": data, "b": data} | ({"b": DType.E2M1, "b_scales": DType.UE8M0} if fp4 else {})
+        self.types |= {name: dtype for name, dtype in dict(types).items() if name not in ("a", "b")}
+        layouts = ({"b": padded(16)} if fp4 else {}) | dict(layouts)
         if data != DType.E4M3:
             del self.types["a_scales"], self.types["b_scales"]
         shapes = {"a": (m, k), "b": (n, k), "c": (m, n), "d": (m, n), "bias": (n,)}
-        shapes |= {
-            f"{side}_scales": (cdiv(rows, block), cdiv(k, block_k))
-            for side, rows, block in zip("ab", (m, n), blocks, strict=True)
-        }
+        shapes |= {f"{side}_scales": tuple(map(cdiv, shapes[side], block)) for side, block in self.blocks.items()}
         self.values, self.placed = {}, {}
         for name, dtype in self.types.items():
             shape = (*batch, *shapes[name])
@@ -65,9 +69,11 @@ class Product:
             elif name.endswith("scales"):
                 choices = [0.5, 1, 2] + ([0.75, 1.5] if dtype in (DType.F32, DType.BF16) else [])
                 self.values[name] = random.choice(choices, shape)
+            elif dtype == DType.E2M1:
+                self.values[name] = random.choice(E2M1_VALUES, shape)
             else:
                 self.values[name] = random.integers(-3, 4, shape, np.int8)
-            layout, offset = dict(layouts).get(name, row_major), dict(offsets).get(name, 0)
+            layout, offset = layouts.get(name, row_major), dict(offsets).get(name, 0)
             self.placed[name] = Placed(device, encode(self.values[name], dtype), dtype, layout, offset)
         self.d = self.placed["d"]
         self.d.poison()
@@ -81,8 +87,8 @@ class Product:
 
     def arguments(self, tensors=()):
         tensors = {name: placed.tensor for name, placed in self.placed.items()} | dict(tensors)
-        for side, block in zip("ab", self.blocks, strict=True):
-            tensors[side] = Operand(tensors[side], tensors.pop(f"{side}_scales", None), block, self.block_k)
+        for side, block in self.blocks.items():
+            tensors[side] = Operand(tensors[side], tensors.pop(f"{side}_scales", None), *block)
         return tensors
 
     def launch(self, *, stream=None, context=None, replacing=(), **options):
@@ -100,7 +106,7 @@ class Product:
     def operand_values(self, side):
         if f"{side}_scales" not in self.values:
             return self.values[side].astype(np.float64)
-        return dequantize(self.values[side], self.values[f"{side}_scales"], self.blocks["ab".index(side)], self.block_k)
+        return dequantize(self.values[side], self.values[f"{side}_scales"], *self.blocks[side])
 
     def expected(self):
         if self._expected is None:

@@ -23,7 +23,7 @@ from ._grouped import (
 from ._indexer import explain_indexer_logits, indexer_logits, indexer_schedule, paged_indexer_logits
 from ._library import version as _version
 from ._linear import explain_linear, linear
-from ._moe import Swiglu, explain_moe, moe, moe_combine, moe_gate_up, moe_route
+from ._moe import Swiglu, explain_moe, explain_moe_gate_up, moe, moe_combine, moe_gate_up, moe_route
 from ._options import Explanation, Options
 from ._prenorm import explain_prenorm_gemm, prenorm_gemm
 from ._tensors import CPU, DType, Operand, Packing, Tensor
@@ -59,6 +59,7 @@ __all__ = [
     "explain_linear",
     "explain_masked_gemm",
     "explain_moe",
+    "explain_moe_gate_up",
     "explain_prenorm_gemm",
     "explain_quantize",
     "gemm",

@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer and its stages. Only the CPU context runs them so far.
+"""A mixture-of-experts layer and its stages.
 
 T is the tokens, E the experts here, H the model's width, I an expert's, and R the rows sorted by expert.
 """
@@ -141,36 +141,41 @@ def moe_gate_up(
     offsets: Any,
     hidden: Output,
     *,
-    sources: Any = None,
-    gate_up_bias: Any = None,
-    row_weights: Any = None,
-    activation: Swiglu = _SILU,
-    power_of_two_scales: bool = False,
+    workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
     context: Context | None = None,
+    **stage: Any,
 ) -> Output:
     """Writes the activation of each expert's rows into `hidden` [R, I], a 16-bit array or an E4M3 pair, and returns it.
 
-    `tokens` is as `a` of `gemm`. Row i takes token `sources[i]`, or without `sources` token i.
+    `tokens` is as `a` of `gemm`. The stage's other keywords are:
+
+    - `sources`, int32 [R]: row i takes token `sources[i]`, or without them token i;
+    - `row_weights` [R], which multiply the activation;
+    - `gate_up_bias`, `activation` and `power_of_two_scales`, as for `moe`.
     """
-    data, scales, *_ = [*hidden, None, None] if isinstance(hidden, (tuple, list)) else [hidden, None]
-    if scales is not None:
-        check_writable("hidden.scales", scales)
+    data = _hidden_data(hidden)
     device, stream = locate("hidden.data", data, stream)
-    args = argument_struct(
-        options,
-        pack_operand(_TOKENS, tokens, device, stream),
-        pack_operand(_GATE_UP, gate_up, device, stream),
-        pack_integers("offsets", offsets, device, stream),
-        pack_operand(_HIDDEN, hidden, device, stream),
-        pack_integers("sources", sources, device, stream),
-        pack_tensors(device, stream, gate_up_bias=gate_up_bias, row_weights=row_weights),
-        _pack_activation(activation),
-        pack_counts(power_of_two_scales=bool(power_of_two_scales), reserved=0),
-    )
-    run("fg_moe_gate_up", context, device, args, stream)
+    fields = _pack_gate_up(device, stream, tokens, gate_up, offsets, hidden, **stage)
+    run_product("fg_moe_gate_up", context, device, argument_struct(options, *fields), stream, data, workspace)
     return hidden
+
+
+def explain_moe_gate_up(
+    tokens: Any,
+    gate_up: Any,
+    offsets: Any,
+    hidden: Any,
+    *,
+    options: Options = DEFAULT_OPTIONS,
+    context: Context | None = None,
+    **stage: Any,
+) -> Explanation:
+    """Says how `moe_gate_up` would run these arguments, and what workspace it needs."""
+    device, stream = locate("hidden.data", _hidden_data(hidden), None)
+    fields = _pack_gate_up(device, stream, tokens, gate_up, offsets, hidden, **stage)
+    return explain("fg_moe_gate_up", context, device, argument_struct(options, *fields))
 
 
 def moe_combine(
@@ -228,6 +233,39 @@ def _pack_layer(
             weights_before_down=bool(weights_before_down),
             reserved=0,
         ),
+    )
+
+
+def _hidden_data(hidden: Any) -> Any:
+    data, scales, *_ = [*hidden, None, None] if isinstance(hidden, (tuple, list)) else [hidden, None]
+    if scales is not None:
+        check_writable("hidden.scales", scales)
+    return data
+
+
+def _pack_gate_up(
+    device: int,
+    stream: int,
+    tokens: Any,
+    gate_up: Any,
+    offsets: Any,
+    hidden: Any,
+    *,
+    sources: Any = None,
+    gate_up_bias: Any = None,
+    row_weights: Any = None,
+    activation: Swiglu = _SILU,
+    power_of_two_scales: bool = False,
+) -> tuple[bytes, ...]:
+    return (
+        pack_operand(_TOKENS, tokens, device, stream),
+        pack_operand(_GATE_UP, gate_up, device, stream),
+        pack_integers("offsets", offsets, device, stream),
+        pack_operand(_HIDDEN, hidden, device, stream),
+        pack_integers("sources", sources, device, stream),
+        pack_tensors(device, stream, gate_up_bias=gate_up_bias, row_weights=row_weights),
+        _pack_activation(activation),
+        pack_counts(power_of_two_scales=bool(power_of_two_scales), reserved=0),
     )
 
 

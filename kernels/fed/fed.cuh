@@ -1,0 +1,56 @@
+// The kernel for what TMA cannot put into a stage as it lies: FP4 weights, and tokens to be gathered or quantised. As
+// in the narrow kernel, the weights take wgmma's 64-row side. A tile's wgmmas are only as wide as its live rows need.
+#pragma once
+#include "epilogue/cluster_sum.cuh"
+#include "fed/feeder.cuh"
+#include "fed/sums.cuh"
+#include "fed/weight_loads.cuh"
+#include "hopper/skeleton.cuh"
+
+// `Output` is ProductStore or GatedStore.
+template <class Shape, template <class, int> class Output, int MATH_REGISTERS_, int HELPER_REGISTERS_>
+struct Fed : Shape {
+    static constexpr int SLABS = Shape::COLUMNS / (16 * Shape::MATH_WARPS), WIDTH_STEP = round_up(Shape::ROWS / 4, 8);
+    static constexpr int SLAB = Shape::ROWS, MIN_K_BLOCKS = 1;
+    static constexpr int MATH_REGISTERS = MATH_REGISTERS_, HELPER_REGISTERS = HELPER_REGISTERS_;
+    static constexpr bool MAY_SHARE = false;
+    using Loads = WeightLoads<Shape>;
+    using Store = Output<Shape, SLABS>;
+    using Sum = ClusterSum<Shape::MATH_WARPS, SLABS * Shape::ROWS / 8>;
+
+    const Params& params;
+    StageRing<Shape> ring{params.staging};
+    FedSums<Shape, SLABS> sums;
+    u32 store_parity = 0;
+
+    DEVICE Fed(const Params& params, int warp) : params(params), sums{params, warp} {}
+
+    static DEVICE void feed(const Params& params, int feeder) { feed_stages<Shape>(params, feeder); }
+    static DEVICE void multiply_tiles(const Maps&, const Params& params, int warp) { Fed(params, warp).run(); }
+
+    DEVICE void run() {
+        TileQueue queue;
+        for (Tile tile = queue.take(); tile.k_blocks; tile = queue.take()) {
+            tile.batch = tile.group;  // as it was, but now in one register
+#pragma unroll
+            for (int i = 0; i < SLABS * sums.VALUES; ++i) sums.values[i / sums.VALUES][i % sums.VALUES] = 0;
+            multiply_tile<WIDTH_STEP>(tile, uniform(tile.rows));
+            Store{afresh(params), sums.warp, store_parity}(tile, sums.values[0]);
+        }
+        Store{params, sums.warp, store_parity}.close();
+    }
+
+    template <int WIDTH>
+    DEVICE void multiply_tile(const Tile& tile, int rows) {
+        constexpr int WIDER = WIDTH + WIDTH_STEP < Shape::ROWS ? WIDTH + WIDTH_STEP : Shape::ROWS;
+        if constexpr (WIDTH < Shape::ROWS)
+            if (rows > WIDTH) return multiply_tile<WIDER>(tile, rows);
+#pragma unroll 1
+        for (int k = 0; k < tile.k_blocks; ++k, ring.advance()) {
+            ring.wait_until_full();
+            sums.template add<WIDTH>(ring, tile, tile.k_begin + k);
+            arrive_for_warp(ring.empty());
+        }
+        sums.template finish<WIDTH>();
+    }
+};

@@ -1,0 +1,35 @@
+// The warps that fill all of a stage but the weights. They take the stages in turn, and each waits for its own loads,
+// so as many stages are under way as there are feeders.
+#pragma once
+#include "fed/tokens.cuh"
+#include "fed/weight_scales.cuh"
+
+template <class Shape>
+DEVICE void feed_stages(const Params& params, int feeder) {
+    // With more, one could get two turns of the ring ahead, which a barrier's parity cannot tell from none.
+    const int feeders = smaller(Shape::FEEDERS, params.staging.stages);
+    StageRing<Shape> ring{params.staging, feeder};
+    TileQueue queue;
+    int k = feeder;  // counted from the tile's first block
+    bool is_first = true;
+    for (Tile tile = queue.take(); tile.k_blocks; k -= tile.k_blocks, tile = queue.take()) {
+        if (feeder >= feeders || k >= tile.k_blocks) continue;
+        tile.batch = tile.group;  // as it was, but now in one register
+        const int k_begin = uniform(tile.k_begin);
+        const WeightScaleFeed<Shape> weight_scales(afresh(params), tile);
+        TokenFeed<Shape> tokens(afresh(params), tile);
+        if (is_first) weight_scales.prefetch(afresh(params), k_begin + k), wait_for_prior_kernel();
+        is_first = false;
+#pragma unroll 1
+        for (; k < tile.k_blocks; k += feeders, ring.advance(feeders)) {
+            ring.wait_until_empty();
+            tokens.start(afresh(params), ring.operands(), ring.scales(), k_begin + k);
+            weight_scales.start(afresh(params), ring.scales(), k_begin + k);
+            finish_async_copies();
+            __syncwarp();
+            if constexpr (Shape::Format::FP4) tokens.match_fp4_order(ring.operands());
+            fence_for_tma();
+            arrive_for_warp(ring.full());
+        }
+    }
+}

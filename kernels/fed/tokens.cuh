@@ -1,0 +1,136 @@
+// Puts a K block of a tile's tokens, and their scales, into a stage. A whole warp does it.
+#pragma once
+#include "fed/shape.cuh"
+#include "ptx/warp.cuh"
+#include "ptx/wgmma.cuh"
+#include "quantize/run.cuh"
+
+template <class Shape>
+struct TokenFeed {
+    using Format = typename Shape::Format;
+    static constexpr int ROWS = Shape::ROWS, PER_LANE = (ROWS + 31) / 32, NONE = -1;
+    static constexpr int ELEMENTS = Format::TOKEN_BLOCKS * BLOCK_ELEMENTS<Format>;
+    static constexpr int SCALE_K = Format::SCALED ? ELEMENTS / Format::PARTS : ELEMENTS;
+    int rows;
+    // Offsets from these fit 32 bits, so that no loop takes a wide multiply.
+    const char *data, *scales;
+    int sources[PER_LANE];  // of rows lane, lane + 32, ...
+
+    DEVICE TokenFeed(const Params& params, const Tile& tile) : rows(uniform(tile.rows)) {
+        const View& table = params.feeding.sources;
+        const bool gathers = Shape::GATED && table.base;
+        data = params.a.row(tile.batch, gathers ? 0 : tile.m0);
+        scales = params.a_scales.row(tile.batch, gathers ? 0 : tile.m0);
+#pragma unroll
+        for (int i = 0; i < PER_LANE; ++i) {
+            const int row = 32 * i + lane_index_afresh();
+            sources[i] = row < rows ? row : NONE;
+            if (!gathers || row >= rows) continue;
+            const int source = *(const int*)(table.base + (tile.m0 + row) * table.column_stride);
+            sources[i] = u32(source) < params.feeding.tokens ? source : NONE;
+        }
+    }
+
+    // It may leave asynchronous copies under way.
+    DEVICE void start(const Params& params, u32 to, u32 scales_to, int k_block) {
+        // Else all that follows from these would be kept in registers from stage to stage.
+        pin<PER_LANE>((u32*)sources), rows = uniform(rows);
+        if constexpr (Shape::MAY_QUANTIZE) {
+            if (params.a.dtype == BF16) return quantize<BF16>(params, to, scales_to, k_block);
+            if (params.a.dtype == FP16) return quantize<FP16>(params, to, scales_to, k_block);
+            if (params.a.dtype == FP32) return quantize<FP32>(params, to, scales_to, k_block);
+        }
+        copy_codes(params, to, k_block);
+#pragma unroll 1
+        for (int part = 0; part < Format::PARTS; ++part, scales_to += ROWS * sizeof(float))
+            copy_scales(params, scales_to, smaller(k_block * Format::PARTS + part, (params.tiling.k - 1) / SCALE_K));
+    }
+
+    // A thread expands 32 neighbouring FP4 weights, which share a scale, and gives eight of them to each of four
+    // wgmmas. The tokens follow: in each 128 bytes, word 8c + q goes to 4q + c.
+    DEVICE void match_fp4_order(u32 stage) const {
+        const int lane = lane_index_afresh(), own_row = spread_row(lane / 4);
+        const u32 from = swizzled_chunk(spread_row(lane % 8), lane / 8 * 2), to = swizzled_chunk(own_row, lane % 4);
+#pragma unroll 1
+        for (int top = 0; top < rows; top += 8, stage += 8 * BLOCK_K) {
+            int4 words[2][2];
+#pragma unroll
+            for (int i = 0; i < 4; ++i)
+                words[i / 2][i % 2] = load_matrices(stage + i / 2 * Shape::TOKEN_BLOCK_BYTES + (from ^ i % 2 * 16));
+            __syncwarp();
+#pragma unroll
+            for (int i = 0; i < 4; ++i)
+                store_shared_words(stage + i / 2 * Shape::TOKEN_BLOCK_BYTES + (to ^ i % 2 * 64), words[i / 2][i % 2]);
+        }
+    }
+
+   private:
+    // Past K, which ends on a multiple of 16 bytes, and for a token that does not exist, it writes zeros.
+    DEVICE void copy_codes(const Params& params, u32 stage, int k_block) const {
+        const int lane = lane_index_afresh(), column = k_block * Format::TOKEN_BLOCKS * BLOCK_K + lane % 8 * 16;
+        const int left = params.tiling.k * Format::ELEMENT_BYTES - column;
+        const char* from = data + column;
+        pin(from);
+        const auto copy_chunks = [&](int source, u32 to) {
+            const char* at = from + u32(larger(source, 0) * int(params.a.row_stride));
+#pragma unroll
+            for (int block = 0; block < Format::TOKEN_BLOCKS; ++block, to += Shape::TOKEN_BLOCK_BYTES)
+                copy_quad_or_zeros(source != NONE && left > block * BLOCK_K, to, at + block * BLOCK_K);
+        };
+        u32 to = stage + swizzled_chunk(lane / 8, lane % 8);
+#pragma unroll
+        for (int i = 0; i < PER_LANE; ++i) {
+#pragma unroll 1
+            for (int row = 0; row < smaller(rows - 32 * i, 32); row += 8, to += 8 * BLOCK_K) {
+                const int upper = warp_broadcast(sources[i], row + lane / 8),
+                          lower = warp_broadcast(sources[i], row + 4 + lane / 8);
+                copy_chunks(upper, to), copy_chunks(lower, (to ^ 64) + 4 * BLOCK_K);
+            }
+        }
+    }
+
+    DEVICE void copy_scales(const Params& params, u32 to, int index) const {
+        const View& view = params.a_scales;
+        const char* column = scales + scale_offset(view, index);
+        const auto from = [&](int i) { return column + larger(sources[i], 0) * int(view.row_stride); };
+        const int lane = lane_index_afresh();
+        const auto has = [&](int i) { return 32 * i + lane < rows; };
+        to += lane * sizeof(float);
+        if (view.dtype == FP32) {
+#pragma unroll
+            for (int i = 0; i < PER_LANE; ++i)
+                if (has(i)) copy_word_or_zeros(sources[i] != NONE, to + 128 * i, from(i));
+            return;
+        }
+        u32 bits[PER_LANE];
+#pragma unroll
+        for (int i = 0; i < PER_LANE; ++i) bits[i] = load_short_scale_if(sources[i] != NONE, view.dtype, from(i));
+#pragma unroll
+        for (int i = 0; i < PER_LANE; ++i)
+            if (has(i)) store_shared(to + 128 * i, widen_short_scale(view.dtype, bits[i]));
+    }
+
+    template <ElementType TYPE>
+    DEVICE void quantize(const Params& params, u32 stage, u32 scales_to, int k_block) const {
+        constexpr int RUNS = ELEMENTS / RUN_LENGTH, AT_ONCE = 32 / RUNS, IN_FLIGHT = TYPE == FP32 ? 1 : 2;
+        const int lane = lane_index_afresh(), run = lane % RUNS, index = k_block * RUNS + run;
+        const int live_rows = index * RUN_LENGTH < params.tiling.k ? rows : 0;
+        stage += run / 8 * Shape::TOKEN_BLOCK_BYTES, scales_to += run * RUN_LENGTH / SCALE_K * ROWS * sizeof(float);
+#pragma unroll 1
+        for (int top = 0; top < rows; top += IN_FLIGHT * AT_ONCE) {
+            Run<TYPE> values[IN_FLIGHT];
+#pragma unroll
+            for (int i = 0, row = top + lane / RUNS; i < IN_FLIGHT; ++i, row += AT_ONCE)
+                values[i].load_if(row < live_rows, data + u32(row * int(params.a.row_stride)), index);
+#pragma unroll
+            for (int i = 0, row = top + lane / RUNS; i < IN_FLIGHT; ++i, row += AT_ONCE) {
+                if (i > 0 && top + i * AT_ONCE >= rows) break;
+                const float scale = block_scale(E4M3, params.feeding.power_of_two, values[i].largest_in_block(SCALE_K));
+                const uint4 codes = values[i].e4m3(inverse_of_normal(scale));
+                store_shared_words(stage + swizzled_chunk(row, run % 8),
+                                   {int(codes.x), int(codes.y), int(codes.z), int(codes.w)});
+                store_shared(scales_to + row * sizeof(float), scale);
+            }
+        }
+    }
+};

@@ -1,0 +1,44 @@
+// Expands E2M1 to E4M3 in registers, and folds a power of two in on the way.
+#pragma once
+#include "ptx/convert.cuh"
+
+// E4M3 holds every E2M1 value times 2^(FOLDED_TOP - down) as a normal number, for `down` from 0 to FOLDED_RANGE.
+constexpr int FOLDED_TOP = 6, FOLDED_RANGE = 11;
+
+// A code is a selector of permute_bytes, whose sign bit picks a zero. So one table serves the positive codes, and a
+// second the negative ones. That one holds half of each byte, which keeps its top bit clear.
+struct Fp4Tables {
+    u32 positive[2] = {}, negative[2] = {};  // by default, all codes give 0
+
+    static DEVICE Fp4Tables lowered_by(u32 down) {
+        return {{0x6C686000 - down * 0x08080800, 0x7C787470 - down * 0x08080808},
+                {0x76747000 - down * 0x04040400, 0x7E7C7A78 - down * 0x04040404}};
+    }
+
+    // The first four of the word's eight codes, and the last four.
+    DEVICE void expand(u32 codes, u32& first, u32& last) const {
+        const u32 flipped = codes ^ 0x88888888;
+        first = look_up(codes, flipped), last = look_up(codes >> 16, flipped >> 16);
+    }
+
+   private:
+    DEVICE u32 look_up(u32 codes, u32 flipped) const {
+        return permute_bytes(positive[0], positive[1], codes) + 2 * permute_bytes(negative[0], negative[1], flipped);
+    }
+};
+
+// The four scales of 128 weights, as one scale and how far each 32 lie below it.
+struct FoldedScales {
+    static constexpr u32 UNFIT = ~0u;
+    u32 downs;  // a byte each, or UNFIT if folding would lose bits
+    float scale;
+
+    // From UE8M0 codes, in which 255 stands for anything that is no power of two.
+    static DEVICE FoldedScales of(u32 codes) {
+        const u32 pair = larger_halves(codes & 0x00FF00FF, permute_bytes(codes, 0, 0x4341));
+        const u32 top = max(pair >> 16, pair & 0xFFFF), downs = top * 0x01010101 - codes;
+        const bool fits = top < 255 && !(((downs + (127 - FOLDED_RANGE) * 0x01010101) | downs) & 0x80808080);
+        const u32 scale = top > FOLDED_TOP ? (top - FOLDED_TOP) << 23 : 1 << (22 - FOLDED_TOP) << top;
+        return {fits ? downs : UNFIT, __uint_as_float(scale)};
+    }
+};

@@ -1,0 +1,33 @@
+// The parameters of the small kernels of a mixture-of-experts layer. An absent view has a null base.
+#pragma once
+#include "quantize/arguments.cuh"
+
+// Each of the first `blocks` blocks places `chunk` choices. Any others quantise the tokens meanwhile.
+struct Route {
+    View ids, expert_map, weights, offsets, sources, places, row_weights;
+    int choices, experts, maps_ids, mapped_ids, blocks, chunk;
+    Divisor top_k;
+    Cast tokens;
+};
+
+// A piece of work is a quad of columns for each of a block's threads.
+struct Combine {
+    View rows, places, weights, output;
+    int row_count, top_k, width, vector;
+    u32 work;
+    Divisor per_token;
+};
+
+struct Gather {
+    View sources, data, scales, data_to, scales_to;
+    int rows, tokens, columns, scale_columns, vector;
+};
+
+// A piece of work is 128 hidden values.
+struct Activate {
+    Activation activation;
+    View sums, hidden, offsets;
+    int rows, experts;
+    u32 work;
+    Divisor per_row;
+};

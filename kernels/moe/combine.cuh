@@ -1,0 +1,61 @@
+// Adds up each token's rows, in the order of its choices.
+#pragma once
+#include "moe/activation.cuh"
+#include "moe/arguments.cuh"
+
+// `load` reads a row's quad, and `widen` makes floats of what it read. They are apart so that loads can be in flight.
+template <int IN_FLIGHT, class Load, class Widen>
+DEVICE float4 sum_of_choices(const Combine& params, int token, Load load, Widen widen) {
+    float4 sum = {};
+    for (int first = 0; first < params.top_k; first += IN_FLIGHT) {
+        const int slot = first + lane_index() % IN_FLIGHT;
+        const bool exists = slot < params.top_k;
+        const u32 place = exists ? *(const u32*)quad_address(params.places, {0, token, slot}) : ~0u;
+        const float weight = exists && params.weights.base ? load_float(params.weights, 0, token, slot) : 1;
+        const u32 live = __ballot_sync(ALL_LANES, place < params.row_count);
+        decltype(load(0)) loaded[IN_FLIGHT] = {};
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; ++i) {
+            const int row = __shfl_sync(ALL_LANES, place, i);
+            if (live >> i & 1) loaded[i] = load(row);
+        }
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; ++i) {
+            const float4 quad = widen(loaded[i]);
+            const float share = __shfl_sync(ALL_LANES, weight, i);
+            if (live >> i & 1)
+                sum = {fmaf(quad.x, share, sum.x), fmaf(quad.y, share, sum.y), fmaf(quad.z, share, sum.z),
+                       fmaf(quad.w, share, sum.w)};
+        }
+    }
+    return sum;
+}
+
+DEVICE void combine(const Combine& params) {
+    const View& rows = params.rows;
+    wait_for_prior_kernel();
+    let_next_kernel_start();
+    for (u32 work = blockIdx.x; work < params.work; work += gridDim.x) {
+        u32 piece = work;
+        const int token = params.per_token.take_from(piece), own = 4 * (piece * AUXILIARY_THREADS + threadIdx.x);
+        // A thread past the last column repeats the first, so that its warp stays whole.
+        const int column = own < params.width ? own : 0, count = params.width - column;
+        const auto of_halves = [&](ElementType type) {
+            return sum_of_choices<8>(
+                params, token, [&](int row) { return __ldcs((const uint2*)(rows.row(0, row) + 2 * column)); },
+                [&](uint2 bits) {
+                    return float4{widen_half(type, bits.x), widen_half(type, bits.x >> 16), widen_half(type, bits.y),
+                                  widen_half(type, bits.y >> 16)};
+                });
+        };
+        const auto of_any = [&] {
+            return sum_of_choices<4>(
+                params, token, [&](int row) { return load_quad(rows, {0, row, column, count}, params.vector); },
+                [](float4 quad) { return quad; });
+        };
+        const float4 sum = !params.vector || rows.dtype == FP32 ? of_any()
+                           : rows.dtype == BF16                 ? of_halves(BF16)
+                                                                : of_halves(FP16);
+        if (own < params.width) store_quad(params.output, {0, token, column, count}, params.vector, sum);
+    }
+}

@@ -1,0 +1,33 @@
+// Copies each row's token, with its scales as FP32, for a first product that cannot gather them itself. A token that
+// does not exist gives zeros.
+#pragma once
+#include "format/scales.cuh"
+#include "moe/arguments.cuh"
+#include "ptx/thread.cuh"
+
+template <class Bits>
+DEVICE void copy_row(const char* from, i64 stride, char* to, int count) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += AUXILIARY_THREADS)
+        ((Bits*)to)[i] = from ? *(const Bits*)(from + i * stride) : Bits{};
+}
+
+DEVICE void gather(const Gather& params) {
+    const View& data = params.data;
+    wait_for_prior_kernel();
+    for (int row = blockIdx.x; row < params.rows; row += gridDim.x) {
+        const u32 token = *(const u32*)(params.sources.base + row * params.sources.column_stride);
+        const char* from = token < params.tokens ? data.row(0, token) : nullptr;
+        char* to = params.data_to.row(0, row);
+        if (params.vector)
+            copy_row<uint4>(from, sizeof(uint4), to, params.columns / (data.dtype == E4M3 ? 16 : 8));
+        else if (data.dtype == E4M3)
+            copy_row<u8>(from, data.column_stride, to, params.columns);
+        else
+            copy_row<u16>(from, data.column_stride, to, params.columns);
+#pragma unroll 1
+        for (int i = threadIdx.x; i < params.scale_columns; i += AUXILIARY_THREADS)
+            *(float*)(params.scales_to.row(0, row) + i * params.scales_to.column_stride) =
+                token < params.tokens ? load_scale(params.scales, 0, token, i) : 0;
+    }
+}
