@@ -94,12 +94,14 @@ fn product_entry(kernel: &Kernel) -> String {
 }
 
 fn fed_register_split(kernel: &Kernel) -> (u32, u32) {
-    match (kernel.warpgroups(), kernel.resident, kernel.rows * kernel.columns) {
-        (2, 2, 4096..) => (88, 40),
+    match (kernel.warpgroups(), kernel.resident, kernel.rows) {
+        (2, 2, 32..) => (88, 40),
+        (2, 2, _) if kernel.columns == 256 => (88, 40),
         (2, 2, _) if kernel.format.is_fp4() => (72, 56),
-        (2, 1, 32768..) => (216, 40),
-        (2, 1, 16384..) => (208, 48),
-        (4, _, 8192..) => (96, 48),
+        (2, 1, 128..) => (216, 40),
+        (2, 1, _) if kernel.columns == 256 => (208, 48),
+        (2, 1, _) => (192, 64),
+        (4, _, 32..) => (96, 48),
         _ => (0, 0),
     }
 }

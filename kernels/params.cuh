@@ -50,6 +50,8 @@ struct Groups {
     GroupKind kind;
     int count, zero_padding;
     Divisor alignment;
+    int listed;   // 0, or the layout is a list of this many segments, each as a group, a first row, rows and a spare word
+    int settled;  // the kernel that wrote it has ended before this one starts
 };
 
 // How a wide kernel without a split stores: by any strides; by TMA during the math; or by TMA after it.

@@ -10,7 +10,7 @@
 // `Output` is ProductStore or GatedStore.
 template <class Shape, template <class, int> class Output, int MATH_REGISTERS_, int HELPER_REGISTERS_>
 struct Fed : Shape {
-    static constexpr int SLABS = Shape::COLUMNS / (16 * Shape::MATH_WARPS), WIDTH_STEP = round_up(Shape::ROWS / 4, 8);
+    static constexpr int SLABS = Shape::COLUMNS / (16 * Shape::MATH_WARPS), WIDTH_STEP = Shape::ROWS > 128 ? 48 : round_up(Shape::ROWS / 4, 8);
     static constexpr int SLAB = Shape::ROWS, MIN_K_BLOCKS = 1;
     static constexpr int MATH_REGISTERS = MATH_REGISTERS_, HELPER_REGISTERS = HELPER_REGISTERS_;
     static constexpr bool MAY_SHARE = false;
@@ -20,7 +20,7 @@ struct Fed : Shape {
 
     const Params& params;
     StageRing<Shape> ring{params.staging};
-    FedSums<Shape, SLABS> sums;
+    FedSums<Shape, SLABS, Shape::MATH_WARPS == 4 || (SLABS == 1 && Shape::MATH_WARPS == 8 && Shape::ROWS > 16)> sums;
     u32 store_parity = 0;
 
     DEVICE Fed(const Params& params, int warp) : params(params), sums{params, warp} {}

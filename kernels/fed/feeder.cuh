@@ -22,9 +22,10 @@ DEVICE void feed_stages(const Params& params, int feeder) {
         is_first = false;
 #pragma unroll 1
         for (; k < tile.k_blocks; k += feeders, ring.advance(feeders)) {
+            const auto scales = weight_scales.read(afresh(params), k_begin + k);
             ring.wait_until_empty();
             tokens.start(afresh(params), ring.operands(), ring.scales(), k_begin + k);
-            weight_scales.start(afresh(params), ring.scales(), k_begin + k);
+            weight_scales.store(params, ring.scales(), scales);
             finish_async_copies();
             __syncwarp();
             if constexpr (Shape::Format::FP4) tokens.match_fp4_order(ring.operands());

@@ -7,11 +7,13 @@
 
 template <class Shape, int SLABS>
 struct GatedStore {
-    static constexpr int ROUND = Shape::ROWS <= 16 ? 8 : 16, FRAGMENTS = Shape::ROWS / 8;
+    static constexpr int ROUND = Shape::ROWS <= 32 ? Shape::MATH_WARPS : 16, FRAGMENTS = Shape::ROWS / 8;
     // The padding puts a fragment's values in different banks.
     static constexpr int ROW_BYTES = Shape::COLUMNS * sizeof(float), PITCH = ROW_BYTES + 16;
     static constexpr int UNSPLIT_BYTES = ROUND * PITCH;
     static constexpr bool MAY_SPLIT = Shape::ROWS <= 32;
+    // The tokens that a warp finishes together.
+    static constexpr int AT_ONCE = MAY_SPLIT ? 1 : ROUND / Shape::MATH_WARPS;
     const Params& params;
     const int warp;
     u32& parity;  // of the mailbox's barriers
@@ -24,8 +26,10 @@ struct GatedStore {
 
     DEVICE void operator()(const Tile& tile, const float* sums) {
         const int rows = uniform(tile.rows), lane = lane_index_afresh();
+        const int first_slot = warp * AT_ONCE * splits();
+        HiddenStore hidden(params.activation, params.epilogue.d, tile.m0 + first_slot + rank(), tile.n0 / 2 + 4 * lane);
 #pragma unroll 1
-        for (int top = 0; top < rows; top += ROUND, parity ^= 1) {
+        for (int top = 0; top < rows; top += ROUND, parity ^= 1, hidden.skip(ROUND)) {
             const int live = smaller(rows - top, ROUND);
             barrier_wait(free(), parity ^ 1);
 #pragma unroll
@@ -37,9 +41,7 @@ struct GatedStore {
                 barrier_arrive_expecting(full(), warp == 0 && splits() > 1 ? shares * ROW_BYTES : 0);
             }
             splits() > 1 ? barrier_wait_for_peers(full(), parity) : barrier_wait(full(), parity);
-#pragma unroll 1
-            for (int slot = warp * splits(); slot + rank() < live; slot += Shape::MATH_WARPS * splits())
-                finish_token(tile, top + slot + rank(), mailbox() + slot * PITCH, lane);
+            if (first_slot + rank() < live) finish(tile, hidden, first_slot, live - first_slot - rank(), lane);
             __syncwarp();
             if (lane < splits()) barrier_arrive_in_cluster(in_peer(free(), lane));
         }
@@ -77,25 +79,34 @@ struct GatedStore {
     }
 
     // Two quads of the tile's columns hold the gate and up values of a lane's four hidden ones.
-    DEVICE void finish_token(const Tile& tile, int row, u32 from, int lane) const {
+    DEVICE void finish(const Tile& tile, const HiddenStore& hidden, int slot, int live, int lane) const {
         const Activation& activation = params.activation;
         const int run = activation.apart ? Shape::COLUMNS / 2 : activation.run.value, distance = larger(run, 4);
         const int first = 4 * lane + (4 * lane & -distance);
-        from += first * sizeof(float);
-        float4 a = load_shared4(from), b = load_shared4(from + distance * sizeof(float));
+        u32 from = mailbox() + slot * PITCH + first * sizeof(float);
+        float4 a[AT_ONCE], b[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; ++i, from += PITCH) a[i] = load_shared4(from), b[i] = load_shared4(from + distance * sizeof(float));
 #pragma unroll 1
-        for (int share = 1; share < splits(); ++share) {
-            from += PITCH;
-            add_quad(a, load_shared4(from)), add_quad(b, load_shared4(from + distance * sizeof(float)));
+        for (int share = 1; share < splits(); ++share, from += PITCH)
+            add_quad(a[0], load_shared4(from)), add_quad(b[0], load_shared4(from + distance * sizeof(float)));
+        if (params.epilogue.bias.base) add_bias(a, tile, first), add_bias(b, tile, first + distance);
+        if (run < 4) {
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; ++i) {
+                const float4 p = a[i], q = b[i];
+                a[i] = run == 1 ? float4{p.x, p.z, q.x, q.z} : float4{p.x, p.y, q.x, q.y};
+                b[i] = run == 1 ? float4{p.y, p.w, q.y, q.w} : float4{p.z, p.w, q.z, q.w};
+            }
         }
-        if (params.epilogue.bias.base) add_quad(a, bias(tile, first)), add_quad(b, bias(tile, first + distance));
-        const float4 gate = run == 1 ? float4{a.x, a.z, b.x, b.z} : run == 2 ? float4{a.x, a.y, b.x, b.y} : a;
-        const float4 up = run == 1 ? float4{a.y, a.w, b.y, b.w} : run == 2 ? float4{a.z, a.w, b.z, b.w} : b;
-        store_hidden(activation, params.epilogue.d, tile.m0 + row, tile.n0 / 2 + 4 * lane, gate, up);
+        hidden(a, b, live);
     }
 
-    DEVICE float4 bias(const Tile& tile, int column) const {
-        const int row = WeightRows<Shape>(params, tile).of_column(column);
-        return load_quad(params.epilogue.bias, {tile.group, 0, row, params.tiling.n - row}, false);
+    DEVICE void add_bias(float4 (&quads)[AT_ONCE], const Tile& tile, int column) const {
+        const Params& p = afresh(params);
+        const int row = WeightRows<Shape>(p, tile).of_column(column);
+        const float4 bias = load_quad(p.epilogue.bias, {tile.group, 0, row, p.tiling.n - row}, false);
+#pragma unroll
+        for (float4& quad : quads) add_quad(quad, bias);
     }
 };

@@ -6,11 +6,36 @@
 #include "format/scales.cuh"
 #include "hopper/halves.cuh"
 
-template <class Shape, int SLABS>
+// The scales of a thread's two tokens in each fragment of a product.
+template <int N>
+struct TokenScales {
+    float2 pairs[N / 8];
+
+    DEVICE void read(u32 from) {
+        from += lane_index() % 4 * 2 * sizeof(float);
+        pin<1>(&from);  // or each fragment's address takes a register
+#pragma unroll
+        for (int i = 0; i < N / 8; ++i) pairs[i] = load_shared2(from + 8 * i * sizeof(float));
+    }
+
+    // `upper` and `lower` are the scales of its two rows of weights.
+    DEVICE void add_scaled(float* sums, const float* product, float upper, float lower) const {
+#pragma unroll
+        for (int i = 0; i < N / 8; ++i, sums += 4, product += 4) {
+            const float scales[4] = {pairs[i].x * upper, pairs[i].y * upper, pairs[i].x * lower, pairs[i].y * lower};
+#pragma unroll
+            for (int j = 0; j < 4; ++j) sums[j] = fmaf(product[j], scales[j], sums[j]);
+            pin<4>(sums);
+        }
+    }
+};
+
+// With LOOKS_AHEAD, it expands the next FP4 weights while the tensor cores work.
+template <class Shape, int SLABS, bool LOOKS_AHEAD>
 struct FedSums {
     using Format = typename Shape::Format;
     static constexpr int VALUES = Shape::ROWS / 2, SLAB_BYTES = 64 * BLOCK_K;
-    // Beside this many sums, the registers hold only part of a product, and few scales.
+    // Beside this many sums, the registers hold only part of a product.
     static constexpr bool CROWDED = SLABS * VALUES >= 128;
 
     const Params& params;
@@ -60,17 +85,30 @@ struct FedSums {
 
     template <int WIDTH>
     DEVICE void add_e4m3(u32 stage, u32 scales) {
-        constexpr int PART_K = BLOCK_K / Format::PARTS;
+        constexpr int FIRST = CROWDED && 2 * WIDTH > Shape::ROWS ? round_up(WIDTH / 2, 8) : WIDTH;
 #pragma unroll
-        for (int i = 0; i < SLABS * Format::PARTS; ++i) {
-            const int slab = i / Format::PARTS, part = i % Format::PARTS, along_k = part * PART_K / DESCRIPTOR_UNIT;
+        for (int part = 0; part < Format::PARTS; ++part) {
+            add_e4m3_piece<0, FIRST>(stage, scales, part);
+            if constexpr (FIRST < WIDTH) add_e4m3_piece<FIRST, WIDTH - FIRST>(stage, scales, part);
+        }
+    }
+
+    // For N tokens from the FIRST.
+    template <int FIRST, int N>
+    DEVICE void add_e4m3_piece(u32 stage, u32 scales, int part) {
+        constexpr int PART_K = BLOCK_K / Format::PARTS;
+        const int along_k = part * PART_K / DESCRIPTOR_UNIT;
+        TokenScales<N> tokens;
+#pragma unroll
+        for (int slab = 0; slab < SLABS; ++slab) {
+            float product[N / 2];
+            start_e4m3_product<N, PART_K>(product, slab_descriptor(stage, slab) + along_k,
+                                          descriptor_start(stage) + FIRST * ROW_UNITS + along_k);
             const int run = part * Shape::SCALE_RUNS + first_column(slab) / Shape::SCALE_RUN;
             const float scale = load_shared(scales + Shape::WEIGHT_SCALES + run * sizeof(float));
-            add_scaled<WIDTH>(values[slab], token_scales(scales, part), {scale, scale},
-                              [&]<int N>(float* d, int first) {
-                                  start_e4m3_product<N, PART_K>(d, slab_descriptor(stage, slab) + along_k,
-                                                                descriptor_start(stage) + first * ROW_UNITS + along_k);
-                              });
+            if (slab == 0) tokens.read(scales + (part * Shape::ROWS + FIRST) * sizeof(float));
+            finish_product<N>(product);
+            tokens.add_scaled(values[slab] + FIRST / 2, product, scale, scale);
         }
     }
 
@@ -87,32 +125,50 @@ struct FedSums {
         return Fp4Tables::lowered_by(permute_bytes(folded.downs, 0, 0x4440 + lane_index() % 4));
     }
 
-    // Lane c of a quad has the c-th 32 of the block's 128 weights.
-    template <int WIDTH>
-    DEVICE void add_expanded(u32 stage, int slab, int block, const Fp4Tables (&tables)[2], u32 scales, float2 rows) {
-        u32 a[16];
+    // A thread's part of 128 weights in each of a slab's rows. Lane c of a quad has the c-th 32 of them.
+    struct Expanded {
+        u32 codes[16];
+        float scales[2];
+    };
+
+    DEVICE void expand(Expanded& to, u32 stage, int slab, int block, int lower, const Fp4Tables& tables) const {
+        const u32 own = swizzled_chunk(own_column(0, 0), lane_index() % 4) ^ block * 64;
+        const int4 codes = load_shared_words(stage + own + Shape::A_BYTES + slab * SLAB_BYTES + lower * 8 * BLOCK_K);
+        const int words[4] = {codes.x, codes.y, codes.z, codes.w};
 #pragma unroll
-        for (int lower = 0; lower < 2; ++lower) {
-            const u32 own = swizzled_chunk(own_column(0, 0), lane_index() % 4) ^ block * 64;
-            const int4 codes =
-                load_shared_words(stage + own + Shape::A_BYTES + slab * SLAB_BYTES + lower * 8 * BLOCK_K);
-            const int words[4] = {codes.x, codes.y, codes.z, codes.w};
-#pragma unroll
-            for (int i = 0; i < 4; ++i) tables[lower].expand(words[i], a[4 * i + lower], a[4 * i + lower + 2]);
-        }
-        const u32 tokens = descriptor_start(stage + block * Shape::TOKEN_BLOCK_BYTES);
-        add_scaled<WIDTH>(values[slab], scales, rows,
-                          [&]<int N>(float* d, int first) { start_e4m3_product<N>(d, a, tokens + first * ROW_UNITS); });
+        for (int i = 0; i < 4; ++i) tables.expand(words[i], to.codes[4 * i + lower], to.codes[4 * i + lower + 2]);
+    }
+
+    // With HAS_ROOM in the registers, the tokens' scales are read during the product.
+    template <int WIDTH, bool HAS_ROOM, class Meanwhile>
+    DEVICE void add_expanded(u32 stage, u32 scales, int slab, int block, int part, Expanded& weights, Meanwhile meanwhile) {
+        float product[WIDTH / 2];
+        TokenScales<WIDTH> tokens;
+        start_e4m3_product<WIDTH>(product, weights.codes, descriptor_start(stage + block * Shape::TOKEN_BLOCK_BYTES));
+        meanwhile();
+        if (!HAS_ROOM) finish_product<WIDTH>(product);
+        tokens.read(scales + part * Shape::ROWS * sizeof(float));
+        if (HAS_ROOM) finish_product<WIDTH>(product);
+        tokens.add_scaled(values[slab], product, weights.scales[0], weights.scales[1]);
     }
 
     template <int WIDTH>
     DEVICE void add_folded(u32 stage, u32 scales) {
+        Expanded weights[2 * SLABS];
+        const auto prepare = [&](int i) {
+#pragma unroll
+            for (int lower = 0; lower < 2; ++lower) {
+                const FoldedScales folded = read_folded(scales, i / 2, lower, i % 2);
+                expand(weights[i], stage, i / 2, i % 2, lower, own_tables(folded));
+                weights[i].scales[lower] = folded.scale;
+            }
+        };
 #pragma unroll
         for (int i = 0; i < 2 * SLABS; ++i) {
-            const int slab = i / 2, block = i % 2;
-            const FoldedScales upper = read_folded(scales, slab, 0, block), lower = read_folded(scales, slab, 1, block);
-            add_expanded<WIDTH>(stage, slab, block, {own_tables(upper), own_tables(lower)}, token_scales(scales, block),
-                                {upper.scale, lower.scale});
+            if (i == 0 || !LOOKS_AHEAD) prepare(i);
+            add_expanded<WIDTH, true>(stage, scales, i / 2, i % 2, i % 2, weights[i], [&] {
+                if (LOOKS_AHEAD && i + 1 < 2 * SLABS) prepare(i + 1), work_out_by_now<16>(weights[i + 1].codes);
+            });
         }
     }
 
@@ -124,20 +180,18 @@ struct FedSums {
         for (int slab = 0; slab < SLABS; ++slab) {
 #pragma unroll 1
             for (int quarter = 0; quarter < 8; ++quarter) {
-                Fp4Tables tables[2];
-                float rows[2];
+                Expanded weights;
 #pragma unroll
                 for (int lower = 0; lower < 2; ++lower) {
                     FoldedScales folded = read_folded(scales, slab, lower, quarter / 4);
                     const bool fits = folded.downs != FoldedScales::UNFIT;
                     if (!fits) folded = {FOLDED_TOP * 0x01010101, unfolded_scale(tile, slab, lower, 8 * k + quarter)};
                     __syncwarp();
-                    if (quarter % 4 == (fits && Format::PARTS == 2 ? 0 : lane_index() % 4))
-                        tables[lower] = own_tables(folded);
-                    rows[lower] = folded.scale;
+                    const bool takes_part = quarter % 4 == (fits && Format::PARTS == 2 ? 0 : lane_index() % 4);
+                    expand(weights, stage, slab, quarter / 4, lower, takes_part ? own_tables(folded) : Fp4Tables{});
+                    weights.scales[lower] = folded.scale;
                 }
-                add_expanded<WIDTH>(stage, slab, quarter / 4, tables, token_scales(scales, quarter * Format::PARTS / 8),
-                                    {rows[0], rows[1]});
+                add_expanded<WIDTH, WIDTH <= 64>(stage, scales, slab, quarter / 4, quarter * Format::PARTS / 8, weights, [] {});
             }
         }
     }
@@ -147,39 +201,5 @@ struct FedSums {
         const Params& p = afresh(params);
         const int row = WeightRows<Shape>(p, tile).existing(p, column);
         return load_scale(p.b_scales, tile.group, row, smaller(index, (p.tiling.k - 1) / 32));
-    }
-
-    static DEVICE u32 token_scales(u32 scales, int part) {
-        return scales + (part * Shape::ROWS + lane_index() % 4 * 2) * sizeof(float);
-    }
-
-    // start<N>(d, first) starts the product for N tokens from that one. `rows` are the scales of the thread's two rows.
-    template <int WIDTH, class Start>
-    static DEVICE void add_scaled(float* sums, u32 token_scales, float2 rows, Start start) {
-        constexpr int FIRST = CROWDED && 2 * WIDTH > Shape::ROWS ? round_up(WIDTH / 2, 8) : WIDTH;
-        add_piece<0, FIRST>(sums, token_scales, rows, start);
-        if constexpr (FIRST < WIDTH) add_piece<FIRST, WIDTH - FIRST>(sums, token_scales, rows, start);
-    }
-
-    template <int FIRST, int N, class Start>
-    static DEVICE void add_piece(float* sums, u32 token_scales, float2 rows, Start start) {
-        constexpr int FRAGMENTS = N / 8, EARLY = CROWDED ? 4 : 8;
-        float product[N / 2];
-        float2 pairs[FRAGMENTS];
-        const auto read = [&](int i) { pairs[i] = load_shared2(token_scales + (FIRST + 8 * i) * sizeof(float)); };
-        start.template operator()<N>(product, FIRST);
-#pragma unroll
-        for (int i = 0; i < FRAGMENTS && i < EARLY; ++i) read(i);
-        finish_product<N>(product);
-#pragma unroll
-        for (int i = 0; i < FRAGMENTS; ++i) {
-            const float scales[4] = {pairs[i].x * rows.x, pairs[i].y * rows.x, pairs[i].x * rows.y,
-                                     pairs[i].y * rows.y};
-            if (i + EARLY < FRAGMENTS) read(i + EARLY);
-            float* own = sums + FIRST / 2 + 4 * i;
-#pragma unroll
-            for (int j = 0; j < 4; ++j) own[j] = fmaf(product[4 * i + j], scales[j], own[j]);
-            pin<4>(own);
-        }
     }
 };

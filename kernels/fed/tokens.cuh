@@ -14,7 +14,7 @@ struct TokenFeed {
     int rows;
     // Offsets from these fit 32 bits, so that no loop takes a wide multiply.
     const char *data, *scales;
-    int sources[PER_LANE];  // of rows lane, lane + 32, ...
+    int sources[PER_LANE];  // in a gated kernel, the tokens of rows lane, lane + 32, ...
 
     DEVICE TokenFeed(const Params& params, const Tile& tile) : rows(uniform(tile.rows)) {
         const View& table = params.feeding.sources;
@@ -34,7 +34,8 @@ struct TokenFeed {
     // It may leave asynchronous copies under way.
     DEVICE void start(const Params& params, u32 to, u32 scales_to, int k_block) {
         // Else all that follows from these would be kept in registers from stage to stage.
-        pin<PER_LANE>((u32*)sources), rows = uniform(rows);
+        if (Shape::GATED) pin<PER_LANE>((u32*)sources);
+        rows = uniform(rows);
         if constexpr (Shape::MAY_QUANTIZE) {
             if (params.a.dtype == BF16) return quantize<BF16>(params, to, scales_to, k_block);
             if (params.a.dtype == FP16) return quantize<FP16>(params, to, scales_to, k_block);
@@ -68,43 +69,56 @@ struct TokenFeed {
     // Past K, which ends on a multiple of 16 bytes, and for a token that does not exist, it writes zeros.
     DEVICE void copy_codes(const Params& params, u32 stage, int k_block) const {
         const int lane = lane_index_afresh(), column = k_block * Format::TOKEN_BLOCKS * BLOCK_K + lane % 8 * 16;
-        const int left = params.tiling.k * Format::ELEMENT_BYTES - column;
+        const int left = params.tiling.k * Format::ELEMENT_BYTES - column, stride = params.a.row_stride;
         const char* from = data + column;
         pin(from);
-        const auto copy_chunks = [&](int source, u32 to) {
-            const char* at = from + u32(larger(source, 0) * int(params.a.row_stride));
-#pragma unroll
-            for (int block = 0; block < Format::TOKEN_BLOCKS; ++block, to += Shape::TOKEN_BLOCK_BYTES)
-                copy_quad_or_zeros(source != NONE && left > block * BLOCK_K, to, at + block * BLOCK_K);
-        };
         u32 to = stage + swizzled_chunk(lane / 8, lane % 8);
+        // Four rows at a time, whose swizzle differs from that of the four before in one bit.
+        const auto copy_rows = [&](int step, bool exists, u32 offset) {
 #pragma unroll
-        for (int i = 0; i < PER_LANE; ++i) {
+            for (int block = 0; block < Format::TOKEN_BLOCKS; ++block)
+                copy_quad_or_zeros(exists && left > block * BLOCK_K,
+                                   (to ^ step % 2 * 64) + 4 * step * BLOCK_K + block * Shape::TOKEN_BLOCK_BYTES,
+                                   from + offset + block * BLOCK_K);
+        };
+        constexpr int STEPS = ROWS > 32 ? 4 : 2;
+        if constexpr (Shape::GATED) {
+#pragma unroll
+            for (int i = 0; i < PER_LANE; ++i) {
 #pragma unroll 1
-            for (int row = 0; row < smaller(rows - 32 * i, 32); row += 8, to += 8 * BLOCK_K) {
-                const int upper = warp_broadcast(sources[i], row + lane / 8),
-                          lower = warp_broadcast(sources[i], row + 4 + lane / 8);
-                copy_chunks(upper, to), copy_chunks(lower, (to ^ 64) + 4 * BLOCK_K);
+                for (int top = 0; top < smaller(rows - 32 * i, 32); top += 4 * STEPS, to += 4 * STEPS * BLOCK_K) {
+                    int own[STEPS];
+#pragma unroll
+                    for (int step = 0; step < STEPS; ++step) own[step] = warp_broadcast(sources[i], top + 4 * step + lane / 8);
+#pragma unroll
+                    for (int step = 0; step < STEPS; ++step) copy_rows(step, own[step] != NONE, larger(own[step], 0) * stride);
+                }
             }
+        } else {
+#pragma unroll 1
+            for (int top = 0, row = lane / 8; top < rows; top += 4 * STEPS, to += 4 * STEPS * BLOCK_K)
+#pragma unroll
+                for (int step = 0; step < STEPS; ++step, row += 4) copy_rows(step, true, smaller(row, rows - 1) * stride);
         }
     }
 
     DEVICE void copy_scales(const Params& params, u32 to, int index) const {
         const View& view = params.a_scales;
         const char* column = scales + scale_offset(view, index);
-        const auto from = [&](int i) { return column + larger(sources[i], 0) * int(view.row_stride); };
         const int lane = lane_index_afresh();
+        const auto source = [&](int i) { return Shape::GATED ? sources[i] : 32 * i + lane; };
+        const auto from = [&](int i) { return column + larger(source(i), 0) * int(view.row_stride); };
         const auto has = [&](int i) { return 32 * i + lane < rows; };
         to += lane * sizeof(float);
         if (view.dtype == FP32) {
 #pragma unroll
             for (int i = 0; i < PER_LANE; ++i)
-                if (has(i)) copy_word_or_zeros(sources[i] != NONE, to + 128 * i, from(i));
+                if (has(i)) copy_word_or_zeros(source(i) != NONE, to + 128 * i, from(i));
             return;
         }
         u32 bits[PER_LANE];
 #pragma unroll
-        for (int i = 0; i < PER_LANE; ++i) bits[i] = load_short_scale_if(sources[i] != NONE, view.dtype, from(i));
+        for (int i = 0; i < PER_LANE; ++i) bits[i] = load_short_scale_if(has(i) && source(i) != NONE, view.dtype, from(i));
 #pragma unroll
         for (int i = 0; i < PER_LANE; ++i)
             if (has(i)) store_shared(to + 128 * i, widen_short_scale(view.dtype, bits[i]));
@@ -112,7 +126,7 @@ struct TokenFeed {
 
     template <ElementType TYPE>
     DEVICE void quantize(const Params& params, u32 stage, u32 scales_to, int k_block) const {
-        constexpr int RUNS = ELEMENTS / RUN_LENGTH, AT_ONCE = 32 / RUNS, IN_FLIGHT = TYPE == FP32 ? 1 : 2;
+        constexpr int RUNS = ELEMENTS / RUN_LENGTH, AT_ONCE = 32 / RUNS, IN_FLIGHT = (Format::FP4 || ROWS == 8 ? 16 : 32) / Run<TYPE>::WORDS;
         const int lane = lane_index_afresh(), run = lane % RUNS, index = k_block * RUNS + run;
         const int live_rows = index * RUN_LENGTH < params.tiling.k ? rows : 0;
         stage += run / 8 * Shape::TOKEN_BLOCK_BYTES, scales_to += run * RUN_LENGTH / SCALE_K * ROWS * sizeof(float);

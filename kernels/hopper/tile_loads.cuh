@@ -114,7 +114,7 @@ struct TileLoads {
         if (Shape::MAY_SHARE && k >= for_pair.first_k) for_pair.start(true, stage, depth, barrier);
     }
 
-    // Only a dense product loads early, and it never cuts up an operand that is not shared.
+    // A product that loads early never cuts up an operand that is not shared.
     template <class Visit>
     DEVICE void for_weights(Visit visit) const {
         if (share != WEIGHTS && first.first_k != Load::NEVER) visit(first, false);

@@ -28,7 +28,7 @@ DEVICE void activate(const Activate& params) {
             const u32 at = hidden + activation.run.quotient(hidden) * activation.run.value;
             gate[i] = sums[at], up[i] = sums[at + activation.run.value];
         }
-        store_hidden(activation, params.hidden, row, column, {gate[0], gate[1], gate[2], gate[3]},
-                     {up[0], up[1], up[2], up[3]});
+        const float4 gates[] = {{gate[0], gate[1], gate[2], gate[3]}}, ups[] = {{up[0], up[1], up[2], up[3]}};
+        HiddenStore(activation, params.hidden, row, column)(gates, ups, 1);
     }
 }

@@ -5,6 +5,7 @@
 // Each of the first `blocks` blocks places `chunk` choices. Any others quantise the tokens meanwhile.
 struct Route {
     View ids, expert_map, weights, offsets, sources, places, row_weights;
+    int4* segments;  // null, or room for a list of 32, as in Groups
     int choices, experts, maps_ids, mapped_ids, blocks, chunk;
     Divisor top_k;
     Cast tokens;

@@ -11,7 +11,7 @@ DEVICE float4 sum_of_choices(const Combine& params, int token, Load load, Widen 
         const int slot = first + lane_index() % IN_FLIGHT;
         const bool exists = slot < params.top_k;
         const u32 place = exists ? *(const u32*)quad_address(params.places, {0, token, slot}) : ~0u;
-        const float weight = exists && params.weights.base ? load_float(params.weights, 0, token, slot) : 1;
+        const float weight = exists && params.weights.base ? load_float(params.weights, token, slot) : 1;
         const u32 live = __ballot_sync(ALL_LANES, place < params.row_count);
         decltype(load(0)) loaded[IN_FLIGHT] = {};
 #pragma unroll
@@ -33,8 +33,9 @@ DEVICE float4 sum_of_choices(const Combine& params, int token, Load load, Widen 
 
 DEVICE void combine(const Combine& params) {
     const View& rows = params.rows;
-    wait_for_prior_kernel();
+    // Before the wait, since this kernel is shorter than the next one's launch.
     let_next_kernel_start();
+    wait_for_prior_kernel();
     for (u32 work = blockIdx.x; work < params.work; work += gridDim.x) {
         u32 piece = work;
         const int token = params.per_token.take_from(piece), own = 4 * (piece * AUXILIARY_THREADS + threadIdx.x);

@@ -18,7 +18,6 @@ struct Router {
         for (int i = threadIdx.x; i < 2 * (route.experts + 1); i += THREADS) next_rows[i] = 0;
         __syncthreads();
         wait_for_prior_kernel();
-        let_next_kernel_start();
         int own = route.experts;
         if (begin + threadIdx.x < end) own = expert_of(load_id(begin + threadIdx.x));
         if (route.choices > THREADS)
@@ -27,6 +26,7 @@ struct Router {
             atomicAdd(later + own, 1);
         __syncthreads();
         find_starts();
+        if (route.segments) list_segments(own);
         for (int first = begin; first < end; first += THREADS) {
             if (first > begin && first + threadIdx.x < end) own = expert_of(load_id(first + threadIdx.x));
             place(first, own);
@@ -84,6 +84,14 @@ struct Router {
         }
     }
 
+    // Of up to 32 choices, the first for each expert stands for it.
+    DEVICE void list_segments(int expert) const {
+        __syncthreads();
+        if (threadIdx.x >= 32) return;
+        const bool stands = lowest_bit(__match_any_sync(ALL_LANES, expert)) == threadIdx.x && expert < route.experts;
+        route.segments[threadIdx.x] = stands ? int4{expert, next_rows[expert], later[expert]} : int4{};
+    }
+
     // A choice for each thread. The warps take their rows in turn.
     DEVICE void place(int first, int expert) const {
         u32 choice = first + threadIdx.x;
@@ -102,14 +110,15 @@ struct Router {
         integer(route.sources, 0, row) = is_live ? token : -1;
         integer(route.places, token, choice) = is_live ? row : -1;
         if (!route.row_weights.base) return;
-        const float4 weight = {is_live ? load_float(route.weights, 0, token, choice) : 0};
+        const float4 weight = {is_live ? load_float(route.weights, token, choice) : 0};
         store_quad(route.row_weights, {0, 0, row, 1}, false, weight);
     }
 };
 
 DEVICE void route(const Route& route) {
+    // Before the wait, since this kernel is shorter than the next one's launch.
+    let_next_kernel_start();
     if (blockIdx.x < route.blocks) return Router{route}.run();
     wait_for_prior_kernel();
-    let_next_kernel_start();
     quantize_share(route.tokens, blockIdx.x - route.blocks, gridDim.x - route.blocks);
 }

@@ -40,10 +40,17 @@ DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
     return bytes;
 }
+DEVICE float rough_inverse(float value) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+}
+DEVICE float rough_power_of_two(float exponent) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
+    return exponent;
+}
 // As __frcp_rn where the value and its inverse are normal, without the call that it makes for the others.
 DEVICE float inverse_of_normal(float value) {
-    float guess;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(value));
+    const float guess = rough_inverse(value);
     return fmaf(guess, -fmaf(value, guess, -1.0f), guess);
 }
 DEVICE float smaller_or_nan(float first, float second) {

@@ -111,6 +111,13 @@ DEVICE void store_shared4_if(bool wanted, u32 to, const float* v) {
                  "r"(to), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
                  : "memory");
 }
+// ptxas moves arithmetic past a wait for the tensor cores, but not past these stores. They never happen: every grid here
+// has one row, which it cannot know.
+template <int COUNT>
+DEVICE void work_out_by_now(const u32* words) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 4) store_shared4_if(blockIdx.y, 0, (const float*)words + i);
+}
 DEVICE void copy_out_if(bool wanted, void* global, u32 shared) {
     asm volatile(
         "{.reg .pred p; .reg .b32 a, b, c, d; setp.ne.b32 p, %0, 0;"

@@ -63,6 +63,8 @@ DEVICE void cluster_sync() {
 }
 
 DEVICE void wait_for_prior_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Those of kernels that have ended, without a wait for the one that has not.
+DEVICE void see_earlier_writes() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 template <int REGISTERS>

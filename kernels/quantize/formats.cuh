@@ -10,12 +10,12 @@ constexpr u32 INFINITY_BITS = 0x7F800000, NAN_BITS = 0x7FC00000, MANTISSA = 0x7F
 DEVICE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7FFFFFFF; }
 
 DEVICE float block_scale(ElementType codes, bool power_of_two, u32 largest) {
-    if (largest >= INFINITY_BITS) return __uint_as_float(NAN_BITS);
     // For these two divisors, one correction rounds as a division does. A real one would bring a call with it.
     const float top = codes == E4M3 ? 448.0f : 6.0f, inverse = codes == E4M3 ? 1 / 448.0f : 1 / 6.0f;
     const float magnitude = fmaxf(__uint_as_float(largest), 1e-4f), guess = __fmul_rn(magnitude, inverse);
     const float scale = fmaf(fmaf(-top, guess, magnitude), inverse, guess);
-    return power_of_two ? __uint_as_float((__float_as_uint(scale) + MANTISSA) & ~MANTISSA) : scale;
+    const u32 dropped = power_of_two ? MANTISSA : 0, rounded = (__float_as_uint(scale) + dropped) & ~dropped;
+    return __uint_as_float(largest >= INFINITY_BITS ? NAN_BITS : rounded);
 }
 DEVICE float block_scale(const Cast& cast, u32 largest) {
     return block_scale(cast.data.dtype, cast.power_of_two, largest);
@@ -28,12 +28,14 @@ DEVICE u32 ue8m0_code(float scale) {
 }
 
 // The last scale of a row also clears the rest of its packed word.
-DEVICE void store_scale(const View& scales, int batch, int row, int block, bool is_last, float scale) {
-    char* to = scales.row(batch, row) + scale_offset(scales, block);
-    if (scales.dtype == FP32) return void(*(float*)to = scale);
+DEVICE void store_scale_at(ElementType type, char* to, int block, bool is_last, float scale) {
+    if (type == FP32) return void(*(float*)to = scale);
     *to = ue8m0_code(scale);
-    if (scales.dtype == UE8M0X4 && is_last)
-        for (int spare = 3 - block % 4; spare > 0; --spare) to[spare] = 0;
+#pragma unroll 1
+    for (int spare = type == UE8M0X4 && is_last ? 3 - block % 4 : 0; spare > 0; --spare) to[spare] = 0;
+}
+DEVICE void store_scale(const View& scales, int batch, int row, int block, bool is_last, float scale) {
+    store_scale_at(scales.dtype, scales.row(batch, row) + scale_offset(scales, block), block, is_last, scale);
 }
 
 DEVICE u32 quad_to_e4m3(float4 quad, float inverse) {

@@ -34,7 +34,7 @@ struct SegmentReader {
     int run_begin = 0;
 
     DEVICE bool done() const { return position >= length() && !warp_ballot(run_ends != 0); }
-    DEVICE Segment next() { return groups.kind == ROW_IDS ? next_runs() : next_ranges(); }
+    DEVICE Segment next() { return groups.listed ? next_listed() : groups.kind == ROW_IDS ? next_runs() : next_ranges(); }
 
     // Lane i gets the range of group position + i.
     DEVICE Segment next_ranges() {
@@ -56,11 +56,19 @@ struct SegmentReader {
     }
 
    private:
-    DEVICE int length() const { return groups.kind == ROW_IDS ? m : groups.count; }
+    DEVICE int length() const { return groups.listed ? groups.listed : groups.kind == ROW_IDS ? m : groups.count; }
     DEVICE const char* address(int index) const { return groups.layout + index * groups.stride; }
     DEVICE int at(int index) const { return *(const int*)address(index); }
     // All dead ids are alike.
     DEVICE u32 kind_of(int id) const { return u32(id) < u32(groups.count) ? id : groups.count; }
+
+    // Only our own routing writes such a list.
+    DEVICE Segment next_listed() {
+        const int index = position + lane_index();
+        position += 32;
+        const FourIds words = index < groups.listed ? ((const FourIds*)groups.layout)[index] : FourIds{};
+        return {words.ids[0], words.ids[1], words.ids[2]};
+    }
 
     // A lane gets the next run of equal ids that ends among its rows.
     DEVICE Segment next_runs() {

@@ -139,7 +139,7 @@ pub const KERNELS: &[Kernel] = &[
     fed(64, 128, 1).of(FP4_128),
     fed(64, 256, 1).of(FP4_128),
     fed(128, 128, 1).of(FP4_128),
-    fed(96, 256, 1).of(FP4_128),
+    fed(80, 256, 1).of(FP4_128),
     GENERAL.of(FP4_32),
     fed(16, 128, 1).of(FP4_32),
     fed(32, 256, 1).of(FP4_32),

@@ -61,7 +61,7 @@ impl Kernel {
         match (self.family, splits) {
             (Family::Wide, 1) => self.rows * self.mma_width() * 2,
             (Family::Fed, 1) => fragments.min(8 * self.warpgroups()) * FRAGMENT_BYTES,
-            (Family::Gated, _) => (if self.rows <= 16 { 8 } else { 16 }) * (4 * self.columns + 16),
+            (Family::Gated, _) => (if self.rows <= 32 { 4 * self.warpgroups() } else { 16 }) * (4 * self.columns + 16),
             _ => fragments.next_multiple_of(splits) * FRAGMENT_BYTES,
         }
     }

@@ -35,7 +35,7 @@ mirrored! {
         per_batch: Divisor, per_band: Divisor, band_height: Divisor, last_band_height: Divisor,
         clusters: Divisor,
     }
-    struct Groups { layout: u64, stride: i64, kind: u32, count: u32, zero_padding: u32, alignment: Divisor }
+    struct Groups { layout: u64, stride: i64, kind: u32, count: u32, zero_padding: u32, alignment: Divisor, listed: u32, settled: u32 }
     struct Gaps { width: u32, right: u32, period: Divisor }
     struct Epilogue {
         plain: u32, store: u32, signal: u64, gaps: Gaps, vector: u32, adds_early: u32, adds_to_d: u32,
@@ -77,7 +77,7 @@ mirrored! {
     }
     struct Route {
         ids: View, expert_map: View, weights: View, offsets: View, sources: View, places: View, row_weights: View,
-        choices: u32, experts: u32, maps_ids: u32, mapped_ids: u32, blocks: u32, chunk: u32, top_k: Divisor, tokens: Cast,
+        segments: u64, choices: u32, experts: u32, maps_ids: u32, mapped_ids: u32, blocks: u32, chunk: u32, top_k: Divisor, tokens: Cast,
     }
     struct Combine {
         rows: View, places: View, weights: View, output: View,

@@ -61,7 +61,7 @@ impl Context {
             .transpose()?;
         Ok(LayerPlan {
             cast: problem.cast.as_ref().map(|cast| CastPlan::new(cast, &unforced, gpu)).transpose()?,
-            down: (!problem.down.is_empty()).then(|| self.plan(problem.down.shape, &unforced, gpu)).transpose()?,
+            down: (!problem.down.is_empty()).then(|| self.plan(problem.down_on_gpu().shape, &unforced, gpu)).transpose()?,
             workspace_bytes: problem
                 .scratch_bytes()
                 .saturating_add(gate_up.as_ref().map_or(0, |plan| plan.steps.bytes)),
@@ -85,7 +85,7 @@ impl Context {
         let gate_up = gate_up.map(|GateUpPlan { steps, plan, request }| {
             device.prepare_gate_up(&problem.gate_up, &steps, (&plan, &request), later)
         });
-        let down = down.map(|(plan, request)| device.prepare_product(&problem.down, &plan, &request));
+        let down = down.map(|(plan, request)| device.prepare_product(&problem.down_on_gpu(), &plan, &request));
         let inputs = (route, cast.transpose()?);
         let products = (gate_up.transpose()?, down.transpose()?);
         // SAFETY: the caller's duty.

@@ -2,7 +2,7 @@
 
 use crate::catalog::params::{self, Activation, Divisor, ElementType, Epilogue, Feeding, Params, StoreKind};
 use crate::plan::{Plan, Request};
-use crate::problem::{GemmProblem, Groups, ScaledView, View};
+use crate::problem::{GemmProblem, Groups, LISTED_SEGMENTS, ScaledView, View};
 use crate::types::DType;
 
 pub(super) fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -> Params {
@@ -16,7 +16,7 @@ pub(super) fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -
     Params {
         tiling: plan.tiling(&problem.shape),
         staging,
-        groups: groups_of(problem.m_groups()),
+        groups: params::Groups { settled: request.shape.is_settled.into(), ..groups_of(problem.m_groups()) },
         k_groups: groups_of(problem.k_groups()),
         group_maps: 0,
         a: view_of(&problem.a.data),
@@ -61,6 +61,8 @@ pub(super) fn groups_of(groups: Option<&Groups>) -> params::Groups {
         count: groups.count,
         zero_padding: groups.zero_padding.into(),
         alignment: Divisor::new(groups.alignment),
+        listed: if groups.is_listed { LISTED_SEGMENTS } else { 0 },
+        settled: 0,
     })
 }
 

@@ -188,7 +188,12 @@ impl<'a> Arrangement<'a> {
         let all_weights = microseconds(f64::from(shape.batches) * f64::from(shape.n), shape.k_bytes());
         let one_k_block = microseconds(f64::from(blocks * self.kernel().columns), 128.0);
         let is_short = all_weights < 4.0;
-        if !request.dependent_launch || self.grid.0 > 2 || shape.grouping.is_some() || shape.runs.is_some() {
+        if shape.is_settled && self.cluster == Cluster::Alone {
+            (stages, false)
+        } else if self.kernel().family == Family::Gated {
+            // The second product then asks for its weights as these run out.
+            (0, true)
+        } else if !request.dependent_launch || self.grid.0 > 2 || shape.grouping.is_some() || shape.runs.is_some() {
             (0, false)
         } else if all_weights < 1.3 {
             // More prefetches would hold up the real loads where there is no prior kernel to wait for.

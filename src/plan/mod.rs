@@ -44,7 +44,7 @@ impl Request {
             sms: gpu.sms_within(options.sm_budget),
             batch_invariant: options.batch_invariant,
             dependent_launch: options.dependent_launch,
-            constant_weights: options.constant_weights && options.dependent_launch && !shape.b_is_fresh,
+            constant_weights: shape.is_settled || (options.constant_weights && options.dependent_launch && !shape.b_is_fresh),
         }
     }
 }

@@ -80,7 +80,7 @@ fn product(problem: &GateUpProblem, a: ScaledView, d: View, fusion: Fusion) -> G
         c: None,
         bias: problem.bias,
         gaps: None,
-        groups: Some(problem.experts),
+        groups: problem.listed_experts.or(Some(problem.experts)),
         signal: None,
         follows_larger_m: false,
         shape: GemmShape { fusion, grouping: Some(problem.spread), ..dense },

@@ -7,7 +7,7 @@ use super::operand::{ScaledView, Side};
 use super::scratch::{Quantiser, Scratch};
 use super::shape::Grouping;
 use super::{
-    CastProblem, CombineProblem, GateUpProblem, GemmProblem, GroupedGemm, Moe, MoeCombine, MoeGateUp, MoeRoute,
+    CastProblem, CombineProblem, GateUpProblem, GemmProblem, GemmShape, GroupedGemm, Groups, LISTED_SEGMENTS, Moe, MoeCombine, MoeGateUp, MoeRoute,
     Problem, RouteProblem, RowLayout, Steps, View, check_shape, shaped,
 };
 use crate::types::{DType, Result, invalid};
@@ -38,6 +38,7 @@ impl MoeProblem {
             Some(_) => (args.tokens, None),
         };
         let hidden = scratch.activations(&[rows, down.k()], &down, quantiser)?;
+        let segments = scratch.tensor(DType::I32, &[4 * i64::from(LISTED_SEGMENTS)]);
         let results = scratch.tensor(output.dtype, &[rows, model_width]);
 
         let mut second =
@@ -69,7 +70,18 @@ impl MoeProblem {
             scratch_bytes: scratch.bytes,
         };
         layer.guess_spread();
+        if rows <= LISTED_SEGMENTS.into() {
+            let layout = View::vectors("workspace", &segments, &[DType::I32])?;
+            layer.route.segments = Some(layout);
+            layer.gate_up.listed_experts = Some(Groups { layout, is_listed: true, ..layer.gate_up.experts });
+        }
         Ok(layer)
+    }
+
+    /// The second product as a GPU runs it. The first has waited for the routing, and so for all that came before.
+    pub fn down_on_gpu(&self) -> GemmProblem {
+        let shape = GemmShape { is_settled: !self.gate_up.is_empty(), ..self.down.shape };
+        GemmProblem { groups: self.gate_up.listed_experts.or(self.down.groups), shape, ..self.down }
     }
 
     /// With an expert map, only the experts' share of the choices is expected here.

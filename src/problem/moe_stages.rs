@@ -26,6 +26,8 @@ pub(crate) struct RouteProblem {
     pub sources: View,
     pub places: View,
     pub row_weights: Option<View>,
+    /// Within a layer, for the list of a few choices' segments.
+    pub segments: Option<View>,
 }
 
 impl RouteProblem {
@@ -50,6 +52,7 @@ impl RouteProblem {
             sources: by_row("sources", &args.sources, &[DType::I32])?,
             places: by_choice("places", &args.places, &[DType::I32])?,
             row_weights: args.row_weights.map(|weights| by_row("row_weights", &weights, &FLOAT_TYPES)).transpose()?,
+            segments: None,
         };
         problem.outputs().try_for_each(overlap::check_distinct_elements)?;
         Ok(problem)
@@ -75,6 +78,8 @@ pub(crate) struct GateUpProblem {
     pub weights: ScaledView,
     pub(super) format: Format,
     pub experts: Groups,
+    /// Within a layer, the same in a form that a GPU reads faster.
+    pub(super) listed_experts: Option<Groups>,
     /// A guess at how the rows fall to the experts.
     pub(super) spread: Grouping,
     pub hidden: ScaledView,
@@ -109,6 +114,7 @@ impl GateUpProblem {
             tokens,
             weights,
             format,
+            listed_experts: None,
             spread: Grouping::of_random_picks(count as u32, rows as f64),
             experts: Groups {
                 kind: GroupKind::Offsets,
@@ -116,6 +122,7 @@ impl GateUpProblem {
                 count: count as u32,
                 alignment: 1,
                 zero_padding: false,
+                is_listed: false,
             },
             hidden,
             sources: by_row("sources", args.sources, &[DType::I32])?,

@@ -131,6 +131,8 @@ pub(crate) struct GemmShape {
     pub runs: Option<Runs>,
     /// B is no layer's weights but this step's data, so it is never read before the prior kernel has ended.
     pub b_is_fresh: bool,
+    /// No kernel that may still run writes B or the layout.
+    pub is_settled: bool,
 }
 
 impl GemmShape {
@@ -151,6 +153,7 @@ impl GemmShape {
             grouping: None,
             runs: None,
             b_is_fresh: false,
+            is_settled: false,
         }
     }
 
