@@ -11,20 +11,28 @@ DEVICE void feed_stages(const Params& params, int feeder) {
     StageRing<Shape> ring{params.staging, feeder};
     TileQueue queue;
     int k = feeder;  // counted from the tile's first block
-    bool is_first = true;
+    bool has_waited = false, has_begun = false;
+    const auto begin = [&] {
+        if (!has_begun) arrive_for_warp(shared_base() + control::FEEDING);
+        has_begun = true;
+    };
     for (Tile tile = queue.take(); tile.k_blocks; k -= tile.k_blocks, tile = queue.take()) {
-        if (feeder >= feeders || k >= tile.k_blocks) continue;
+        if (feeder >= feeders || k >= tile.k_blocks) {
+            begin();
+            continue;
+        }
         tile.batch = tile.group;  // as it was, but now in one register
         const int k_begin = uniform(tile.k_begin);
         const WeightScaleFeed<Shape> weight_scales(afresh(params), tile);
         TokenFeed<Shape> tokens(afresh(params), tile);
-        if (is_first) weight_scales.prefetch(afresh(params), k_begin + k), wait_for_prior_kernel();
-        is_first = false;
+        if (!has_waited) weight_scales.prefetch(afresh(params), k_begin + k), wait_for_prior_kernel();
+        has_waited = true;
 #pragma unroll 1
         for (; k < tile.k_blocks; k += feeders, ring.advance(feeders)) {
             const auto scales = weight_scales.read(afresh(params), k_begin + k);
             ring.wait_until_empty();
             tokens.start(afresh(params), ring.operands(), ring.scales(), k_begin + k);
+            begin();
             weight_scales.store(params, ring.scales(), scales);
             finish_async_copies();
             __syncwarp();

@@ -11,6 +11,9 @@ struct FedShape {
     static constexpr bool MAY_QUANTIZE = Format::SCALED && !GATED && ROWS <= 16;
     static constexpr int TOKEN_BLOCK_BYTES = ROWS * BLOCK_K, A_BYTES = Format::TOKEN_BLOCKS * TOKEN_BLOCK_BYTES;
     static constexpr int STAGE_BYTES = A_BYTES + COLUMNS * BLOCK_K;
+    // The K blocks of weights that may be asked for before the feeders have made their first requests. More would only
+    // queue up in front of those, and no stage could be used until nearly all had come.
+    static constexpr int HEAD_START = 256 / COLUMNS;
 
     // A stage's scales are the tokens' for each part, and then the weights'. E4M3 has one for each part and each run
     // of SCALE_RUN rows. FP4 has two FoldedScales for each row, and then a word that says whether any is unfit.

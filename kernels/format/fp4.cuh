@@ -18,10 +18,16 @@ struct Fp4Tables {
     // The first four of the word's eight codes, and the last four.
     DEVICE void expand(u32 codes, u32& first, u32& last) const {
         const u32 flipped = codes ^ 0x88888888;
-        first = look_up(codes, flipped), last = look_up(codes >> 16, flipped >> 16);
+        first = look_up(codes, flipped), last = look_up(upper_half(codes), upper_half(flipped));
     }
 
    private:
+    // As a dot product, since a shift would share its pipe with the permutes, which set the pace.
+    static DEVICE u32 upper_half(u32 word) {
+        asm("dp2a.lo.u32.u32 %0, %0, 0x100, 0;" : "+r"(word));
+        return word;
+    }
+
     DEVICE u32 look_up(u32 codes, u32 flipped) const {
         return permute_bytes(positive[0], positive[1], codes) + 2 * permute_bytes(negative[0], negative[1], flipped);
     }

@@ -58,6 +58,8 @@ DEVICE void load_operands(const InputMaps* maps, const Params& params) {
                     // One warp speaks for the block. Not before the wait, or kernels could run ahead without limit.
                     if (!staging.late_trigger) let_next_kernel_start();
                 }
+                if constexpr (Shape::FEEDERS > 0)
+                    if (first_tile && k == Shape::HEAD_START) barrier_wait(shared_base() + control::FEEDING, 0);
                 if (k >= first_reuse) ring.wait_until_empty();
                 if (elect_one()) {
                     if (SIMPLE || k >= early_end) barrier_arrive_expecting(ring.full(), loads.bytes);

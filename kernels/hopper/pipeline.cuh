@@ -30,7 +30,7 @@ constexpr int MAX_STAGES = 16, QUEUE_SLOTS = 4, SLOT_BYTES = 32;
 constexpr int STAGE_FULL = 0, STAGE_EMPTY = 8 * MAX_STAGES;
 constexpr int QUEUE_FULL = 16 * MAX_STAGES, QUEUE_EMPTY = QUEUE_FULL + 8 * QUEUE_SLOTS;
 constexpr int MAILBOX_FULL = QUEUE_EMPTY + 8 * QUEUE_SLOTS, MAILBOXES_FREE = MAILBOX_FULL + 8,
-              UNREAD = MAILBOXES_FREE + 8;
+              FEEDING = MAILBOXES_FREE + 8, UNREAD = FEEDING + 8;
 constexpr int BYTES = 512, QUEUE = BYTES - QUEUE_SLOTS * SLOT_BYTES;
 }  // namespace control
 

@@ -49,6 +49,7 @@ DEVICE void init_other_barriers(const Params& params) {
         barrier_init(shared_base() + control::QUEUE_EMPTY + 8 * slot, READERS);
     }
     barrier_arrive(shared_base() + control::QUEUE_FULL);  // the opening barrier delivers the first tile
+    if (Math::FEEDERS) barrier_init(shared_base() + control::FEEDING, Math::FEEDERS);
     if constexpr (Math::GATED) {
         Math::Store::init_barriers(params);
     } else if (params.tiling.splits > 1) {
