@@ -135,10 +135,11 @@ fn hopper_entry(kernel: &Kernel, signature: &str, headers: &[&str], math_type: &
     format!(
         "{includes}using Math = {math_type};
          static_assert(control::BYTES == {CONTROL_BYTES} && control::MAX_STAGES == {MAX_STAGES});
-         static_assert(Math::STAGE_BYTES == {} && Math::SCALE_BYTES == {} && {scratch} == {});
+         static_assert(Math::TOKENS_BY_TMA == {} && Math::STAGE_BYTES == {} && Math::SCALE_BYTES == {} && {scratch} == {});
          {signature}(const __grid_constant__ Params params, const __grid_constant__ Maps maps) {{
              run_hopper_kernel<Math>(maps, params);
          }}",
+        kernel.has_token_map(),
         kernel.stage_bytes(),
         kernel.scale_bytes(),
         kernel.scratch_bytes(1)

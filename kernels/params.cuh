@@ -43,6 +43,10 @@ struct Tiling {
 
 enum GroupKind : int { UNGROUPED, ROW_IDS, ENDS, OFFSETS, COUNTS, SIZES };
 
+// In place of its kind, a layout may be a short list: of segments, each as four words with a group, a first row and rows;
+// or of one token's choices, as 32-bit or 64-bit ids, each of which has a row.
+enum Listing : int { UNLISTED, SEGMENTS, CHOICES, LONG_CHOICES };
+
 // Which rows belong to which matrix of B, or which part of K to which matrix of D.
 struct Groups {
     const char* layout;  // 32-bit integers
@@ -50,7 +54,8 @@ struct Groups {
     GroupKind kind;
     int count, zero_padding;
     Divisor alignment;
-    int listed;   // 0, or the layout is a list of this many segments, each as a group, a first row, rows and a spare word
+    Listing listing;
+    int listed;   // the length of such a list, up to 32
     int settled;  // the kernel that wrote it has ended before this one starts
 };
 

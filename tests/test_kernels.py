@@ -111,6 +111,9 @@ def test_the_tuned_kernels_agree_bit_for_bit_without_a_split(gpu, operands):
         # Some rows' scales are too far apart to fold.
         by_type |= {DType.E2M1: random.integers(0, 256, shape), DType.UE8M0: 127 - random.geometric(0.35, shape)}
         placed.write(by_type.get(placed.tensor.dtype, floats))
-    first, *others = (product.run(kernel=f"{kernel},split=1") for kernel in TUNED if format_of(kernel) == operands)
+    kernels = [kernel for kernel in TUNED if format_of(kernel) == operands]
+    if operands == "fp4":
+        kernels = ["fed_64x128_fp4", "fed_128x128_fp4"]  # those that batch_invariant takes
+    first, *others = (product.run(kernel=kernel, batch_invariant=True) for kernel in kernels)
     assert np.isfinite(first).all()
     assert all(np.array_equal(first, other) for other in others)

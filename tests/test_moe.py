@@ -33,6 +33,17 @@ def test_it_matches_the_reference(device, name, keywords, size):
     Layer(device, name, **size).check(**keywords)
 
 
+@pytest.mark.parametrize("name", ["fp8", "fp4", "bf16"])
+@pytest.mark.parametrize("ids", [[4, 0, 4, 2], [-1, 2**32 + 1, 3, 5], [-1] * 4])
+def test_one_token(device, name, ids):
+    layer = Layer(device, name, tokens=1, top_k=4, model_width=1184, width=144)
+    layer.ids[:] = ids
+    layer.check(weights_before_down=True, power_of_two_scales=True)
+    layer.check(biased=True, activation=GPT_OSS, block_k=32 * (name == "fp4"))
+    short_ids = integers(device, np.clip([ids], -1, 9))
+    assert np.array_equal(layer.run(), layer.run(ids=short_ids.tensor))
+
+
 def test_every_token_may_pick_the_same_experts(device):
     layer = Layer(device, tokens=50, experts=3, model_width=2880, width=32)
     layer.ids[:] = [2, 0, 2]

@@ -3,27 +3,27 @@
 #pragma once
 #include "epilogue/cluster_sum.cuh"
 #include "fed/feeder.cuh"
-#include "fed/sums.cuh"
-#include "fed/weight_loads.cuh"
+#include "fed/fp4_sums.cuh"
+#include "fed/loads.cuh"
 #include "hopper/skeleton.cuh"
 
 // `Output` is ProductStore or GatedStore.
 template <class Shape, template <class, int> class Output, int MATH_REGISTERS_, int HELPER_REGISTERS_>
 struct Fed : Shape {
-    static constexpr int SLABS = Shape::COLUMNS / (16 * Shape::MATH_WARPS), WIDTH_STEP = Shape::ROWS > 128 ? 48 : round_up(Shape::ROWS / 4, 8);
+    static constexpr int SLABS = Shape::SLABS, WIDTH_STEP = Shape::ROWS > 128 ? 48 : round_up(Shape::ROWS / 4, 8);
     static constexpr int SLAB = Shape::ROWS, MIN_K_BLOCKS = 1;
     static constexpr int MATH_REGISTERS = MATH_REGISTERS_, HELPER_REGISTERS = HELPER_REGISTERS_;
     static constexpr bool MAY_SHARE = false;
-    using Loads = WeightLoads<Shape>;
+    using Loads = FedLoads<Shape>;
     using Store = Output<Shape, SLABS>;
     using Sum = ClusterSum<Shape::MATH_WARPS, SLABS * Shape::ROWS / 8>;
 
     const Params& params;
     StageRing<Shape> ring{params.staging};
-    FedSums<Shape, SLABS, Shape::MATH_WARPS == 4 || (SLABS == 1 && Shape::MATH_WARPS == 8 && Shape::ROWS > 16)> sums;
+    FedSums<Shape> sums;
     u32 store_parity = 0;
 
-    DEVICE Fed(const Params& params, int warp) : params(params), sums{params, warp} {}
+    DEVICE Fed(const Params& params, int warp) : params(params), sums{{{params, warp}}} {}
 
     static DEVICE void feed(const Params& params, int feeder) { feed_stages<Shape>(params, feeder); }
     static DEVICE void multiply_tiles(const Maps&, const Params& params, int warp) { Fed(params, warp).run(); }
@@ -48,7 +48,7 @@ struct Fed : Shape {
 #pragma unroll 1
         for (int k = 0; k < tile.k_blocks; ++k, ring.advance()) {
             ring.wait_until_full();
-            sums.template add<WIDTH>(ring, tile, tile.k_begin + k);
+            sums.template add<WIDTH>(ring.operands(), ring.scales(), tile, tile.k_begin + k);
             arrive_for_warp(ring.empty());
         }
         sums.template finish<WIDTH>();

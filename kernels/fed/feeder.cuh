@@ -36,7 +36,7 @@ DEVICE void feed_stages(const Params& params, int feeder) {
             weight_scales.store(params, ring.scales(), scales);
             finish_async_copies();
             __syncwarp();
-            if constexpr (Shape::Format::FP4) tokens.match_fp4_order(ring.operands());
+            if constexpr (Shape::REORDERS) tokens.match_fp4_order(ring.operands());
             fence_for_tma();
             arrive_for_warp(ring.full());
         }

@@ -6,9 +6,14 @@ template <class Format_, int ROWS_, int COLUMNS_, int MATH_WARPS_, bool GATED_>
 struct FedShape {
     using Format = Format_;
     static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, MATH_WARPS = MATH_WARPS_, FEEDERS = 5;
+    static constexpr int SLABS = COLUMNS / (16 * MATH_WARPS);
     static constexpr bool GATED = GATED_;
-    // With more rows, quantising them again for each tile would cost more than a launch.
-    static constexpr bool MAY_QUANTIZE = Format::SCALED && !GATED && ROWS <= 16;
+    // With more rows, quantising them again for each tile would cost more than a launch. A gated kernel quantises one.
+    static constexpr bool MAY_QUANTIZE = Format::SCALED && ROWS <= (GATED ? 32 : 16);
+    // See Fp4Sums.
+    static constexpr bool REORDERS = Format::FP4 && Format::PARTS == 2 && ROWS <= 32;
+    // Then the feeders bring only scales.
+    static constexpr bool TOKENS_BY_TMA = !GATED && !MAY_QUANTIZE && !REORDERS;
     static constexpr int TOKEN_BLOCK_BYTES = ROWS * BLOCK_K, A_BYTES = Format::TOKEN_BLOCKS * TOKEN_BLOCK_BYTES;
     static constexpr int STAGE_BYTES = A_BYTES + COLUMNS * BLOCK_K;
     // The K blocks of weights that may be asked for before the feeders have made their first requests. More would only

@@ -41,14 +41,13 @@ struct TokenFeed {
             if (params.a.dtype == FP16) return quantize<FP16>(params, to, scales_to, k_block);
             if (params.a.dtype == FP32) return quantize<FP32>(params, to, scales_to, k_block);
         }
-        copy_codes(params, to, k_block);
+        if constexpr (!Shape::TOKENS_BY_TMA) copy_codes(params, to, k_block);
 #pragma unroll 1
         for (int part = 0; part < Format::PARTS; ++part, scales_to += ROWS * sizeof(float))
             copy_scales(params, scales_to, smaller(k_block * Format::PARTS + part, (params.tiling.k - 1) / SCALE_K));
     }
 
-    // A thread expands 32 neighbouring FP4 weights, which share a scale, and gives eight of them to each of four
-    // wgmmas. The tokens follow: in each 128 bytes, word 8c + q goes to 4q + c.
+    // A thread that has 32 neighbouring FP4 weights gives eight of them to each of four wgmmas. The tokens follow: in each 128 bytes, word 8c + q goes to 4q + c.
     DEVICE void match_fp4_order(u32 stage) const {
         const int lane = lane_index_afresh(), own_row = spread_row(lane / 4);
         const u32 from = swizzled_chunk(spread_row(lane % 8), lane / 8 * 2), to = swizzled_chunk(own_row, lane % 4);
@@ -126,7 +125,8 @@ struct TokenFeed {
 
     template <ElementType TYPE>
     DEVICE void quantize(const Params& params, u32 stage, u32 scales_to, int k_block) const {
-        constexpr int RUNS = ELEMENTS / RUN_LENGTH, AT_ONCE = 32 / RUNS, IN_FLIGHT = (Format::FP4 || ROWS == 8 ? 16 : 32) / Run<TYPE>::WORDS;
+        constexpr int RUNS = ELEMENTS / RUN_LENGTH, AT_ONCE = 32 / RUNS;
+        constexpr int IN_FLIGHT = Shape::GATED ? 1 : (Format::FP4 || ROWS == 8 ? 16 : 32) / Run<TYPE>::WORDS;
         const int lane = lane_index_afresh(), run = lane % RUNS, index = k_block * RUNS + run;
         const int live_rows = index * RUN_LENGTH < params.tiling.k ? rows : 0;
         stage += run / 8 * Shape::TOKEN_BLOCK_BYTES, scales_to += run * RUN_LENGTH / SCALE_K * ROWS * sizeof(float);

@@ -15,6 +15,9 @@ struct Fp4Tables {
                 {0x76747000 - down * 0x04040400, 0x7E7C7A78 - down * 0x04040404}};
     }
 
+    // Four codes.
+    DEVICE u32 expand(u32 codes) const { return look_up(codes, codes ^ 0x8888); }
+
     // The first four of the word's eight codes, and the last four.
     DEVICE void expand(u32 codes, u32& first, u32& last) const {
         const u32 flipped = codes ^ 0x88888888;

@@ -30,10 +30,8 @@ struct General {
     static DEVICE u32 load_word(const View& view, const char* row, int k, int k_end) {
         if (Format::FP4 && view.dtype == E2M1) {
             const u8* pairs = (const u8*)row + k / 2;
-            u32 first, last;
-            Fp4Tables::lowered_by(FOLDED_TOP)
-                .expand((k < k_end ? pairs[0] : 0) | (k + 2 < k_end ? pairs[1] << 8 : 0), first, last);
-            return first;
+            const u32 codes = (k < k_end ? pairs[0] : 0) | (k + 2 < k_end ? pairs[1] << 8 : 0);
+            return Fp4Tables::lowered_by(FOLDED_TOP).expand(codes);
         }
         const char* from = row + k * view.column_stride;
         if (view.column_stride == Format::ELEMENT_BYTES && k + PER_WORD <= k_end && u64(from) % 4 == 0)

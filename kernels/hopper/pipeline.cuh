@@ -22,7 +22,7 @@ struct TileShape {
     static constexpr int PART_SCALE_BYTES = (ROWS + round_up(SCALE_RUNS, 4)) * sizeof(float);
     static constexpr int SCALE_BYTES = Format::PARTS * PART_SCALE_BYTES;
     static constexpr int FEEDERS = 0;
-    static constexpr bool GATED = false;
+    static constexpr bool GATED = false, TOKENS_BY_TMA = true;
 };
 
 namespace control {

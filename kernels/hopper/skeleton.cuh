@@ -95,7 +95,7 @@ DEVICE void run_helper(const Maps& maps, const Params& params, int helper) {
     if (helper == 0) {
         if (elect_one()) {
             prefetch_map(maps.b.full_box);
-            if (!Math::FEEDERS) prefetch_map(maps.a.full_box);
+            if (Math::TOKENS_BY_TMA) prefetch_map(maps.a.full_box);
             if (params.staging.b.short_rows) prefetch_map(maps.b.short_box);
             if (params.staging.a.short_rows) prefetch_map(maps.a.short_box);
             if (params.epilogue.store != BY_QUADS) prefetch_map(maps.d);

@@ -8,6 +8,11 @@ DEVICE float load_float(ElementType type, const char* from) {
 }
 DEVICE float load_float(const View& view, int row, int column) { return load_float(view.dtype, quad_address(view, {0, row, column})); }
 
+DEVICE i64 load_integer(const View& view, int row, int column) {
+    const char* from = quad_address(view, {0, row, column});
+    return view.dtype == INT64 ? *(const i64*)from : *(const int*)from;
+}
+
 DEVICE float swiglu(const Activation& activation, float gate, float up) {
     constexpr float LOG2_E = 1.44269504f;
     gate = smaller_or_nan(gate, activation.limit);

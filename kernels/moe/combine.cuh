@@ -3,6 +3,11 @@
 #include "moe/activation.cuh"
 #include "moe/arguments.cuh"
 
+DEVICE u32 place_of(const Combine& params, int token, int slot) {
+    const u64 entry = load_integer(params.places, token, slot);
+    return !params.experts ? entry : entry < params.experts ? slot : -1;
+}
+
 // `load` reads a row's quad, and `widen` makes floats of what it read. They are apart so that loads can be in flight.
 template <int IN_FLIGHT, class Load, class Widen>
 DEVICE float4 sum_of_choices(const Combine& params, int token, Load load, Widen widen) {
@@ -10,9 +15,10 @@ DEVICE float4 sum_of_choices(const Combine& params, int token, Load load, Widen 
     for (int first = 0; first < params.top_k; first += IN_FLIGHT) {
         const int slot = first + lane_index() % IN_FLIGHT;
         const bool exists = slot < params.top_k;
-        const u32 place = exists ? *(const u32*)quad_address(params.places, {0, token, slot}) : ~0u;
+        const u32 place = exists ? place_of(params, token, slot) : ~0u;
         const float weight = exists && params.weights.base ? load_float(params.weights, token, slot) : 1;
         const u32 live = __ballot_sync(ALL_LANES, place < params.row_count);
+        wait_for_prior_kernel();
         decltype(load(0)) loaded[IN_FLIGHT] = {};
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; ++i) {
@@ -35,7 +41,7 @@ DEVICE void combine(const Combine& params) {
     const View& rows = params.rows;
     // Before the wait, since this kernel is shorter than the next one's launch.
     let_next_kernel_start();
-    wait_for_prior_kernel();
+    params.settled ? see_earlier_writes() : wait_for_prior_kernel();
     for (u32 work = blockIdx.x; work < params.work; work += gridDim.x) {
         u32 piece = work;
         const int token = params.per_token.take_from(piece), own = 4 * (piece * AUXILIARY_THREADS + threadIdx.x);

@@ -44,8 +44,7 @@ struct Router {
 
     DEVICE u64 load_id(u32 choice) const {
         const int token = route.top_k.take_from(choice);
-        const char* from = quad_address(route.ids, {0, token, int(choice)});
-        return route.ids.dtype == INT64 ? *(const i64*)from : *(const int*)from;
+        return load_integer(route.ids, token, choice);
     }
 
     DEVICE int expert_of(u64 id) const {

@@ -24,6 +24,11 @@ DEVICE float load_shared(u32 from) {
     asm volatile("ld.shared.f32 %0, [%1];" : "=f"(v) : "r"(from) : "memory");
     return v;
 }
+DEVICE u32 load_shared_half(u32 from) {
+    u32 v;
+    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v) : "r"(from) : "memory");
+    return v;
+}
 DEVICE float2 load_shared2(u32 from) {
     float2 v;
     asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : "r"(from) : "memory");
@@ -110,13 +115,6 @@ DEVICE void store_shared4_if(bool wanted, u32 to, const float* v) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared.v4.f32 [%1], {%2, %3, %4, %5};}" ::"r"(int(wanted)),
                  "r"(to), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
                  : "memory");
-}
-// ptxas moves arithmetic past a wait for the tensor cores, but not past these stores. They never happen: every grid here
-// has one row, which it cannot know.
-template <int COUNT>
-DEVICE void work_out_by_now(const u32* words) {
-#pragma unroll
-    for (int i = 0; i < COUNT; i += 4) store_shared4_if(blockIdx.y, 0, (const float*)words + i);
 }
 DEVICE void copy_out_if(bool wanted, void* global, u32 shared) {
     asm volatile(

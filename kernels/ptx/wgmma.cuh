@@ -47,13 +47,13 @@ DEVICE void start_e4m3_product(float* d, u32 a, u32 b) {
     commit_product();
 }
 
-// The same for K = 128, with four registers of A for each 32. They must keep their values until the product has ended.
-template <int N>
-DEVICE void start_e4m3_product(float* d, u32 (&a)[16], u32 b) {
-    pin<N / 2>(d), pin<16>(a);
+// The same with four registers of A for each 32 of K. They must keep their values until the product has ended.
+template <int N, int K>
+DEVICE void start_e4m3_product(float* d, u32 (&a)[K / 8], u32 b) {
+    pin<N / 2>(d), pin<K / 8>(a);
     open_product();
 #pragma unroll
-    for (int step = 0; step < 4; ++step)
+    for (int step = 0; step < K / 32; ++step)
         Wgmma<N>::e4m3_from_registers(d, a + 4 * step, tile_descriptor(b + 2 * step), step);
     commit_product();
 }

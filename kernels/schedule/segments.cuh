@@ -62,12 +62,16 @@ struct SegmentReader {
     // All dead ids are alike.
     DEVICE u32 kind_of(int id) const { return u32(id) < u32(groups.count) ? id : groups.count; }
 
-    // Only our own routing writes such a list.
     DEVICE Segment next_listed() {
-        const int index = position + lane_index();
+        const int lane = lane_index();
         position += 32;
-        const FourIds words = index < groups.listed ? ((const FourIds*)groups.layout)[index] : FourIds{};
-        return {words.ids[0], words.ids[1], words.ids[2]};
+        if (lane >= groups.listed) return {};
+        if (groups.listing == SEGMENTS) {
+            const FourIds words = ((const FourIds*)groups.layout)[lane];  // from our own routing, and so in range
+            return {words.ids[0], words.ids[1], words.ids[2]};
+        }
+        const u64 id = groups.listing == LONG_CHOICES ? *(const i64*)address(lane) : at(lane);
+        return id < u64(groups.count) ? Segment{int(id), lane, 1} : Segment{};
     }
 
     // A lane gets the next run of equal ids that ends among its rows.

@@ -151,7 +151,7 @@ pub const KERNELS: &[Kernel] = &[
     gated(32, 2).of(Format::Halves),
     gated(144, 1).of(Format::Halves),
     gated(32, 1).of(FP4_128),
-    gated(96, 1).of(FP4_128),
+    gated(80, 1).of(FP4_128),
     gated(32, 1).of(FP4_32),
 ];
 
@@ -162,6 +162,20 @@ impl Kernel {
 
     pub fn is_fed(&self) -> bool {
         matches!(self.family, Family::Fed | Family::Gated)
+    }
+
+    /// As `REORDERS` in kernels/fed/shape.cuh.
+    pub fn reorders(&self) -> bool {
+        self.format == FP4_128 && self.rows <= 32
+    }
+
+    /// As `TOKENS_BY_TMA` there.
+    pub fn has_token_map(&self) -> bool {
+        match self.family {
+            Family::Wide | Family::Narrow => true,
+            Family::Fed => self.rows > MOST_QUANTISED_ROWS && !self.reorders(),
+            Family::Gated | Family::General => false,
+        }
     }
 
     /// Those that multiply.
@@ -189,8 +203,11 @@ impl Kernel {
 
     /// The rows that a grouped tile loads, in place of a box of `full_rows`, if no more are live.
     pub fn short_tail_rows(&self, full_rows: u32) -> u32 {
-        let rows =
-            if self.family == Family::Narrow { (full_rows / 4).max(8) } else { full_rows.saturating_sub(64).max(32) };
+        let rows = match self.family {
+            Family::Narrow => (full_rows / 4).max(8),
+            Family::Fed => full_rows / 2,
+            _ => full_rows.saturating_sub(64).max(32),
+        };
         rows.min(full_rows - 8)
     }
 

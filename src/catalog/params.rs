@@ -35,7 +35,7 @@ mirrored! {
         per_batch: Divisor, per_band: Divisor, band_height: Divisor, last_band_height: Divisor,
         clusters: Divisor,
     }
-    struct Groups { layout: u64, stride: i64, kind: u32, count: u32, zero_padding: u32, alignment: Divisor, listed: u32, settled: u32 }
+    struct Groups { layout: u64, stride: i64, kind: u32, count: u32, zero_padding: u32, alignment: Divisor, listing: u32, listed: u32, settled: u32 }
     struct Gaps { width: u32, right: u32, period: Divisor }
     struct Epilogue {
         plain: u32, store: u32, signal: u64, gaps: Gaps, vector: u32, adds_early: u32, adds_to_d: u32,
@@ -81,7 +81,7 @@ mirrored! {
     }
     struct Combine {
         rows: View, places: View, weights: View, output: View,
-        row_count: u32, top_k: u32, width: u32, vector: u32, work: u32, per_token: Divisor,
+        row_count: u32, top_k: u32, width: u32, vector: u32, experts: u32, settled: u32, work: u32, per_token: Divisor,
     }
     struct Gather {
         sources: View, data: View, scales: View, data_to: View, scales_to: View,

@@ -135,8 +135,8 @@ impl Explanation {
     }
 
     /// It takes its kernel from the first of them that runs.
-    pub(super) fn of_steps<const N: usize>(steps: [(&str, Option<Self>); N], workspace_bytes: i64) -> Self {
-        let mut whole = Self::new(TUNED_PATH, String::new(), "One kernel routes, and one combines.".to_owned());
+    pub(super) fn of_steps<const N: usize>(text: &str, steps: [(&str, Option<Self>); N], workspace_bytes: i64) -> Self {
+        let mut whole = Self::new(TUNED_PATH, String::new(), text.to_owned());
         for (name, step) in steps.into_iter().filter_map(|(name, step)| Some((name, step?))) {
             whole.text += &format!("\n{name} is {}. {}", step.kernel, step.text.replace('\n', " "));
             whole.slow |= step.slow;

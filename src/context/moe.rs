@@ -10,6 +10,8 @@ use crate::types::{Gpu, Options, Result};
 
 /// A step that has nothing to write has no plan.
 struct LayerPlan {
+    problem: MoeProblem,
+    routes: bool,
     cast: Option<CastPlan>,
     gate_up: Option<GateUpPlan>,
     down: Option<(Plan, Request)>,
@@ -43,53 +45,59 @@ impl Context {
     pub fn explain_moe(&self, args: &Moe) -> Result<Explanation> {
         let (problem, options) = (&MoeProblem::new(args, 0)?, &args.options);
         self.explain(problem, options, |gpu| {
-            let LayerPlan { cast, gate_up, down, workspace_bytes } = self.plan_layer(problem, options, gpu)?;
+            let LayerPlan { routes, cast, gate_up, down, workspace_bytes, .. } = self.plan_layer(problem, options, gpu)?;
             let steps = [
                 ("The first product", gate_up.as_ref().map(GateUpPlan::explain)),
                 ("The second product", down.map(|(plan, request)| Explanation::of_plan(&plan, &request))),
                 ("The tokens' quantiser", cast.as_ref().map(Explanation::of_cast)),
             ];
-            Ok(Explanation::of_steps(steps, workspace_bytes))
+            let text = if routes { "One kernel routes, and one combines." } else { "One token needs no routing. One kernel combines." };
+            Ok(Explanation::of_steps(text, steps, workspace_bytes))
         })
     }
 
-    fn plan_layer(&self, problem: &MoeProblem, options: &Options, gpu: &Gpu) -> Result<LayerPlan> {
-        let (later, unforced) = (after_the_first(options), after_the_first(&Options { kernel: None, ..*options }));
-        let spare = options.workspace.address.wrapping_add(problem.scratch_bytes() as usize);
-        let gate_up = (!problem.gate_up.is_empty())
-            .then(|| self.plan_gate_up(&problem.gate_up, &later, gpu, spare))
-            .transpose()?;
+    fn plan_layer(&self, routed: &MoeProblem, options: &Options, gpu: &Gpu) -> Result<LayerPlan> {
+        let unforced = after_the_first(&Options { kernel: None, ..*options });
+        let spare = options.workspace.address.wrapping_add(routed.scratch_bytes() as usize);
+        // Only a gated kernel does without routing.
+        let unrouted = routed.unrouted().and_then(|problem| {
+            let plan = self.plan_gate_up(&problem.gate_up, options, gpu, spare).ok()?;
+            plan.steps.unfused.is_none().then_some((problem, Some(plan)))
+        });
+        let routes = unrouted.is_none();
+        let (problem, gate_up) = match unrouted {
+            Some(found) => found,
+            None if routed.gate_up.is_empty() => (*routed, None),
+            None => (*routed, Some(self.plan_gate_up(&routed.gate_up, &after_the_first(options), gpu, spare)?)),
+        };
         Ok(LayerPlan {
             cast: problem.cast.as_ref().map(|cast| CastPlan::new(cast, &unforced, gpu)).transpose()?,
             down: (!problem.down.is_empty()).then(|| self.plan(problem.down_on_gpu().shape, &unforced, gpu)).transpose()?,
-            workspace_bytes: problem
-                .scratch_bytes()
-                .saturating_add(gate_up.as_ref().map_or(0, |plan| plan.steps.bytes)),
+            workspace_bytes: problem.scratch_bytes().saturating_add(gate_up.as_ref().map_or(0, |plan| plan.steps.bytes)),
+            problem,
+            routes,
             gate_up,
         })
     }
 
-    unsafe fn launch_layer(
-        &self,
-        device: &Device,
-        problem: &MoeProblem,
-        options: &Options,
-        stream: Stream,
-    ) -> Result<()> {
-        let LayerPlan { cast, gate_up, down, workspace_bytes } = self.plan_layer(problem, options, &device.gpu)?;
-        check_workspace(device, problem, options, workspace_bytes, stream)?;
+    unsafe fn launch_layer(&self, device: &Device, given: &MoeProblem, options: &Options, stream: Stream) -> Result<()> {
+        let LayerPlan { problem, routes, cast, gate_up, down, workspace_bytes } = self.plan_layer(given, options, &device.gpu)?;
+        check_workspace(device, given, options, workspace_bytes, stream)?;
         let (later, cast) = (&after_the_first(options), problem.cast.as_ref().zip(cast.as_ref()));
         let on_the_side = cast.filter(|(_, plan)| plan::moe::routing_can_quantise(plan, options, &device.gpu));
-        let route = device.prepare_route(&problem.route, on_the_side, options)?;
+        let route = routes.then(|| device.prepare_route(&problem.route, on_the_side, options));
         let cast = cast.filter(|_| on_the_side.is_none()).map(|(cast, plan)| device.prepare_cast(cast, plan, true));
+        let mut combine = device.prepare_combine(&problem.combine, later)?;
+        // The second product lets the next kernel start only once the routing has ended.
+        combine.params.settled = down.is_some().into();
         let gate_up = gate_up.map(|GateUpPlan { steps, plan, request }| {
             device.prepare_gate_up(&problem.gate_up, &steps, (&plan, &request), later)
         });
         let down = down.map(|(plan, request)| device.prepare_product(&problem.down_on_gpu(), &plan, &request));
-        let inputs = (route, cast.transpose()?);
+        let inputs = (route.transpose()?, cast.transpose()?);
         let products = (gate_up.transpose()?, down.transpose()?);
         // SAFETY: the caller's duty.
-        unsafe { device.start(&(inputs, (products, device.prepare_combine(&problem.combine, later)?)), stream) }
+        unsafe { device.start(&(inputs, (products, combine)), stream) }
     }
 }
 

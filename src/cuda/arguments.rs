@@ -2,7 +2,7 @@
 
 use crate::catalog::params::{self, Activation, Divisor, ElementType, Epilogue, Feeding, Params, StoreKind};
 use crate::plan::{Plan, Request};
-use crate::problem::{GemmProblem, Groups, LISTED_SEGMENTS, ScaledView, View};
+use crate::problem::{GemmProblem, Groups, Listing, ScaledView, View};
 use crate::types::DType;
 
 pub(super) fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -> Params {
@@ -61,7 +61,12 @@ pub(super) fn groups_of(groups: Option<&Groups>) -> params::Groups {
         count: groups.count,
         zero_padding: groups.zero_padding.into(),
         alignment: Divisor::new(groups.alignment),
-        listed: if groups.is_listed { LISTED_SEGMENTS } else { 0 },
+        listing: groups.listing as u32,
+        listed: match groups.listing {
+            Listing::None => 0,
+            Listing::Segments => groups.layout.extents[2] as u32 / 4,
+            Listing::Choices | Listing::LongChoices => groups.layout.extents[2] as u32,
+        },
         settled: 0,
     })
 }

@@ -42,10 +42,11 @@ impl Device {
         options: &Options,
     ) -> Result<impl Launches + use<>> {
         let mut product = self.prepare_product(&steps.product, plan, request)?;
-        if let Fusion::Gating { apart } = request.shape.fusion {
+        if let Fusion::Gating { apart, .. } = request.shape.fusion {
             let params = &mut product.params;
             params.activation = Activation { apart: apart.into(), ..activation_of(problem) };
             params.feeding.sources = optional_view(&problem.sources);
+            params.feeding.power_of_two = params.activation.power_of_two;
             params.feeding.tokens = problem.tokens.data.extents[1] as u32;
             return Ok((None, (product, None)));
         }

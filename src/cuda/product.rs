@@ -66,7 +66,7 @@ impl Device {
         let mut maps = Maps::default();
         if kernel.family != Family::General {
             let has_k_groups = problem.k_groups().is_some();
-            if !kernel.is_fed() {
+            if kernel.has_token_map() {
                 [maps[0], maps[1]] = self.operand_maps(&problem.a.data, params.staging.a, has_k_groups)?;
             }
             [maps[2], maps[3]] = self.operand_maps(&problem.b.data, params.staging.b, has_k_groups)?;

@@ -2,6 +2,7 @@
 
 use super::spec::Spec;
 use super::{Cluster, Plan, Request};
+use crate::catalog::format::FP4_128;
 use crate::catalog::kernel::{Family, KERNELS, Kernel, MOST_QUANTISED_ROWS};
 use crate::catalog::memory::{MAX_STAGES, SharedLayout};
 use crate::problem::{Fusion, GemmShape, Obstacle};
@@ -25,6 +26,7 @@ pub(super) fn for_each(request: &Request, gpu: &Gpu, spec: &Spec, mut visit: imp
     for (kernel_index, kernel) in KERNELS.iter().enumerate() {
         let eligible = spec.kernel.map_or_else(|| is_worth_trying(kernel, shape), |forced| forced == kernel_index);
         if eligible
+            && (!request.batch_invariant || has_the_usual_bits(kernel))
             && kernel.format == shape.format
             && does_the_job(kernel, shape)
             && obstacle(kernel, shape).is_none()
@@ -43,12 +45,17 @@ pub(super) fn does_the_job(kernel: &Kernel, shape: &GemmShape) -> bool {
     match shape.fusion {
         Fusion::None => kernel.family != Family::Gated,
         Fusion::Quantiser => kernel.family == Family::Fed && kernel.rows <= MOST_QUANTISED_ROWS,
-        Fusion::Gating { .. } => kernel.family == Family::Gated,
+        Fusion::Gating { quantises, .. } => kernel.family == Family::Gated && (!quantises || kernel.rows <= 32),
     }
 }
 
 pub(super) fn obstacle(kernel: &Kernel, shape: &GemmShape) -> Option<Obstacle> {
     shape.obstacle.filter(|_| kernel.family != Family::General).or(shape.feeding_obstacle.filter(|_| kernel.is_fed()))
+}
+
+/// With FP4, the order within a block shows in the bits, and so does which rows take the exact route together.
+fn has_the_usual_bits(kernel: &Kernel) -> bool {
+    kernel.format != FP4_128 || (!kernel.reorders() && (kernel.family != Family::Fed || kernel.columns == 128))
 }
 
 fn is_worth_trying(kernel: &Kernel, shape: &GemmShape) -> bool {

@@ -136,7 +136,7 @@ impl Plan {
             (Some(text), _) => unsupported!(
                 "the forced kernel {text:?} cannot run this product: its stages must fit shared memory, its clusters \
                  the SM budget; a split needs enough K, a block for each share of each tile, and no batch_invariant or groups; \
-                 a transposed operand needs loads of 64 rows; and signals need a wide kernel"
+                 a transposed operand needs loads of 64 rows; signals need a wide kernel; and batch_invariant takes only some FP4 kernels"
             ),
             (None, _) => unsupported!("the product has more than 2^31 tiles"),
         })
@@ -206,14 +206,14 @@ impl Plan {
     pub fn boxes(&self, shape: &GemmShape) -> [Boxes; 2] {
         let (kernel, [tokens, weights]) = (self.kernel(), self.cluster.box_rows(self.kernel()));
         // A group's last rows are not known here, so they get a box that spares the loads of most short tails.
-        let tail = if kernel.is_fed() {
+        let tail = if !kernel.has_token_map() {
             0
         } else if shape.grouping.is_some() && shape.m >= tokens {
             kernel.short_tail_rows(tokens)
         } else {
             shape.m % tokens
         };
-        let run_of_weights = if shape.fusion == (Fusion::Gating { apart: true }) { shape.n / 2 } else { shape.n };
+        let run_of_weights = if matches!(shape.fusion, Fusion::Gating { apart: true, .. }) { shape.n / 2 } else { shape.n };
         [(tokens, tail, shape.transposed[0]), (weights, run_of_weights % weights, shape.transposed[1])].map(
             |(rows, short_rows, transposed)| Boxes {
                 rows,

@@ -66,6 +66,7 @@ pub(crate) fn combine(problem: &CombineProblem, options: &Options, gpu: &Gpu) ->
     let [_, tokens, width] = problem.output.extents.map(|extent| extent as u32);
     let (work, per_token) = pieces("output", tokens, width, 4 * AUXILIARY_THREADS)?;
     let params = Combine {
+        experts: problem.places_are_ids_of,
         row_count: problem.rows.extents[1] as u32,
         top_k: problem.places.extents[2] as u32,
         width,

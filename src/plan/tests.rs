@@ -36,7 +36,7 @@ prop_compose! {
         let output = Output { suits_tma, signals: signals && grouping.is_some() && !format.is_fp4(), ..Output::aligned(dtype) };
         let transposed = transposed.map(|wanted| wanted && format == Format::Halves);
         let shape = GemmShape { output, transposed, grouping, ..GemmShape::dense(format, [batches, m, n, k]) };
-        let fused = if grouping.is_some() { Fusion::Gating { apart: n % 2 == 0 } } else { Fusion::Quantiser };
+        let fused = if grouping.is_some() { Fusion::Gating { apart: n % 2 == 0, quantises: false } } else { Fusion::Quantiser };
         let fused = GemmShape { fusion: fused, output: Output::aligned(dtype), ..shape };
         let has_kernel = KERNELS.iter().any(|kernel| kernel.format == format && candidates::does_the_job(kernel, &fused));
         let shape = if fuses && has_kernel && !transposed[0] { fused } else { shape };

@@ -58,7 +58,8 @@ fn fused(problem: &GateUpProblem) -> std::result::Result<GemmProblem, Unfused> {
     }
     let (run, width) = (problem.activation.interleave, problem.hidden.data.extents[2] as u32);
     let apart = !(TILE_WIDTH / 2).is_multiple_of(run);
-    let product = product(problem, problem.tokens, problem.hidden.data, Fusion::Gating { apart });
+    let quantises = problem.weights.scales.is_some() && problem.tokens.scales.is_none();
+    let product = product(problem, problem.tokens, problem.hidden.data, Fusion::Gating { apart, quantises });
     let shape = &product.shape;
     // Up rows must start on a run of scales, or if transposed where TMA can.
     let needs_aligned_runs = matches!(shape.format, Format::Scaled { .. }) || shape.transposed[1];
@@ -66,6 +67,9 @@ fn fused(problem: &GateUpProblem) -> std::result::Result<GemmProblem, Unfused> {
         && !(run.is_multiple_of(TILE_WIDTH) || (run == width && (run.is_multiple_of(SCALE_RUN) || !needs_aligned_runs)))
     {
         return Err(Unfused::Interleave);
+    }
+    if quantises && !shape.k.is_multiple_of(16) {
+        return Err(Unfused::Layout(Obstacle::OddK));
     }
     shape.obstacle.or(shape.feeding_obstacle).map_or(Ok(product), |obstacle| Err(Unfused::Layout(obstacle)))
 }

@@ -9,7 +9,7 @@ use crate::types::{DType, Operand, Options, Result, Tensor, invalid, unsupported
 const DEFAULT_ALIGNMENT: u32 = 128;
 const MAX_ALIGNMENT: u32 = 1 << 16;
 /// What one warp reads at once.
-pub(crate) const LISTED_SEGMENTS: u32 = 32;
+pub(super) const LISTED_SEGMENTS: u32 = 32;
 pub(crate) const SIGNAL_ROWS: u32 = 64;
 
 /// How a layout tensor says which rows belong to which group.
@@ -107,6 +107,15 @@ pub(crate) enum GroupKind {
     Sizes,
 }
 
+/// The values of the kernels' `Listing`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Listing {
+    None,
+    Segments,
+    Choices,
+    LongChoices,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Groups {
     pub kind: GroupKind,
@@ -115,8 +124,8 @@ pub(crate) struct Groups {
     pub count: u32,
     pub alignment: u32,
     pub zero_padding: bool,
-    /// For a GPU only: the layout is a short list of the groups that have rows, as kernels/params.cuh describes it.
-    pub is_listed: bool,
+    /// For a GPU only.
+    pub listing: Listing,
 }
 
 impl Groups {
@@ -132,7 +141,7 @@ impl Groups {
             RowLayout::Offsets => (GroupKind::Offsets, 1, count + 1, "one offset more than there are groups"),
             RowLayout::Sizes => (GroupKind::Sizes, 1, count, "a size for each group"),
         };
-        Ok(Self { kind, layout: integers("layout", layout, length, meaning)?, count, alignment, zero_padding: false, is_listed: false })
+        Ok(Self { kind, layout: integers("layout", layout, length, meaning)?, count, alignment, zero_padding: false, listing: Listing::None })
     }
 }
 
@@ -155,7 +164,7 @@ impl GemmProblem {
         let counters = i64::from(count) * i64::from(problem.shape.m.div_ceil(SIGNAL_ROWS));
         problem.signal = args.signal.as_ref().map(|signal| signal_view(signal, counters)).transpose()?;
         let layout = integers("counts", &args.counts, count, "a count for each group")?;
-        let groups = Groups { kind: GroupKind::Counts, layout, count, alignment: 1, zero_padding: false, is_listed: false };
+        let groups = Groups { kind: GroupKind::Counts, layout, count, alignment: 1, zero_padding: false, listing: Listing::None };
         Ok(problem.with(groups, if args.expected_rows == 0 { problem.shape.m / 2 } else { args.expected_rows }))
     }
 

@@ -29,7 +29,7 @@ pub use gaps::HeadSplit;
 pub(crate) use gate_up::GateUpSteps;
 pub use gemm::Gemm;
 pub(crate) use gemm::GemmProblem;
-pub(crate) use grouped::{GroupKind, Groups, LISTED_SEGMENTS, SIGNAL_ROWS};
+pub(crate) use grouped::{GroupKind, Groups, Listing, SIGNAL_ROWS};
 pub use grouped::{GroupedGemm, MaskedGemm, RowLayout};
 pub(crate) use indexer::{IndexerProblem, ScheduleProblem};
 pub use indexer_args::{IndexerLogits, IndexerSchedule, PagedIndexerLogits};

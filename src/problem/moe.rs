@@ -1,19 +1,20 @@
 //! A whole mixture-of-experts layer, as its stages.
 
 use super::gemm::FLOAT_TYPES;
-use super::grouped::biases;
+use super::grouped::{LISTED_SEGMENTS, biases};
 use super::moe_stages::{GATE_UP, choices, expert_weights};
 use super::operand::{ScaledView, Side};
 use super::scratch::{Quantiser, Scratch};
 use super::shape::Grouping;
 use super::{
-    CastProblem, CombineProblem, GateUpProblem, GemmProblem, GemmShape, GroupedGemm, Groups, LISTED_SEGMENTS, Moe, MoeCombine, MoeGateUp, MoeRoute,
+    CastProblem, CombineProblem, GateUpProblem, GemmProblem, GemmShape, GroupedGemm, Groups, Listing, Moe, MoeCombine, MoeGateUp, MoeRoute,
     Problem, RouteProblem, RowLayout, Steps, View, check_shape, shaped,
 };
 use crate::types::{DType, Result, invalid};
 
 const DOWN: Side = Side { name: "down", data: "down.data", scales: "down.scales", rows: "H", is_weights: true };
 
+#[derive(Clone, Copy)]
 pub(crate) struct MoeProblem {
     pub cast: Option<CastProblem>,
     pub route: RouteProblem,
@@ -73,9 +74,28 @@ impl MoeProblem {
         if rows <= LISTED_SEGMENTS.into() {
             let layout = View::vectors("workspace", &segments, &[DType::I32])?;
             layer.route.segments = Some(layout);
-            layer.gate_up.listed_experts = Some(Groups { layout, is_listed: true, ..layer.gate_up.experts });
+            layer.gate_up.listed_experts = Some(Groups { layout, listing: Listing::Segments, ..layer.gate_up.experts });
         }
         Ok(layer)
+    }
+
+    /// For a GPU, which needs no routing for one token: each choice is a row, and all rows read that token. The first
+    /// product then also quantises it.
+    pub fn unrouted(&self) -> Option<Self> {
+        let (ids, mut layer) = (self.route.ids, *self);
+        let is_short = ids.extents[1] == 1 && ids.extents[2] <= LISTED_SEGMENTS.into();
+        if !is_short || self.route.expert_map.is_some() || self.gate_up.is_empty() {
+            return None;
+        }
+        let listing = if ids.dtype == DType::I64 { Listing::LongChoices } else { Listing::Choices };
+        let first = &mut layer.gate_up;
+        first.listed_experts = Some(Groups { layout: ids, listing, ..first.experts });
+        (first.sources, first.row_weights) = (None, self.route.weights);
+        if let Some(cast) = layer.cast.take() {
+            (first.tokens.data, first.tokens.scales) = (cast.values, None);
+        }
+        (layer.combine.places, layer.combine.places_are_ids_of) = (ids, first.experts.count);
+        Some(layer)
     }
 
     /// The second product as a GPU runs it. The first has waited for the routing, and so for all that came before.

@@ -5,7 +5,7 @@ use super::grouped::{biases, check_group_count, integers};
 use super::operand::{ScaledView, Side, common_format};
 use super::shape::Grouping;
 use super::{
-    GroupKind, Groups, MoeCombine, MoeGateUp, MoeRoute, Problem, Swiglu, View, check_rank, check_shape, overlap, shaped,
+    GroupKind, Groups, Listing, MoeCombine, MoeGateUp, MoeRoute, Problem, Swiglu, View, check_rank, check_shape, overlap, shaped,
 };
 use crate::catalog::format::Format;
 use crate::types::{DType, Operand, Result, Tensor, invalid, unsupported};
@@ -18,6 +18,7 @@ pub(super) const GATE_UP: Side =
     Side { name: "gate_up", data: "gate_up.data", scales: "gate_up.scales", rows: "2I", is_weights: true };
 const MAX_ROWS: i64 = 1 << 30;
 
+#[derive(Clone, Copy)]
 pub(crate) struct RouteProblem {
     pub ids: View,
     pub expert_map: Option<View>,
@@ -73,6 +74,7 @@ impl Problem for RouteProblem {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct GateUpProblem {
     pub tokens: ScaledView,
     pub weights: ScaledView,
@@ -122,7 +124,7 @@ impl GateUpProblem {
                 count: count as u32,
                 alignment: 1,
                 zero_padding: false,
-                is_listed: false,
+                listing: Listing::None,
             },
             hidden,
             sources: by_row("sources", args.sources, &[DType::I32])?,
@@ -149,9 +151,12 @@ impl Problem for GateUpProblem {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct CombineProblem {
     pub rows: View,
     pub places: View,
+    /// For a GPU only: unless 0, `places` are one token's ids among this many experts, and its rows are in that order.
+    pub places_are_ids_of: u32,
     pub weights: Option<View>,
     pub output: View,
 }
@@ -164,7 +169,7 @@ impl CombineProblem {
         overlap::check_distinct_elements(&output)?;
         let weights =
             args.weights.map(|weights| shaped("weights", &weights, &FLOAT_TYPES, args.places.shape(), "[T, top_k]"));
-        Ok(Self { rows, places, weights: weights.transpose()?, output })
+        Ok(Self { rows, places, places_are_ids_of: 0, weights: weights.transpose()?, output })
     }
 }
 

@@ -72,9 +72,10 @@ pub(crate) enum Fusion {
     /// A is not quantised yet.
     Quantiser,
     /// It gathers the tokens, and D gets their activations. With `apart`, a tile's gate rows and its up rows are two runs
-    /// of B; else they take turns in one.
+    /// of B; else they take turns in one. It can quantise a single token.
     Gating {
         apart: bool,
+        quantises: bool,
     },
 }
 

@@ -1,20 +1,24 @@
-// The TMA loads of a fed kernel, which bring only the weights. It stands in for TileLoads.
+// The TMA loads of a fed kernel. It stands in for TileLoads.
 #pragma once
 #include "fed/shape.cuh"
 #include "hopper/tile_loads.cuh"
 
 template <class Shape>
-struct WeightLoads {
+struct FedLoads {
     using Part = OperandPart<typename Shape::Format>;
     using Rows = WeightRows<Shape>;
     static constexpr bool MAY_BE_SIMPLE = false;
     static constexpr int HALVES = Shape::COLUMNS > Rows::HALF ? 2 : 1;
-    typename Part::Load loads[HALVES];
+    typename Part::Load loads[HALVES], tokens = {};
     int bytes = 0;
 
-    DEVICE WeightLoads(const InputMaps& maps, const Params& params, const Tile& tile, int early_end) {
+    DEVICE FedLoads(const InputMaps& maps, const Params& params, const Tile& tile, int early_end) {
         const Staging& s = params.staging;
         const Rows rows(params, tile);
+        if constexpr (Shape::TOKENS_BY_TMA) {
+            const Part part = {&maps.a, s.a, s.token_policy, 0, tile.m0, tile.batch, tile.rows, 0};
+            tokens = part.load(0), bytes = Shape::Format::TOKEN_BLOCKS * part.rows_loaded(0) * BLOCK_K;
+        }
 #pragma unroll
         for (int half = 0; half < HALVES; ++half) {
             const int offset = Shape::A_BYTES + half * Rows::HALF * BLOCK_K, row = rows.of_column(half * Rows::HALF);
@@ -30,6 +34,11 @@ struct WeightLoads {
 #pragma unroll
         for (const auto& load : loads)
             if (k >= load.first_k) load.start(false, stage, depth, barrier);
+#pragma unroll
+        for (int block = 0; block < Shape::Format::TOKEN_BLOCKS && Shape::TOKENS_BY_TMA; ++block) {
+            const Corner corner = {Shape::Format::TOKEN_BLOCKS * depth.k() + block * BLOCK_K, tokens.row, tokens.batch};
+            tma_load(stage + block * Shape::TOKEN_BLOCK_BYTES, *tokens.map, corner, barrier, tokens.policy);
+        }
     }
 
     template <class Visit>
