@@ -73,6 +73,12 @@
 // in. The tensor states the whole, [rows, K], with the strides {K, 1}.
 #define FG_PACKING_BY_GROUPS 1
 
+// FG_E2M1 as fg_repack_fp4 writes it, in version 1 of that format, which every later release will read. The shape, the
+// strides and the scales are those of plain weights, and 32 divides K. Each 32 values are four little-endian words.
+// Word c has the magnitudes of values 4c + b and 16 + 4c + b in the low three bits of nibbles b and 4 + b, and their
+// signs in bits 8b + 7 and 8b + 3, for b from 0 to 3.
+#define FG_PACKING_FP4_V1 2
+
 // Launch with programmatic stream serialisation: the kernel sets up while the one before it still runs, and waits
 // for that one's results before it uses any input.
 #define FG_DEPENDENT_LAUNCH 1
@@ -114,8 +120,8 @@ typedef struct fg_options {
 } fg_options;
 
 // Describes memory that the caller owns. Extents and strides count logical elements, whatever their size; elements
-// smaller than a byte fill it from the low bits up, and rows start on whole bytes. In an operand whose packing is not
-// FG_PACKING_PLAIN, the strides of all but the last axis count bytes.
+// smaller than a byte fill it from the low bits up, and rows start on whole bytes. A packing may give the strides
+// another meaning.
 typedef struct fg_tensor {
     // The element at index 0 of every axis, aligned to its own size. It may be NULL if an extent is 0.
     const void *data;
@@ -568,6 +574,18 @@ typedef struct fg_prenorm_gemm_args {
     struct fg_tensor square_sums;
 } fg_prenorm_gemm_args;
 
+// The arguments of fg_repack_fp4.
+typedef struct fg_repack_fp4_args {
+    // sizeof(fg_repack_fp4_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // [N, K] or [batches, N, K] of plain FG_E2M1. 32 divides K.
+    struct fg_tensor input;
+    // Shaped as the input, and may be exactly the input.
+    struct fg_tensor output;
+} fg_repack_fp4_args;
+
 // Success.
 #define FG_OK 0
 
@@ -716,10 +734,9 @@ fg_status fg_device_count(uint32_t *count);
 // The name of a GPU kernel in the catalogue, or NULL past the last one. The string is static.
 const char *fg_kernel_name(uint32_t index);
 
-// D = quantise(A) * B^T + bias + C, with the bits of fg_quantize to FG_E4M3 and then fg_gemm. On a GPU it needs workspace.
-fg_status fg_linear(const struct fg_context *context,
-                    const struct fg_linear_args *args,
-                    void *stream);
+// D = quantise(A) * B^T + bias + C. If both split K alike, the bits are those of fg_quantize to FG_E4M3 and then
+// fg_gemm. On a GPU it needs workspace, unless the weights are 16-bit or one kernel does it all.
+fg_status fg_linear(const struct fg_context *context, const struct fg_linear_args *args, void *stream);
 
 // As fg_gemm_query.
 fg_status fg_linear_query(const struct fg_context *context,
@@ -761,6 +778,10 @@ fg_status fg_prenorm_gemm(const struct fg_context *context,
 fg_status fg_prenorm_gemm_query(const struct fg_context *context,
                                 const struct fg_prenorm_gemm_args *args,
                                 struct fg_plan_info *info);
+
+// Rewrites FP4 weights in a layout that the kernels expand faster. Pass them on with the same scales, and with
+// FG_PACKING_FP4_V1. Nothing in the bytes tells the two layouts apart, so store the packing with them.
+fg_status fg_repack_fp4(const struct fg_context *context, const struct fg_repack_fp4_args *args, void *stream);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -181,6 +181,11 @@ struct Dequantize : fg_dequantize_args {
         : fg_dequantize_args{sizeof(fg_dequantize_args), {}, from, to} {}
 };
 
+struct RepackFp4 : fg_repack_fp4_args {
+    RepackFp4(const fg_tensor& from, const fg_tensor& to)
+        : fg_repack_fp4_args{sizeof(fg_repack_fp4_args), {}, from, to} {}
+};
+
 struct ConvertScales : fg_convert_scales_args {
     ConvertScales(const fg_tensor& from, const fg_tensor& to)
         : fg_convert_scales_args{sizeof(fg_convert_scales_args), {}, from, to, 0, 0} {}
@@ -239,6 +244,9 @@ class Context {
     }
     void run(const fg_convert_scales_args& args, void* stream = nullptr) const {
         check(fg_convert_scales(get(), &args, stream));
+    }
+    void run(const fg_repack_fp4_args& args, void* stream = nullptr) const {
+        check(fg_repack_fp4(get(), &args, stream));
     }
 
     fg_plan_info explain(const fg_gemm_args& args) const { return ask(fg_gemm_query, args); }

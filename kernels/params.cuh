@@ -2,7 +2,7 @@
 #pragma once
 #include "base.cuh"
 
-enum ElementType : int { FP32, BF16, FP16, UE8M0, UE8M0X4, E4M3, E2M1, INT32, INT64 };
+enum ElementType : int { FP32, BF16, FP16, UE8M0, UE8M0X4, E4M3, E2M1, INT32, INT64, REPACKED_E2M1 };
 
 // A stack of matrices. Strides are in bytes, and 0 broadcasts.
 struct View {
@@ -43,8 +43,8 @@ struct Tiling {
 
 enum GroupKind : int { UNGROUPED, ROW_IDS, ENDS, OFFSETS, COUNTS, SIZES };
 
-// In place of its kind, a layout may be a short list: of segments, each as four words with a group, a first row and rows;
-// or of one token's choices, as 32-bit or 64-bit ids, each of which has a row.
+// In place of its kind, a layout may be a short list: of segments, each as four words with a group, a first row and
+// rows; or of one token's choices, as 32-bit or 64-bit ids, each of which has a row.
 enum Listing : int { UNLISTED, SEGMENTS, CHOICES, LONG_CHOICES };
 
 // Which rows belong to which matrix of B, or which part of K to which matrix of D.

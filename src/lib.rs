@@ -1,4 +1,4 @@
-//! Block-scaled FP8 and 16-bit matrix products for LLM engines.
+//! Block-scaled FP8, FP4 and 16-bit matrix products for LLM engines.
 //!
 //! A call flows one way: arguments, problem, plan, launch. This crate is also the C library; `include/ferrogemm.h`
 //! is the reference for what each argument means.
@@ -36,6 +36,7 @@ pub use cuda::Stream;
 pub use plan::tuning;
 pub use problem::{
     ConvertScales, Dequantize, Gemm, GroupedGemm, HeadSplit, IndexerLogits, IndexerSchedule, KGroupedGemm, Linear,
-    MaskedGemm, Moe, MoeCombine, MoeGateUp, MoeRoute, PagedIndexerLogits, PrenormGemm, Quantize, RowLayout, Swiglu,
+    MaskedGemm, Moe, MoeCombine, MoeGateUp, MoeRoute, PagedIndexerLogits, PrenormGemm, Quantize, RepackFp4, RowLayout,
+    Swiglu,
 };
 pub use types::{DType, Error, ErrorKind, Operand, Options, Packing, Result, Tensor, Workspace};

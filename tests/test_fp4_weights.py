@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.formats import E2M1_VALUES
 from support.groups import Grouped, ids_of
 from support.layers import Weights, blank, floats
 from support.memory import column_major, padded, row_major, transposed
-from support.products import Product
+from support.products import KERNEL_FORMATS, PRODUCT_KERNELS, Product, format_of
 
 import ferrogemm
-from ferrogemm import CPU, Context, DType, InvalidArgumentError, UnsupportedError
+from ferrogemm import CPU, Context, DType, InvalidArgumentError, Packing, UnsupportedError
 
 FP32_OUTPUT = {"d": DType.F32}
 
@@ -37,6 +38,56 @@ def test_neighbouring_scales_may_be_any_distance_apart(device, exponents, scale_
     values = {"a": np.eye(384), "a_scales": 1, "b_scales": scales}
     types = FP32_OUTPUT | {"b_scales": scale_type}
     Product(device, 384, 200, 384, fp4=True, block_k=token_block, values=values, types=types).check()
+
+
+@pytest.mark.parametrize("kernel", [name for name in PRODUCT_KERNELS if "fp4" in name])
+@pytest.mark.parametrize("fp4", [True, "repacked"])
+def test_every_kernel_folds_in_every_way(gpu, kernel, fp4):
+    """The stages' scales lie close together, then only within each row, and then not at all."""
+    random, keywords = np.random.default_rng(1), KERNEL_FORMATS[format_of(kernel)] | {"fp4": fp4, "types": FP32_OUTPUT}
+    exponents = random.integers(0, 12, (300, 25))
+    exponents[:, 8:16] += random.integers(-40, 40, (300, 1))
+    exponents[:, 16:] += random.integers(-40, 40, (300, 9))
+    Product(gpu, 800, 300, 800, values={"a": np.eye(800), "b_scales": 2.0**exponents}, **keywords).check(kernel=kernel)
+    for m in (3, 20, 41, 70):
+        Product(gpu, m, 264, 1120, **keywords).check(kernel=kernel)
+
+
+@pytest.mark.parametrize("layout", [padded(16), padded(1, 1)])
+@pytest.mark.parametrize("size", [(1, 8, 32), (150, 70, 2880), (3, 0, 64), (3, 8, 0)])
+def test_repacked_weights_give_the_same_product(device, layout, size):
+    Product(device, *size, batch=(2,), fp4="repacked", layouts={"b": layout}).check()
+
+
+def test_version_1_of_the_repacked_format_stays_as_it_is(device):
+    values = E2M1_VALUES[(np.arange(32) ** 2 // 3 + np.arange(32)) % 16][None]
+    plain, scales, stored = (
+        floats(device, values, DType.E2M1),
+        floats(device, [[1]]),
+        blank(device, (1, 16), DType.E4M3),
+    )
+    output = replace(plain.tensor, address=stored.tensor.address)
+    weights = ferrogemm.repack_fp4((plain.tensor, scales.tensor), output)
+    assert (weights.packing, stored.bits().tobytes().hex()) == (2, "10631d3ed9fa0177cd3b986bd427d9fa")
+    tokens, d = Product(device, 32, 0, 32, values={"a": np.eye(32), "a_scales": 1}), blank(device, (32, 1))
+    ferrogemm.gemm(tokens.arguments()["a"], weights, d.tensor)
+    assert np.array_equal(d.values(), values.T)
+
+
+def test_what_cannot_be_repacked(device):
+    weights, odd, output = (Weights(device, "fp4", (4, k)) for k in (64, 48, 64))
+    before, b = output.data.bits(), weights.operand
+    for given, to, message in [
+        (odd.operand, odd.data.tensor, "32 divides their K"),
+        (Weights(device, "fp8", (4, 64)).operand, output.data.tensor, "repacked weights are E2M1"),
+        (b, replace(output.data.tensor, shape=(2, 64)), "must be that of the input"),
+        (b, replace(b.data, address=b.data.address + 16), "output overlaps input"),
+        (b._replace(packing=Packing.FP4_V1), output.data.tensor, "only plain ones"),
+        (b.data, output.data.tensor, "must be a .data, scales. pair"),
+    ]:
+        with pytest.raises(InvalidArgumentError, match=message):
+            ferrogemm.repack_fp4(given, to)
+    assert np.array_equal(output.data.bits(), before)
 
 
 def test_scales_of_zero_and_nan(device):

@@ -44,6 +44,14 @@ def test_one_token(device, name, ids):
     assert np.array_equal(layer.run(), layer.run(ids=short_ids.tensor))
 
 
+@pytest.mark.parametrize("tokens", [1, 9, 200])
+def test_repacked_experts(device, tokens):
+    layer = Layer(device, "fp4", tokens, model_width=416, width=96)
+    for weights in (layer.gate_up, layer.down):
+        weights.operand = ferrogemm.repack_fp4(weights.operand, weights.data.tensor)
+    layer.check()
+
+
 def test_every_token_may_pick_the_same_experts(device):
     layer = Layer(device, tokens=50, experts=3, model_width=2880, width=32)
     layer.ids[:] = [2, 0, 2]

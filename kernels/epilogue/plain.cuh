@@ -11,8 +11,8 @@ struct PlainStore {
     int rows, columns;  // live from there on
     ElementType dtype;
 
-    DEVICE PlainStore(const Params& params, const Tile& tile) {
-        const int row = lane_index() / 4, column = tile.n0 + lane_index() % 4 * 2;
+    DEVICE PlainStore(const Params& params, const Tile& tile, int lane = lane_index()) {
+        const int row = lane / 4, column = tile.n0 + lane % 4 * 2;
         const View& d = params.epilogue.d;
         origin = d.row(tile.batch, tile.m0 + row) + column * sizeof(u16);
         row_stride = d.row_stride, dtype = d.dtype;

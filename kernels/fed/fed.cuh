@@ -21,7 +21,7 @@ struct Fed : Shape {
     const Params& params;
     StageRing<Shape> ring{params.staging};
     FedSums<Shape> sums;
-    u32 store_parity = 0;
+    u32 store_parity = 0;  // all that a store keeps from tile to tile
 
     DEVICE Fed(const Params& params, int warp) : params(params), sums{{{params, warp}}} {}
 

@@ -86,7 +86,8 @@ struct GatedStore {
         u32 from = mailbox() + slot * PITCH + first * sizeof(float);
         float4 a[AT_ONCE], b[AT_ONCE];
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; ++i, from += PITCH) a[i] = load_shared4(from), b[i] = load_shared4(from + distance * sizeof(float));
+        for (int i = 0; i < AT_ONCE; ++i, from += PITCH)
+            a[i] = load_shared4(from), b[i] = load_shared4(from + distance * sizeof(float));
 #pragma unroll 1
         for (int share = 1; share < splits(); ++share, from += PITCH)
             add_quad(a[0], load_shared4(from)), add_quad(b[0], load_shared4(from + distance * sizeof(float)));

@@ -13,10 +13,11 @@ struct ProductStore {
     static constexpr int UNSPLIT_BYTES = Round::FRAGMENTS * Round::FRAGMENT_BYTES;
     const Params& params;
     const int warp;
-    u32& unused_parity;
+
+    DEVICE ProductStore(const Params& params, int warp, u32&) : params(params), warp(warp) {}
 
     DEVICE void operator()(const Tile& tile, const float* sums) const {
-        const PlainStore plain(params, tile);
+        const PlainStore plain(params, tile, lane_index_afresh());
         const auto finish = [&](int source_warp, int index, float4 fragment) {
             if (params.epilogue.plain)
                 plain.transposed_fragment(row_of(index), column_of(source_warp, index), fragment);

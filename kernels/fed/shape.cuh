@@ -12,6 +12,8 @@ struct FedShape {
     static constexpr bool MAY_QUANTIZE = Format::SCALED && ROWS <= (GATED ? 32 : 16);
     // See Fp4Sums.
     static constexpr bool REORDERS = Format::FP4 && Format::PARTS == 2 && ROWS <= 32;
+    // Where a block's rows share one scale, the feeders multiply the tokens' by it.
+    static constexpr bool SHARES_SCALES = Format::FP4 && Format::PARTS == 2 && !REORDERS;
     // Then the feeders bring only scales.
     static constexpr bool TOKENS_BY_TMA = !GATED && !MAY_QUANTIZE && !REORDERS;
     static constexpr int TOKEN_BLOCK_BYTES = ROWS * BLOCK_K, A_BYTES = Format::TOKEN_BLOCKS * TOKEN_BLOCK_BYTES;
@@ -21,11 +23,11 @@ struct FedShape {
     static constexpr int HEAD_START = 256 / COLUMNS;
 
     // A stage's scales are the tokens' for each part, and then the weights'. E4M3 has one for each part and each run
-    // of SCALE_RUN rows. FP4 has two FoldedScales for each row, and then a word that says whether any is unfit.
+    // of SCALE_RUN rows. FP4 has two FoldedScales for each row, and then their Folding.
     static constexpr int SCALE_RUN = 16, SCALE_RUNS = COLUMNS / SCALE_RUN;
-    static constexpr int WEIGHT_SCALES = Format::PARTS * ROWS * sizeof(float), ANY_UNFIT = WEIGHT_SCALES + 16 * COLUMNS;
+    static constexpr int WEIGHT_SCALES = Format::PARTS * ROWS * sizeof(float), FOLDING = WEIGHT_SCALES + 16 * COLUMNS;
     static constexpr int SCALE_BYTES =
-        Format::FP4 ? ANY_UNFIT + 16 : WEIGHT_SCALES + Format::PARTS * SCALE_RUNS * sizeof(float);
+        Format::FP4 ? FOLDING + 16 : WEIGHT_SCALES + Format::PARTS * SCALE_RUNS * sizeof(float);
 };
 
 // The rows of B behind a tile's columns: two halves, which in a gated tile may be its gate rows and its up rows.

@@ -8,7 +8,7 @@ constexpr int FOLDED_TOP = 6, FOLDED_RANGE = 11;
 // A code is a selector of permute_bytes, whose sign bit picks a zero. So one table serves the positive codes, and a
 // second the negative ones. That one holds half of each byte, which keeps its top bit clear.
 struct Fp4Tables {
-    u32 positive[2] = {}, negative[2] = {};  // by default, all codes give 0
+    u32 positive[2], negative[2];
 
     static DEVICE Fp4Tables lowered_by(u32 down) {
         return {{0x6C686000 - down * 0x08080800, 0x7C787470 - down * 0x08080808},
@@ -24,6 +24,13 @@ struct Fp4Tables {
         first = look_up(codes, flipped), last = look_up(upper_half(codes), upper_half(flipped));
     }
 
+    // For a repacked word, whose signs lie where the bytes need them. That takes no second table.
+    DEVICE void expand_repacked(u32 word, u32& first, u32& last) const {
+        const u32 magnitudes = word & 0x77777777;
+        first = permute_bytes(positive[0], positive[1], magnitudes) | (word & 0x80808080);
+        last = permute_bytes(positive[0], positive[1], upper_half(magnitudes)) | (word << 4 & 0x80808080);
+    }
+
    private:
     // As a dot product, since a shift would share its pipe with the permutes, which set the pace.
     static DEVICE u32 upper_half(u32 word) {
@@ -36,18 +43,30 @@ struct Fp4Tables {
     }
 };
 
-// The four scales of 128 weights, as one scale and how far each 32 lie below it.
+// The four scales of 128 weights, as one scale and how far each 32 lie below it. They come as UE8M0 codes, in which 255
+// stands for anything that is no power of two.
 struct FoldedScales {
     static constexpr u32 UNFIT = ~0u;
     u32 downs;  // a byte each, or UNFIT if folding would lose bits
     float scale;
 
-    // From UE8M0 codes, in which 255 stands for anything that is no power of two.
+    // The larger of each two codes, in the upper bytes of a word's halves.
+    static DEVICE u32 largest_pair(u32 codes) { return larger_halves(codes, codes << 8); }
+    static DEVICE u32 larger_half(u32 pair) { return max(pair, pair << 16) >> 24; }
+
+    // `top` is no less than any of the codes.
+    static DEVICE u32 downs_from(u32 top, u32 codes) { return top * 0x01010101 - codes; }
+    // Not 0 if a byte is out of range.
+    static DEVICE u32 excess(u32 downs) { return ((downs + (127 - FOLDED_RANGE) * 0x01010101) | downs) & 0x80808080; }
+    static DEVICE float scale_of(u32 top) {
+        return __uint_as_float(top > FOLDED_TOP ? (top - FOLDED_TOP) << 23 : 1 << (22 - FOLDED_TOP) << top);
+    }
+
     static DEVICE FoldedScales of(u32 codes) {
-        const u32 pair = larger_halves(codes & 0x00FF00FF, permute_bytes(codes, 0, 0x4341));
-        const u32 top = max(pair >> 16, pair & 0xFFFF), downs = top * 0x01010101 - codes;
-        const bool fits = top < 255 && !(((downs + (127 - FOLDED_RANGE) * 0x01010101) | downs) & 0x80808080);
-        const u32 scale = top > FOLDED_TOP ? (top - FOLDED_TOP) << 23 : 1 << (22 - FOLDED_TOP) << top;
-        return {fits ? downs : UNFIT, __uint_as_float(scale)};
+        const u32 top = larger_half(largest_pair(codes)), downs = downs_from(top, codes);
+        return {top < 255 && !excess(downs) ? downs : UNFIT, scale_of(top)};
     }
 };
+
+// How a stage's FP4 scales fold: into one for all of a block's rows, into one for each row, or not everywhere.
+enum Folding : int { FOR_ALL_ROWS, FOR_EACH_ROW, PARTLY };

@@ -28,6 +28,14 @@ struct General {
 
     // A word's elements from `k` on, with zeros from `k_end` on.
     static DEVICE u32 load_word(const View& view, const char* row, int k, int k_end) {
+        if (Format::FP4 && view.dtype == REPACKED_E2M1) {
+            const u8* bytes = (const u8*)row + k / 32 * 16 + k % 16;
+            u32 first = 0, last = 0;
+            if (k < k_end)
+                Fp4Tables::lowered_by(FOLDED_TOP)
+                    .expand_repacked(bytes[0] | bytes[1] << 8 | bytes[2] << 16 | bytes[3] << 24, first, last);
+            return k % 32 < 16 ? first : last;
+        }
         if (Format::FP4 && view.dtype == E2M1) {
             const u8* pairs = (const u8*)row + k / 2;
             const u32 codes = (k < k_end ? pairs[0] : 0) | (k + 2 < k_end ? pairs[1] << 8 : 0);

@@ -25,7 +25,8 @@ DEVICE Sum cluster_sum_of(const Params& params) {
 DEVICE void wait_until_mailboxes_are_free(const Params& params) {
     if (params.staging.scratch_offset != params.staging.ring_offset) return;
     const u32 barrier = shared_base() + control::MAILBOXES_FREE;
-    if (lane_index() < params.tiling.splits) barrier_arrive_in_cluster(in_peer(barrier, lane_index()));
+    const int lane = lane_index_afresh();
+    if (lane < params.tiling.splits) barrier_arrive_in_cluster(in_peer(barrier, lane));
     barrier_wait_for_peers(barrier, 0);
 }
 

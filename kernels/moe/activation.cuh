@@ -6,7 +6,9 @@
 DEVICE float load_float(ElementType type, const char* from) {
     return type == FP32 ? *(const float*)from : widen_half(type, *(const u16*)from);
 }
-DEVICE float load_float(const View& view, int row, int column) { return load_float(view.dtype, quad_address(view, {0, row, column})); }
+DEVICE float load_float(const View& view, int row, int column) {
+    return load_float(view.dtype, quad_address(view, {0, row, column}));
+}
 
 DEVICE i64 load_integer(const View& view, int row, int column) {
     const char* from = quad_address(view, {0, row, column});
@@ -25,12 +27,15 @@ DEVICE float swiglu(const Activation& activation, float gate, float up) {
 struct HiddenStore {
     const Activation& activation;
     const View& hidden;
-    int count;                 // of this lane's columns and those after them
-    char *codes, *scale;       // in the first of the next rows
+    int count;            // of this lane's columns and those after them
+    char *codes, *scale;  // in the first of the next rows
     const char* weight;
 
     DEVICE HiddenStore(const Activation& activation, const View& hidden, int row, int column)
-        : activation(activation), hidden(hidden), count(activation.width - column), codes(quad_address(hidden, {0, row, column})) {
+        : activation(activation),
+          hidden(hidden),
+          count(activation.width - column),
+          codes(quad_address(hidden, {0, row, column})) {
         scale = activation.scales.row(0, row) + scale_offset(activation.scales, block_of(column));
         weight = quad_address(activation.row_weights, {0, 0, row});
     }
@@ -47,7 +52,8 @@ struct HiddenStore {
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) {
             const float4 g = gates[r], u = ups[r];
-            quads[r] = {swiglu(activation, g.x, u.x), swiglu(activation, g.y, u.y), swiglu(activation, g.z, u.z), swiglu(activation, g.w, u.w)};
+            quads[r] = {swiglu(activation, g.x, u.x), swiglu(activation, g.y, u.y), swiglu(activation, g.z, u.z),
+                        swiglu(activation, g.w, u.w)};
         }
         if (activation.row_weights.base) weigh(quads, live);
         if (hidden.dtype == E4M3) return quantize(quads, live);
@@ -79,7 +85,8 @@ struct HiddenStore {
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) {
             const auto bits = [&](int i, float value) { return __float_as_uint(value) & (i < count ? 0x7FFFFFFF : 0); };
-            largest[r] = max(max(bits(0, quads[r].x), bits(1, quads[r].y)), max(bits(2, quads[r].z), bits(3, quads[r].w)));
+            largest[r] =
+                max(max(bits(0, quads[r].x), bits(1, quads[r].y)), max(bits(2, quads[r].z), bits(3, quads[r].w)));
         }
         if (activation.scale_block == 128) {
 #pragma unroll
@@ -87,7 +94,8 @@ struct HiddenStore {
         } else {
 #pragma unroll
             for (int i = 0; i < 3 * ROWS; ++i)
-                largest[i % ROWS] = max(largest[i % ROWS], __shfl_xor_sync(ALL_LANES, largest[i % ROWS], 1 << i / ROWS));
+                largest[i % ROWS] =
+                    max(largest[i % ROWS], __shfl_xor_sync(ALL_LANES, largest[i % ROWS], 1 << i / ROWS));
         }
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) {
@@ -112,7 +120,8 @@ struct HiddenStore {
                 *to = words[r] >> 8 * i;
             const int block = block_of(activation.width - count);
             if (r < scale_rows)
-                store_scale_at(activation.scales.dtype, scale + r * activation.scales.row_stride, block, count <= activation.scale_block, scales[r]);
+                store_scale_at(activation.scales.dtype, scale + r * activation.scales.row_stride, block,
+                               count <= activation.scale_block, scales[r]);
         }
     }
 };

@@ -134,17 +134,12 @@ DEVICE void copy_quad_async(u32 to, const void* from, int bytes) {
                  "l"(from), "r"(bytes)
                  : "memory");
 }
-// Unless wanted, these read nothing and write zeros.
+// Unless wanted, it reads nothing and writes zeros.
 DEVICE void copy_quad_or_zeros(bool wanted, u32 to, const void* from) {
     asm volatile(
         "{.reg .pred p; setp.eq.b32 p, %0, 0; cp.async.cg.shared.global [%1], [%2], 16, p;}" ::"r"(int(wanted)),
         "r"(to), "l"(from)
         : "memory");
-}
-DEVICE void copy_word_or_zeros(bool wanted, u32 to, const void* from) {
-    asm volatile("{.reg .pred p; setp.eq.b32 p, %0, 0; cp.async.ca.shared.global [%1], [%2], 4, p;}" ::"r"(int(wanted)),
-                 "r"(to), "l"(from)
-                 : "memory");
 }
 DEVICE void finish_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 DEVICE u32 load_half_or_byte(bool half, bool byte, const void* from) {

@@ -17,7 +17,8 @@ DEVICE void place_in_k_group(Tile& tile, const Tiling& t, const KGroup& group) {
     }
 }
 
-// Calls visit(tile) for each of the worker's tiles. A layout is read only after the kernel that wrote it has ended. The includer supplies wait_for_prior_kernel, see_earlier_writes and finish_async_copies.
+// Calls visit(tile) for each of the worker's tiles. A layout is read only after the kernel that wrote it has ended. The
+// includer supplies wait_for_prior_kernel, see_earlier_writes and finish_async_copies.
 template <class Format, int SLAB, int SLABS, int COLUMNS, class Visit>
 DEVICE void for_each_tile(const Params& params, Worker worker, Visit visit) {
     const Tiling& t = params.tiling;

@@ -34,7 +34,9 @@ struct SegmentReader {
     int run_begin = 0;
 
     DEVICE bool done() const { return position >= length() && !warp_ballot(run_ends != 0); }
-    DEVICE Segment next() { return groups.listed ? next_listed() : groups.kind == ROW_IDS ? next_runs() : next_ranges(); }
+    DEVICE Segment next() {
+        return groups.listed ? next_listed() : groups.kind == ROW_IDS ? next_runs() : next_ranges();
+    }
 
     // Lane i gets the range of group position + i.
     DEVICE Segment next_ranges() {

@@ -12,6 +12,7 @@ pub enum Auxiliary {
     QuantizeBlocks,
     Dequantize,
     ConvertScales,
+    RepackFp4,
     Repack,
     AddPartials,
     Prenorm { vector: bool },
@@ -27,7 +28,7 @@ impl Auxiliary {
     pub fn all() -> impl Iterator<Item = Self> {
         let logits =
             INDEXER_HEADS.into_iter().flat_map(|heads| [64, 128].map(|columns| Self::IndexerLogits { columns, heads }));
-        let casts = [Self::QuantizeRows, Self::QuantizeBlocks, Self::Dequantize, Self::ConvertScales];
+        let casts = [Self::QuantizeRows, Self::QuantizeBlocks, Self::Dequantize, Self::ConvertScales, Self::RepackFp4];
         casts
             .into_iter()
             .chain([Self::Repack, Self::AddPartials, Self::CutRequests])
@@ -42,6 +43,7 @@ impl Auxiliary {
             Self::QuantizeBlocks => "quantize_blocks",
             Self::Dequantize => "dequantize",
             Self::ConvertScales => "convert_scales",
+            Self::RepackFp4 => "repack_fp4",
             Self::Repack => "repack",
             Self::AddPartials => "add_partials",
             Self::Prenorm { vector: true } => "prenorm",

@@ -115,6 +115,7 @@ pub enum ElementType {
     E2m1,
     Int32,
     Int64,
+    RepackedE2m1,
 }
 
 /// The values of the kernels' `StoreKind`, in order.

@@ -1,10 +1,10 @@
-//! Quantising, its inverse, and converting scales.
+//! Quantising, its inverse, converting scales, and repacking FP4.
 
 use super::{Context, Explanation};
 use crate::cpu;
-use crate::cuda::Stream;
+use crate::cuda::{Device, Stream};
 use crate::plan::CastPlan;
-use crate::problem::{CastProblem, ConvertScales, Dequantize, Quantize};
+use crate::problem::{CastProblem, ConvertScales, Dequantize, Quantize, RepackFp4, RepackProblem};
 use crate::types::{Options, Result};
 
 impl Context {
@@ -33,6 +33,28 @@ impl Context {
     pub unsafe fn convert_scales(&self, args: &ConvertScales, stream: Stream) -> Result<()> {
         // SAFETY: the caller's duty.
         unsafe { self.cast(&CastProblem::convert_scales(args)?, &args.options, stream) }
+    }
+
+    /// Rewrites FP4 weights in a layout that the kernels expand faster.
+    ///
+    /// # Safety
+    /// As for [`gemm`](Self::gemm).
+    pub unsafe fn repack_fp4(&self, args: &RepackFp4, stream: Stream) -> Result<()> {
+        let (problem, options) = (&RepackProblem::new(args)?, &args.options);
+        // SAFETY: the caller's duty.
+        unsafe {
+            let on_gpu = |device: &Device| {
+                let plan = CastPlan::of_repack(problem, options, &device.gpu)?;
+                device.start(&device.prepare_repack_fp4(problem, &plan, options.dependent_launch)?, stream)
+            };
+            self.execute(
+                problem,
+                options,
+                stream,
+                |device, _| on_gpu(device),
+                |threads| cpu::repack_fp4(problem, threads),
+            )
+        }
     }
 
     /// As [`explain_gemm`](Self::explain_gemm), for [`quantize`](Self::quantize).

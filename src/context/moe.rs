@@ -45,13 +45,18 @@ impl Context {
     pub fn explain_moe(&self, args: &Moe) -> Result<Explanation> {
         let (problem, options) = (&MoeProblem::new(args, 0)?, &args.options);
         self.explain(problem, options, |gpu| {
-            let LayerPlan { routes, cast, gate_up, down, workspace_bytes, .. } = self.plan_layer(problem, options, gpu)?;
+            let LayerPlan { routes, cast, gate_up, down, workspace_bytes, .. } =
+                self.plan_layer(problem, options, gpu)?;
             let steps = [
                 ("The first product", gate_up.as_ref().map(GateUpPlan::explain)),
                 ("The second product", down.map(|(plan, request)| Explanation::of_plan(&plan, &request))),
                 ("The tokens' quantiser", cast.as_ref().map(Explanation::of_cast)),
             ];
-            let text = if routes { "One kernel routes, and one combines." } else { "One token needs no routing. One kernel combines." };
+            let text = if routes {
+                "One kernel routes, and one combines."
+            } else {
+                "One token needs no routing. One kernel combines."
+            };
             Ok(Explanation::of_steps(text, steps, workspace_bytes))
         })
     }
@@ -72,16 +77,27 @@ impl Context {
         };
         Ok(LayerPlan {
             cast: problem.cast.as_ref().map(|cast| CastPlan::new(cast, &unforced, gpu)).transpose()?,
-            down: (!problem.down.is_empty()).then(|| self.plan(problem.down_on_gpu().shape, &unforced, gpu)).transpose()?,
-            workspace_bytes: problem.scratch_bytes().saturating_add(gate_up.as_ref().map_or(0, |plan| plan.steps.bytes)),
+            down: (!problem.down.is_empty())
+                .then(|| self.plan(problem.down_on_gpu().shape, &unforced, gpu))
+                .transpose()?,
+            workspace_bytes: problem
+                .scratch_bytes()
+                .saturating_add(gate_up.as_ref().map_or(0, |plan| plan.steps.bytes)),
             problem,
             routes,
             gate_up,
         })
     }
 
-    unsafe fn launch_layer(&self, device: &Device, given: &MoeProblem, options: &Options, stream: Stream) -> Result<()> {
-        let LayerPlan { problem, routes, cast, gate_up, down, workspace_bytes } = self.plan_layer(given, options, &device.gpu)?;
+    unsafe fn launch_layer(
+        &self,
+        device: &Device,
+        given: &MoeProblem,
+        options: &Options,
+        stream: Stream,
+    ) -> Result<()> {
+        let LayerPlan { problem, routes, cast, gate_up, down, workspace_bytes } =
+            self.plan_layer(given, options, &device.gpu)?;
         check_workspace(device, given, options, workspace_bytes, stream)?;
         let (later, cast) = (&after_the_first(options), problem.cast.as_ref().zip(cast.as_ref()));
         let on_the_side = cast.filter(|(_, plan)| plan::moe::routing_can_quantise(plan, options, &device.gpu));

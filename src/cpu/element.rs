@@ -23,6 +23,10 @@ static E4M3: [f32; 256] = {
 
 static E2M1: [f32; 16] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
 
+pub(super) fn widen_e2m1(code: u8) -> f32 {
+    E2M1[usize::from(code)]
+}
+
 /// Code 0 is 2^-127, which FP32 holds as a subnormal.
 fn widen_ue8m0(code: u8) -> f32 {
     match code {
@@ -50,7 +54,7 @@ pub(super) unsafe fn load(view: &View, batch: usize, row: usize, column: usize) 
             DType::I32 => read::<i32>(address(column)) as f32,
             DType::I64 => read::<i64>(address(column)) as f32,
             // For these two, `column` counts values, not the words or bytes that hold them.
-            DType::E2M1 => E2M1[usize::from(read::<u8>(address(column / 2)) >> (column % 2 * 4) & 15)],
+            DType::E2M1 => widen_e2m1(read::<u8>(address(column / 2)) >> (column % 2 * 4) & 15),
             DType::UE8M0X4 => widen_ue8m0(read::<u32>(address(column / 4)).to_le_bytes()[column % 4]),
         }
     }

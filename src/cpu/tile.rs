@@ -2,6 +2,7 @@
 
 use super::depth::KRun;
 use super::element::{load, load_scale};
+use super::repack::load_repacked;
 use crate::problem::{ScaledView, View};
 
 pub(super) const SIDE: usize = 32;
@@ -57,7 +58,7 @@ unsafe fn load_run(operand: &ScaledView, batch: usize, row: usize, run: &KRun) -
     // SAFETY: the caller's duty; the columns stop at K.
     unsafe {
         for (value, k) in values.iter_mut().zip(run.columns.clone()) {
-            *value = load(&data, batch, row, k);
+            *value = if operand.is_repacked { load_repacked(&data, batch, row, k) } else { load(&data, batch, row, k) };
         }
         Run { values, scale: load_scale(operand, batch, row, run.scale / operand.block_k as usize) }
     }

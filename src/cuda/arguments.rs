@@ -13,6 +13,7 @@ pub(super) fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -
     [staging.a.batched, staging.b.batched] = operands.map(|operand| (operand.data.strides[0] != 0).into());
     staging.scale_quads = operands.into_iter().all(has_scale_quads).into();
     staging.prefetches_c = (problem.c.is_some() && problem.gaps.is_none() && problem.has_vector_epilogue()).into();
+    let b = view_of(&problem.b.data);
     Params {
         tiling: plan.tiling(&problem.shape),
         staging,
@@ -20,7 +21,7 @@ pub(super) fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -
         k_groups: groups_of(problem.k_groups()),
         group_maps: 0,
         a: view_of(&problem.a.data),
-        b: view_of(&problem.b.data),
+        b: if problem.b.is_repacked { params::View { dtype: ElementType::RepackedE2m1 as u32, ..b } } else { b },
         a_scales,
         b_scales,
         feeding: Feeding { scale_unit: scale_unit(&problem.b), ..Feeding::default() },

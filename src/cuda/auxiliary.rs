@@ -7,7 +7,7 @@ use super::{Device, Stream};
 use crate::catalog::auxiliary::Auxiliary;
 use crate::catalog::params::{Cast, Indexer, IndexerCuts, Prenorm};
 use crate::plan::{CastPlan, IndexerPlan, PrenormPlan};
-use crate::problem::{CastProblem, IndexerProblem, PrenormProblem, ScheduleProblem};
+use crate::problem::{CastProblem, IndexerProblem, PrenormProblem, RepackProblem, ScheduleProblem};
 use crate::types::Result;
 
 pub(super) fn cast_of(problem: &CastProblem, plan: &CastPlan) -> Cast {
@@ -20,6 +20,16 @@ pub(super) fn cast_of(problem: &CastProblem, plan: &CastPlan) -> Cast {
 impl Device {
     pub fn prepare_cast(&self, problem: &CastProblem, plan: &CastPlan, dependent: bool) -> Result<Launch<Cast>> {
         self.prepare_auxiliary(plan.kernel, plan.blocks, dependent, cast_of(problem, plan))
+    }
+
+    pub fn prepare_repack_fp4(
+        &self,
+        problem: &RepackProblem,
+        plan: &CastPlan,
+        dependent: bool,
+    ) -> Result<Launch<Cast>> {
+        let params = Cast { values: view_of(&problem.input), data: view_of(&problem.output), ..plan.params };
+        self.prepare_auxiliary(plan.kernel, plan.blocks, dependent, params)
     }
 
     pub unsafe fn prenorm(

@@ -27,7 +27,8 @@ impl Device {
         let blocks = plan.blocks + tokens.map_or(0, |(_, plan)| plan.blocks);
         let tokens = tokens.map(|(cast, plan)| cast_of(cast, plan)).unwrap_or_default();
         let segments = problem.segments.map_or(0, |segments| segments.address as u64);
-        let params = Route { segments, ids, expert_map, weights, offsets, sources, places, row_weights, tokens, ..plan.params };
+        let params =
+            Route { segments, ids, expert_map, weights, offsets, sources, places, row_weights, tokens, ..plan.params };
         let mut launch = self.prepare_auxiliary(Auxiliary::Route, blocks, options.dependent_launch, params)?;
         launch.grid.shared_bytes = route_shared_bytes(params.experts);
         Ok(launch)

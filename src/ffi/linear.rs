@@ -51,7 +51,8 @@ unsafe fn convert<'a>(args: *const fg_linear_args) -> Result<Linear<'a>> {
     })
 }
 
-/// D = quantise(A) * B^T + bias + C, with the bits of fg_quantize to FG_E4M3 and then fg_gemm. On a GPU it needs workspace.
+/// D = quantise(A) * B^T + bias + C. If both split K alike, the bits are those of fg_quantize to FG_E4M3 and then
+/// fg_gemm. On a GPU it needs workspace, unless the weights are 16-bit or one kernel does it all.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fg_linear(
     context: *const fg_context,

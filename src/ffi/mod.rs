@@ -12,4 +12,5 @@ mod library;
 mod linear;
 mod moe;
 mod prenorm;
+mod repack;
 mod tensor;

@@ -31,6 +31,11 @@ pub const FG_PACKING_PLAIN: u32 = 0;
 /// For E4M3 in fg_k_grouped_gemm: a group that starts at column k is a row-major matrix of its own, rows * k elements
 /// in. The tensor states the whole, [rows, K], with the strides {K, 1}.
 pub const FG_PACKING_BY_GROUPS: u32 = 1;
+/// FG_E2M1 as fg_repack_fp4 writes it, in version 1 of that format, which every later release will read. The shape, the
+/// strides and the scales are those of plain weights, and 32 divides K. Each 32 values are four little-endian words.
+/// Word c has the magnitudes of values 4c + b and 16 + 4c + b in the low three bits of nibbles b and 4 + b, and their
+/// signs in bits 8b + 7 and 8b + 3, for b from 0 to 3.
+pub const FG_PACKING_FP4_V1: u32 = 2;
 
 /// Launch with programmatic stream serialisation: the kernel sets up while the one before it still runs, and waits
 /// for that one's results before it uses any input.
@@ -46,8 +51,8 @@ pub const FG_CONSTANT_WEIGHTS: u32 = 4;
 pub const FG_TRUST_POINTERS: u32 = 8;
 
 /// Describes memory that the caller owns. Extents and strides count logical elements, whatever their size; elements
-/// smaller than a byte fill it from the low bits up, and rows start on whole bytes. In an operand whose packing is not
-/// FG_PACKING_PLAIN, the strides of all but the last axis count bytes.
+/// smaller than a byte fill it from the low bits up, and rows start on whole bytes. A packing may give the strides
+/// another meaning.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct fg_tensor {
@@ -172,6 +177,7 @@ impl fg_operand {
         let packing = match self.packing {
             FG_PACKING_PLAIN => Packing::Plain,
             FG_PACKING_BY_GROUPS => Packing::ByGroups,
+            FG_PACKING_FP4_V1 => Packing::Fp4V1,
             other => return Err(unsupported!("{name}.packing is {other}, which this version does not know")),
         };
         let (data, scales) = (self.data.required(name, ".data")?, self.scales.optional(name, ".scales")?);

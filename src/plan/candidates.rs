@@ -54,7 +54,7 @@ pub(super) fn obstacle(kernel: &Kernel, shape: &GemmShape) -> Option<Obstacle> {
 }
 
 /// With FP4, the order within a block shows in the bits, and so does which rows take the exact route together.
-fn has_the_usual_bits(kernel: &Kernel) -> bool {
+pub(super) fn has_the_usual_bits(kernel: &Kernel) -> bool {
     kernel.format != FP4_128 || (!kernel.reorders() && (kernel.family != Family::Fed || kernel.columns == 128))
 }
 
@@ -166,7 +166,8 @@ impl<'a> Arrangement<'a> {
         }
         let room = |blocks_per_sm: u32| (self.gpu.shared_bytes + BLOCK_OVERHEAD) / blocks_per_sm - BLOCK_OVERHEAD;
         let steps = self.request.shape.k_blocks().div_ceil(splits).saturating_mul(rounds);
-        let useful = steps.clamp(2, MAX_STAGES);
+        // In a long stream, the feeders' loads would wait behind a deeper ring's.
+        let useful = steps.clamp(2, if kernel.is_fed() && steps > 40 { 8 } else { MAX_STAGES });
         let mut previous = None;
         // A shallower pipeline leaves room for the next kernel's blocks to set up meanwhile. But then two of
         // them can land on one SM, which costs a long kernel more than the set-up would.

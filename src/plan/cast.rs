@@ -2,7 +2,7 @@
 
 use crate::catalog::auxiliary::{AUXILIARY_THREADS, Auxiliary};
 use crate::catalog::params::{Cast, Divisor};
-use crate::problem::{CastKind, CastProblem};
+use crate::problem::{CastKind, CastProblem, RepackProblem};
 use crate::types::{Gpu, Options, Result, unsupported};
 
 /// Enough to keep every SM busy while blocks come and go.
@@ -32,11 +32,7 @@ impl CastPlan {
             CastKind::Dequantize => (Auxiliary::Dequantize, rows, columns.div_ceil(4), AUXILIARY_THREADS),
             CastKind::ConvertScales => (Auxiliary::ConvertScales, columns, rows, AUXILIARY_THREADS),
         };
-        let work =
-            batches.checked_mul(per_batch).and_then(|work| work.checked_mul(per_row)).filter(|&work| work <= 1 << 30);
-        let work = work.ok_or_else(|| {
-            unsupported!("{:?} is too large for one call; pass fewer rows at a time", problem.extents)
-        })?;
+        let work = count_work([batches, per_batch, per_row], &problem.extents)?;
         let most_blocks = gpu.most_blocks(options.sm_budget, BLOCKS_PER_SM);
         let params = Cast {
             rows,
@@ -54,6 +50,21 @@ impl CastPlan {
         };
         Ok(Self { kernel, blocks: work.div_ceil(per_block).min(most_blocks), params })
     }
+
+    /// For a problem that is not empty.
+    pub fn of_repack(problem: &RepackProblem, options: &Options, gpu: &Gpu) -> Result<Self> {
+        super::check_not_forced(options)?;
+        let [batches, rows, bytes] = problem.output.extents.map(|extent| extent as u32);
+        let work = count_work([batches, rows, bytes / 16], &[batches, rows, 2 * bytes])?;
+        let params = Cast { per_batch: Divisor::new(rows), per_row: Divisor::new(bytes / 16), work, ..Cast::default() };
+        let blocks = work.div_ceil(AUXILIARY_THREADS).min(gpu.most_blocks(options.sm_budget, BLOCKS_PER_SM));
+        Ok(Self { kernel: Auxiliary::RepackFp4, blocks, params })
+    }
+}
+
+fn count_work(factors: [u32; 3], extents: &[u32; 3]) -> Result<u32> {
+    let work = factors.into_iter().try_fold(1u32, u32::checked_mul).filter(|&work| work <= 1 << 30);
+    work.ok_or_else(|| unsupported!("{extents:?} is too large for one call; pass fewer rows at a time"))
 }
 
 fn has_aligned_runs(problem: &CastProblem) -> bool {

@@ -2,6 +2,7 @@
 //! and of memory, plus the serial work at both ends. tools/tune.rs fits the constants to measured times.
 
 use super::candidates::{BLOCK_OVERHEAD, streams_groups};
+use super::fed_cost::FedLoad;
 use super::{Cluster, Plan, Request};
 use crate::catalog::format::Format;
 use crate::catalog::kernel::{Family, Kernel};
@@ -83,11 +84,6 @@ const SECOND_READ_PER_MB: f64 = 0.08;
 /// What a scale for each column adds to the tensor cores' time.
 const ROW_SCALING: f64 = 0.15;
 
-/// For 64 rows of weights times 128 of K in a fed kernel: the SM's time, and one warpgroup's. Each has a fixed part and
-/// one for each token.
-const FED_PRODUCT: [(f64, f64); 2] = [(0.03, 0.0015), (0.08, 0.002)];
-const FP4_PRODUCT: [(f64, f64); 2] = [(0.085, 0.0014), (0.17, 0.0025)];
-
 /// The time that the planner goes by.
 pub(super) fn sustained(plan: &Plan, request: &Request, gpu: &Gpu) -> f64 {
     let load = Load::new(plan, request, gpu);
@@ -150,7 +146,11 @@ impl<'a> Load<'a> {
         let sm = self.k_blocks * self.step(c) + self.rounds * per_tile;
         let busy =
             slowest([sm * (1.0 + self.pile_up_loss(c)), c.l2_per_mb * self.l2_mb(), memory + self.ragged_end(c)]);
-        busy + self.ends(c)
+        busy + self.ends(c) + self.fed().map_or(0.0, |fed| fed.extras(self.rounds, self.k_blocks, self.may_pile_up()))
+    }
+
+    fn fed(&self) -> Option<FedLoad<'_>> {
+        self.kernel.is_fed().then_some(FedLoad { plan: self.plan, shape: &self.request.shape })
     }
 
     /// Against the stores that were fitted, which are those of plain output.
@@ -173,7 +173,7 @@ impl<'a> Load<'a> {
 
     /// One K block of all the busiest SM's tiles.
     fn step(&self, c: &Constants) -> f64 {
-        let [tensor, shared_memory, serial] = if self.kernel.is_fed() { self.fed_math() } else { self.math(c) };
+        let [tensor, shared_memory, serial] = self.fed().map_or_else(|| self.math(c), |fed| fed.step());
         let (own, multicast) = self.fetched_kb();
         let ingest = c.ingest_per_kb * (own + c.multicast_ingest * multicast);
         let (stages, steps) = (f64::from(self.plan.stages.max(1)), self.rounds * self.k_blocks);
@@ -186,18 +186,6 @@ impl<'a> Load<'a> {
             own * serial,
             own * (refills + serial / stages),
         ])
-    }
-
-    /// As `math`. Its wgmmas are only as wide as the rows need, and with FP4 the first limit is that of issuing.
-    fn fed_math(&self) -> [f64; 3] {
-        let (kernel, shape) = (self.kernel, &self.request.shape);
-        let step = (kernel.rows / 4).next_multiple_of(8);
-        let rows = (f64::from(shape.typical_rows()) / shape.row_tiles(kernel.rows)) as u32;
-        let width = f64::from(rows.max(1).next_multiple_of(step).min(kernel.rows));
-        let products = f64::from(kernel.columns / 64 * kernel.format.parts().max(1));
-        let [busy, latency] = if kernel.format.is_fp4() { FP4_PRODUCT } else { FED_PRODUCT }
-            .map(|(fixed, per_token)| products * (fixed + per_token * width));
-        [busy, 0.0, latency / f64::from(kernel.warpgroups())]
     }
 
     /// What one K block of a tile takes of the tensor cores, of shared memory, and of a warpgroup's time.
@@ -296,9 +284,12 @@ impl<'a> Load<'a> {
     }
 
     fn pile_up_loss(&self, c: &Constants) -> f64 {
-        let has_room = self.blocks_that_fit() > self.plan.per_sm && self.plan.blocks > self.gpu.sms / 2;
         let loss = if self.plan.late_trigger { c.uneven_late_placement } else { c.uneven_placement };
-        if has_room { loss / f64::from(self.plan.per_sm) } else { 0.0 }
+        if self.may_pile_up() { loss / f64::from(self.plan.per_sm) } else { 0.0 }
+    }
+
+    fn may_pile_up(&self) -> bool {
+        self.blocks_that_fit() > self.plan.per_sm && self.plan.blocks > self.gpu.sms / 2
     }
 
     fn blocks_that_fit(&self) -> u32 {

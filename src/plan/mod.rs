@@ -5,6 +5,7 @@ mod candidates;
 mod cast;
 mod cost;
 mod explain;
+mod fed_cost;
 mod indexer;
 pub(crate) mod moe;
 mod prenorm;
@@ -44,7 +45,8 @@ impl Request {
             sms: gpu.sms_within(options.sm_budget),
             batch_invariant: options.batch_invariant,
             dependent_launch: options.dependent_launch,
-            constant_weights: shape.is_settled || (options.constant_weights && options.dependent_launch && !shape.b_is_fresh),
+            constant_weights: shape.is_settled
+                || (options.constant_weights && options.dependent_launch && !shape.b_is_fresh),
         }
     }
 }
@@ -213,7 +215,8 @@ impl Plan {
         } else {
             shape.m % tokens
         };
-        let run_of_weights = if matches!(shape.fusion, Fusion::Gating { apart: true, .. }) { shape.n / 2 } else { shape.n };
+        let run_of_weights =
+            if matches!(shape.fusion, Fusion::Gating { apart: true, .. }) { shape.n / 2 } else { shape.n };
         [(tokens, tail, shape.transposed[0]), (weights, run_of_weights % weights, shape.transposed[1])].map(
             |(rows, short_rows, transposed)| Boxes {
                 rows,

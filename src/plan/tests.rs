@@ -12,7 +12,7 @@ use crate::types::DType;
 
 fn cards() -> impl Strategy<Value = Gpu> {
     let h100 = Gpu::model("h100").unwrap();
-    let small = Gpu { sms: 48, shared_bytes: 101_376, clusters: [0, 48, 24, 16, 12, 8, 8, 4, 0], ..h100.clone() };
+    let small = Gpu { sms: 48, clusters: [0, 48, 24, 16, 12, 8, 8, 4, 0], ..h100.clone() };
     prop::sample::select(vec![h100, Gpu::model("h200").unwrap(), small])
 }
 
@@ -38,7 +38,8 @@ prop_compose! {
         let shape = GemmShape { output, transposed, grouping, ..GemmShape::dense(format, [batches, m, n, k]) };
         let fused = if grouping.is_some() { Fusion::Gating { apart: n % 2 == 0, quantises: false } } else { Fusion::Quantiser };
         let fused = GemmShape { fusion: fused, output: Output::aligned(dtype), ..shape };
-        let has_kernel = KERNELS.iter().any(|kernel| kernel.format == format && candidates::does_the_job(kernel, &fused));
+        let fits = |kernel: &Kernel| candidates::does_the_job(kernel, &fused) && (!batch_invariant || candidates::has_the_usual_bits(kernel));
+        let has_kernel = KERNELS.iter().any(|kernel| kernel.format == format && fits(kernel));
         let shape = if fuses && has_kernel && !transposed[0] { fused } else { shape };
         let options = Options { sm_budget, batch_invariant, dependent_launch, constant_weights, ..Options::default() };
         (Request::new(shape, &options, &gpu), gpu)

@@ -126,8 +126,7 @@ impl GemmProblem {
     }
 
     pub fn adds_to_d(&self) -> bool {
-        let identity = |view: &View| (view.address, view.dtype, view.extents, view.strides);
-        self.c.as_ref().is_some_and(|c| identity(c) == identity(&self.d))
+        self.c.is_some_and(|c| c.is_same_as(&self.d))
     }
 
     pub fn k_groups(&self) -> Option<&Groups> {

@@ -141,7 +141,14 @@ impl Groups {
             RowLayout::Offsets => (GroupKind::Offsets, 1, count + 1, "one offset more than there are groups"),
             RowLayout::Sizes => (GroupKind::Sizes, 1, count, "a size for each group"),
         };
-        Ok(Self { kind, layout: integers("layout", layout, length, meaning)?, count, alignment, zero_padding: false, listing: Listing::None })
+        Ok(Self {
+            kind,
+            layout: integers("layout", layout, length, meaning)?,
+            count,
+            alignment,
+            zero_padding: false,
+            listing: Listing::None,
+        })
     }
 }
 
@@ -164,7 +171,14 @@ impl GemmProblem {
         let counters = i64::from(count) * i64::from(problem.shape.m.div_ceil(SIGNAL_ROWS));
         problem.signal = args.signal.as_ref().map(|signal| signal_view(signal, counters)).transpose()?;
         let layout = integers("counts", &args.counts, count, "a count for each group")?;
-        let groups = Groups { kind: GroupKind::Counts, layout, count, alignment: 1, zero_padding: false, listing: Listing::None };
+        let groups = Groups {
+            kind: GroupKind::Counts,
+            layout,
+            count,
+            alignment: 1,
+            zero_padding: false,
+            listing: Listing::None,
+        };
         Ok(problem.with(groups, if args.expected_rows == 0 { problem.shape.m / 2 } else { args.expected_rows }))
     }
 

@@ -50,18 +50,17 @@ impl GemmProblem {
     fn feeding_obstacle(&self) -> Option<Obstacle> {
         let tokens =
             if matches!(self.shape.fusion, Fusion::Gating { .. }) { self.a.data.extents[1] } else { MOST_TILE_ROWS };
-        let is_near = |view: &View, rows: i64| view.strides[1].abs().saturating_mul(rows) < 1 << 31;
-        let folded_scales = self
-            .b
-            .scales
-            .filter(|_| self.b.is_fp4())
-            .map(|scales| View { extents: [1, scales.extents[1], scales.extents[2]], ..scales }.span());
+        let is_near = |view: &View, rows: i64| {
+            let span = View { extents: [1, rows.min(view.extents[1]), view.extents[2]], ..*view }.span();
+            span.end - span.start < 1 << 31
+        };
+        let folded_scales = self.b.scales.filter(|_| self.b.is_fp4());
         if self.shape.transposed[0] {
             Some(Obstacle::NotContiguous('a'))
         } else if self.a.k() * self.a.data.dtype.bytes() % TMA_ALIGNMENT != 0 {
             Some(Obstacle::OddK)
         } else if !self.a.views().all(|view| is_near(view, tokens))
-            || folded_scales.is_some_and(|span| span.end - span.start >= 1 << 31)
+            || folded_scales.is_some_and(|scales| !is_near(&scales, i64::MAX))
         {
             Some(Obstacle::FarRows)
         } else {

@@ -17,6 +17,7 @@ mod moe_stages;
 mod operand;
 mod overlap;
 mod prenorm;
+mod repack;
 mod scratch;
 mod shape;
 mod staging;
@@ -42,6 +43,8 @@ pub(crate) use moe_stages::{CombineProblem, GateUpProblem, RouteProblem};
 pub(crate) use operand::{BLOCK_BYTES, ScaledView};
 pub use prenorm::PrenormGemm;
 pub(crate) use prenorm::{PrenormProblem, SPLIT_BLOCK};
+pub use repack::RepackFp4;
+pub(crate) use repack::RepackProblem;
 #[cfg(test)]
 pub(crate) use shape::Grouping;
 pub(crate) use shape::{Fusion, GemmShape, Obstacle, Output, Runs};

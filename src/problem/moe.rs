@@ -7,8 +7,8 @@ use super::operand::{ScaledView, Side};
 use super::scratch::{Quantiser, Scratch};
 use super::shape::Grouping;
 use super::{
-    CastProblem, CombineProblem, GateUpProblem, GemmProblem, GemmShape, GroupedGemm, Groups, Listing, Moe, MoeCombine, MoeGateUp, MoeRoute,
-    Problem, RouteProblem, RowLayout, Steps, View, check_shape, shaped,
+    CastProblem, CombineProblem, GateUpProblem, GemmProblem, GemmShape, GroupedGemm, Groups, Listing, Moe, MoeCombine,
+    MoeGateUp, MoeRoute, Problem, RouteProblem, RowLayout, Steps, View, check_shape, shaped,
 };
 use crate::types::{DType, Result, invalid};
 

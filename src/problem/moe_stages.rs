@@ -5,7 +5,8 @@ use super::grouped::{biases, check_group_count, integers};
 use super::operand::{ScaledView, Side, common_format};
 use super::shape::Grouping;
 use super::{
-    GroupKind, Groups, Listing, MoeCombine, MoeGateUp, MoeRoute, Problem, Swiglu, View, check_rank, check_shape, overlap, shaped,
+    GroupKind, Groups, Listing, MoeCombine, MoeGateUp, MoeRoute, Problem, Swiglu, View, check_rank, check_shape,
+    overlap, shaped,
 };
 use crate::catalog::format::Format;
 use crate::types::{DType, Operand, Result, Tensor, invalid, unsupported};

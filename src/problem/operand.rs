@@ -12,6 +12,15 @@ pub(super) fn default_block_k(codes: DType) -> u32 {
     if codes == DType::E2M1 { FP4_BLOCK_K } else { DEFAULT_BLOCK_K }
 }
 
+pub(super) fn check_can_repack(name: &str, data: &Tensor) -> Result<()> {
+    match (data.dtype, data.shape()) {
+        (DType::E2M1, [.., k]) if k % i64::from(FP4_BLOCK_K) == 0 => Ok(()),
+        (dtype, shape) => {
+            Err(invalid!("{name} is {shape:?} of {dtype}, but repacked weights are E2M1, and 32 divides their K"))
+        }
+    }
+}
+
 /// What differs between the operands of a product.
 pub(super) struct Side {
     pub name: &'static str,
@@ -34,6 +43,7 @@ pub(crate) struct ScaledView {
     pub block_k: u32,
     /// Each group along K is a row-major matrix of its own.
     pub by_groups: bool,
+    pub is_repacked: bool,
 }
 
 impl ScaledView {
@@ -52,7 +62,11 @@ impl ScaledView {
                 "{name} is packed by groups, which needs groups along K, and E4M3 without gaps in row-major strides"
             ));
         }
-        let unscaled = Self { data, scales: None, block_rows: 1, block_k: DEFAULT_BLOCK_K, by_groups };
+        let is_repacked = operand.packing == Packing::Fp4V1;
+        if is_repacked {
+            check_can_repack(side.data, &operand.data)?;
+        }
+        let unscaled = Self { data, scales: None, block_rows: 1, block_k: DEFAULT_BLOCK_K, by_groups, is_repacked };
         match (dtype, &operand.scales) {
             (DType::E4M3 | DType::E2M1, Some(scales)) => unscaled.with_scales(side, operand, scales, has_k_groups),
             (DType::E4M3 | DType::E2M1, None) => {

@@ -120,6 +120,11 @@ impl View {
         self.is_empty() || (self.rows_are_contiguous() && has_no_gaps)
     }
 
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let identity = |view: &Self| (view.address, view.dtype, view.extents, view.strides);
+        identity(self) == identity(other)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.extents.contains(&0)
     }

@@ -50,6 +50,8 @@ pub enum Packing {
     Plain,
     /// For groups along K: a group that starts at column k is a row-major matrix of its own, `rows * k` elements in.
     ByGroups,
+    /// E2M1 as [`Context::repack_fp4`](crate::Context::repack_fp4) writes it, in version 1 of that format.
+    Fp4V1,
 }
 
 /// An input of a product: a value is its element of `data` times its block's element of `scales`.

@@ -149,8 +149,8 @@ int main() {
                         : up_to(kind == ROW_IDS ? 2 : 20) == 1                      ? hostile[up_to(5) - 1]
                                                                                     : ordinary;
         }
-        const Groups groups = {(const char*)layout.data(),          4, kind, count, is_aligned && up_to(2) == 1,
-                               divisor(is_aligned ? up_to(130) : 1)};
+        const Groups groups = {(const char*)layout.data(),           4,        kind, count, is_aligned && up_to(2) == 1,
+                               divisor(is_aligned ? up_to(130) : 1), UNLISTED, 0,    0};
         const auto checks = {check<1>, check<2>, check<3>};
         checks.begin()[up_to(3) - 1](tiling, groups, layout, up_to(4) * tiling.sharing_blocks, up_to(5));
     }

@@ -80,7 +80,10 @@ static bool layers_work() {
     const auto token = fg::tensor(&one, FG_BF16, {1, 64}, {0, 0});
     const auto fp4 =
         fg::operand(fg::tensor(codes.data(), FG_E2M1, {1, 64}), fg::tensor(&unit, FG_UE8M0, {1, 2}, {0, 0}));
+    uint8_t stored[32];
     fg::Linear linear(token, fp4, fg::tensor(&sum, FG_F32, {1, 1}));
+    linear.b.data = fg::tensor(stored, FG_E2M1, {1, 64}), linear.b.packing = FG_PACKING_FP4_V1;
+    cpu.run(fg::RepackFp4(fp4.data, linear.b.data));
     linear.power_of_two_scales = 1;
     cpu.run(linear);
 
@@ -98,7 +101,7 @@ static bool layers_work() {
     cpu.run(route), cpu.run(first);
     cpu.run(fg::MoeCombine(first.hidden.data, route.places, fg::tensor(&combined, FG_F32, {1, 1})));
     return sum == 64 && std::count(output, output + 64, 512.0f) == 64 && combined == 64 * 64 && cpu.supports(moe) &&
-           cpu.supports(linear);
+           cpu.supports(linear) && cpu.supports(first);
 }
 
 int main() {

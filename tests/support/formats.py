@@ -11,12 +11,12 @@ E4M3_VALUES = np.array(
         for code in range(128)
     ]
 )
-E2M1_VALUES = np.array([sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+E2M1_VALUES = np.array([sign * value for sign in (1, -1) for value in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 _E4M3_OF_INTEGER = np.array([np.flatnonzero(value == E4M3_VALUES)[0] for value in range(-16, 17)], np.uint8)
 
 
 def encode(values, dtype):
-    """The bits of `values`. E4M3 takes integers up to 16, E2M1 its own values, UE8M0 powers of two; the others round."""
+    """The bits of `values`. E4M3 takes integers up to 16, E2M1 its own values, UE8M0 powers of two; others round."""
     values = np.asarray(values)
     if dtype == DType.E4M3:
         return _E4M3_OF_INTEGER[values.astype(np.int8) + 16]

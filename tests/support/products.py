@@ -3,7 +3,7 @@
 import numpy as np
 
 import ferrogemm
-from ferrogemm import DType, Operand, Options
+from ferrogemm import DType, Operand, Options, Packing
 
 from .formats import E2M1_VALUES, decode, dequantize, encode
 from .memory import Placed, padded, row_major, with_workspace
@@ -78,6 +78,9 @@ class Product:
         self.d = self.placed["d"]
         self.d.poison()
         self._expected = None
+        self.packings = {"a": Packing.PLAIN, "b": Packing.PLAIN}
+        if fp4 == "repacked":
+            self.packings["b"] = ferrogemm.repack_fp4(self.arguments()["b"], self.placed["b"].tensor).packing
 
     @classmethod
     def of_ones(cls, device, m, n, k, values=(), **keywords):
@@ -88,7 +91,7 @@ class Product:
     def arguments(self, tensors=()):
         tensors = {name: placed.tensor for name, placed in self.placed.items()} | dict(tensors)
         for side, block in self.blocks.items():
-            tensors[side] = Operand(tensors[side], tensors.pop(f"{side}_scales", None), *block)
+            tensors[side] = Operand(tensors[side], tensors.pop(f"{side}_scales", None), *block, self.packings[side])
         return tensors
 
     def launch(self, *, stream=None, context=None, replacing=(), **options):

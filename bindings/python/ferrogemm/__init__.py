@@ -1,4 +1,4 @@
-"""Block-scaled FP8 and 16-bit matrix products for LLM engines. Importing this touches no GPU."""
+"""Block-scaled FP8, FP4 and 16-bit matrix products for LLM engines. Importing this touches no GPU."""
 
 from ._casts import convert_scales, dequantize, explain_quantize, quantize, tma_aligned_size
 from ._context import Context, ContextInfo, device_count, device_info, kernel_names
@@ -26,6 +26,7 @@ from ._linear import explain_linear, linear
 from ._moe import Swiglu, explain_moe, explain_moe_gate_up, moe, moe_combine, moe_gate_up, moe_route
 from ._options import Explanation, Options
 from ._prenorm import explain_prenorm_gemm, prenorm_gemm
+from ._repack import repack_fp4
 from ._tensors import CPU, DType, Operand, Packing, Tensor
 
 __version__ = _version()
@@ -77,6 +78,7 @@ __all__ = [
     "paged_indexer_logits",
     "prenorm_gemm",
     "quantize",
+    "repack_fp4",
     "supports_gemm",
     "tma_aligned_size",
 ]

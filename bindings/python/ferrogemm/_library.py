@@ -38,6 +38,7 @@ _SIGNATURES |= dict.fromkeys(
         *(f"{name}_query" for name in _OPERATIONS),
         "fg_dequantize",
         "fg_convert_scales",
+        "fg_repack_fp4",
         "fg_indexer_schedule",
         "fg_moe_route",
         "fg_moe_combine",

@@ -61,6 +61,8 @@ class Packing(enum.IntEnum):
     PLAIN = 0
     #: Each group along K is a row-major matrix of its own, one after the other.
     BY_GROUPS = 1
+    #: FP4 as `repack_fp4` writes it, in version 1 of that format.
+    FP4_V1 = 2
 
 
 class Operand(NamedTuple):
