@@ -90,6 +90,7 @@ def filled(size, byte):
     address = allocate(size)
     try:
         fill(address, size, byte)
+        synchronize()  # our streams do not wait for the default one
         yield address
     finally:
         free(address)
