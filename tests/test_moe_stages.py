@@ -9,7 +9,7 @@ from support.memory import column_major, every_other, row_major, with_workspace
 from support.products import Product, cdiv
 
 import ferrogemm
-from ferrogemm import DType, Operand, Options
+from ferrogemm import Context, DType, Operand, Options, Tensor
 
 
 def gate_up_stage(device, *arguments, **keywords):
@@ -118,3 +118,13 @@ def test_combining_is_exact_on_small_integers(device, width, top_k, dtype):
     output = blank(device, (9, width), dtype)
     ferrogemm.moe_combine(rows.tensor, places.tensor, output.tensor, weights=weights.tensor)
     assert np.array_equal(output.values(), np.einsum("tkh,tk->th", values[chosen], shares * (chosen >= 0)))
+
+
+def test_a_batch_invariant_first_product_takes_one_path_for_any_rows():
+    def path(rows):
+        tokens, gate_up = Tensor(0, DType.BF16, (rows, 100)), Tensor(0, DType.BF16, (1, 256, 100), (0, 104, 1))
+        outputs = Tensor(0, DType.I32, (2,)), Tensor(0, DType.BF16, (rows, 128))
+        keywords = {"options": Options(batch_invariant=True), "context": Context.model("h200")}
+        return ferrogemm.explain_moe_gate_up(tokens, gate_up, *outputs, **keywords).path
+
+    assert path(1) == path(2)

@@ -136,16 +136,19 @@ def test_a_linear_layer_quantises_into_its_workspace_and_then_multiplies(launche
     assert [(launch["stream"], launch["blocks"] <= 9) for launch in found] == [(7, True)] * 2
 
 
-@pytest.mark.parametrize(("tokens", "interleave", "count"), [(1, 0, 3), (200, 0, 4), (200, 3, 6)])
-def test_a_layer_of_experts_takes_the_documented_launches(launches, tokens, interleave, count):
+@pytest.mark.parametrize(
+    ("tokens", "interleave", "sms", "count"), [(1, 0, 0, 3), (200, 0, 0, 4), (200, 3, 0, 6), (200, 0, 9, 5)]
+)
+def test_a_layer_of_experts_takes_the_documented_launches(launches, tokens, interleave, sms, count):
     found = launches(f"""
         new = tensors(0)
         experts = [(new(DType.E4M3, 8, 128 * n, 128 * k), new(DType.F32, 8, n, k)) for n, k in ((6, 4), (4, 3))]
         x, ids, weights = new(DType.BF16, {tokens}, 512), new(DType.I32, {tokens}, 2), new(DType.F32, {tokens}, 2)
         keywords = {{"workspace": new(DType.UE8M0, 1 << 30), "activation": ferrogemm.Swiglu(interleave={interleave})}}
+        keywords["options"] = Options(sm_budget={sms})
         ferrogemm.moe(x, ids, weights, *experts, new(DType.BF16, {tokens}, 512), stream=7, **keywords)
     """)
-    assert [(launch["stream"], launch["dependent"]) for launch in found] == [(7, 0)] + [(7, 1)] * (count - 1)
+    assert [(launch["stream"], launch["dependent"]) for launch in found] == [(7, 0)] + [(7, sms == 0)] * (count - 1)
 
 
 def test_torch_supplies_workspace_that_is_not_given(launches):

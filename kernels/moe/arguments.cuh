@@ -7,6 +7,7 @@ struct Route {
     View ids, expert_map, weights, offsets, sources, places, row_weights;
     int4* segments;  // null, or room for a list of 32, as in Groups
     int choices, experts, maps_ids, mapped_ids, blocks, chunk;
+    int in_layer;  // the next kernel is the layer's own
     Divisor top_k;
     Cast tokens;
 };

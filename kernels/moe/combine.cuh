@@ -39,9 +39,10 @@ DEVICE float4 sum_of_choices(const Combine& params, int token, Load load, Widen 
 
 DEVICE void combine(const Combine& params) {
     const View& rows = params.rows;
-    // Before the wait, since this kernel is shorter than the next one's launch.
+    // If settled, that is before the wait: this kernel is shorter than the next one's launch.
+    if (!params.settled) wait_for_prior_kernel();
     let_next_kernel_start();
-    params.settled ? see_earlier_writes() : wait_for_prior_kernel();
+    if (params.settled) see_earlier_writes();
     for (u32 work = blockIdx.x; work < params.work; work += gridDim.x) {
         u32 piece = work;
         const int token = params.per_token.take_from(piece), own = 4 * (piece * AUXILIARY_THREADS + threadIdx.x);

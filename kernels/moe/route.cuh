@@ -115,7 +115,8 @@ struct Router {
 };
 
 DEVICE void route(const Route& route) {
-    // Before the wait, since this kernel is shorter than the next one's launch.
+    // This kernel is shorter than the next one's launch. But a caller's next kernel must not overlap any before it.
+    if (!route.in_layer) wait_for_prior_kernel();
     let_next_kernel_start();
     if (blockIdx.x < route.blocks) return Router{route}.run();
     wait_for_prior_kernel();

@@ -39,7 +39,7 @@ mirrored! {
     struct Gaps { width: u32, right: u32, period: Divisor }
     struct Epilogue {
         plain: u32, store: u32, signal: u64, gaps: Gaps, vector: u32, adds_early: u32, adds_to_d: u32,
-        batch_mask: u32,        d: View, c: View, bias: View,
+        batch_mask: u32, d: View, c: View, bias: View,
     }
     struct Boxes { rows: u32, short_rows: u32, transposed: u32, batched: u32 }
     struct Staging {
@@ -77,7 +77,8 @@ mirrored! {
     }
     struct Route {
         ids: View, expert_map: View, weights: View, offsets: View, sources: View, places: View, row_weights: View,
-        segments: u64, choices: u32, experts: u32, maps_ids: u32, mapped_ids: u32, blocks: u32, chunk: u32, top_k: Divisor, tokens: Cast,
+        segments: u64, choices: u32, experts: u32, maps_ids: u32, mapped_ids: u32, blocks: u32, chunk: u32,
+        in_layer: u32, top_k: Divisor, tokens: Cast,
     }
     struct Combine {
         rows: View, places: View, weights: View, output: View,

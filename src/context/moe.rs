@@ -62,7 +62,7 @@ impl Context {
     }
 
     fn plan_layer(&self, routed: &MoeProblem, options: &Options, gpu: &Gpu) -> Result<LayerPlan> {
-        let unforced = after_the_first(&Options { kernel: None, ..*options });
+        let unforced = after_the_first(&Options { kernel: None, ..*options }, gpu);
         let spare = options.workspace.address.wrapping_add(routed.scratch_bytes() as usize);
         // Only a gated kernel does without routing.
         let unrouted = routed.unrouted().and_then(|problem| {
@@ -73,7 +73,7 @@ impl Context {
         let (problem, gate_up) = match unrouted {
             Some(found) => found,
             None if routed.gate_up.is_empty() => (*routed, None),
-            None => (*routed, Some(self.plan_gate_up(&routed.gate_up, &after_the_first(options), gpu, spare)?)),
+            None => (*routed, Some(self.plan_gate_up(&routed.gate_up, &after_the_first(options, gpu), gpu, spare)?)),
         };
         Ok(LayerPlan {
             cast: problem.cast.as_ref().map(|cast| CastPlan::new(cast, &unforced, gpu)).transpose()?,
@@ -99,10 +99,14 @@ impl Context {
         let LayerPlan { problem, routes, cast, gate_up, down, workspace_bytes } =
             self.plan_layer(given, options, &device.gpu)?;
         check_workspace(device, given, options, workspace_bytes, stream)?;
-        let (later, cast) = (&after_the_first(options), problem.cast.as_ref().zip(cast.as_ref()));
+        let (later, cast) = (&after_the_first(options, &device.gpu), problem.cast.as_ref().zip(cast.as_ref()));
         let on_the_side = cast.filter(|(_, plan)| plan::moe::routing_can_quantise(plan, options, &device.gpu));
         let route = routes.then(|| device.prepare_route(&problem.route, on_the_side, options));
-        let cast = cast.filter(|_| on_the_side.is_none()).map(|(cast, plan)| device.prepare_cast(cast, plan, true));
+        let mut route = route.transpose()?;
+        route.iter_mut().for_each(|route| route.params.in_layer = 1);
+        let cast = cast
+            .filter(|_| on_the_side.is_none())
+            .map(|(cast, plan)| device.prepare_cast(cast, plan, later.dependent_launch));
         let mut combine = device.prepare_combine(&problem.combine, later)?;
         // The second product lets the next kernel start only once the routing has ended.
         combine.params.settled = down.is_some().into();
@@ -110,14 +114,15 @@ impl Context {
             device.prepare_gate_up(&problem.gate_up, &steps, (&plan, &request), later)
         });
         let down = down.map(|(plan, request)| device.prepare_product(&problem.down_on_gpu(), &plan, &request));
-        let inputs = (route.transpose()?, cast.transpose()?);
+        let inputs = (route, cast.transpose()?);
         let products = (gate_up.transpose()?, down.transpose()?);
         // SAFETY: the caller's duty.
         unsafe { device.start(&(inputs, (products, combine)), stream) }
     }
 }
 
-/// Our own kernels all wait for the one before them.
-fn after_the_first<'a>(options: &Options<'a>) -> Options<'a> {
-    Options { dependent_launch: true, ..*options }
+/// Our own kernels all wait for the one before them. But while two overlap, they could hold twice an SM budget.
+fn after_the_first<'a>(options: &Options<'a>, gpu: &Gpu) -> Options<'a> {
+    let has_all_sms = gpu.sms_within(options.sm_budget) == gpu.sms;
+    Options { dependent_launch: options.dependent_launch || has_all_sms, ..*options }
 }

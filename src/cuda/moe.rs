@@ -61,7 +61,7 @@ impl Device {
         let plan = plan::moe::activate(problem, options, &self.gpu)?;
         let [sums, hidden, offsets] = [&steps.product.d, &problem.hidden.data, &problem.experts.layout].map(view_of);
         let params = Activate { activation: activation_of(problem), sums, hidden, offsets, ..plan.params };
-        let activate = self.prepare_auxiliary(Auxiliary::Activate, plan.blocks, true, params)?;
+        let activate = self.prepare_auxiliary(Auxiliary::Activate, plan.blocks, options.dependent_launch, params)?;
         Ok((gather.transpose()?, (product, Some(activate))))
     }
 

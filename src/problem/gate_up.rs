@@ -86,7 +86,7 @@ fn product(problem: &GateUpProblem, a: ScaledView, d: View, fusion: Fusion) -> G
         gaps: None,
         groups: problem.listed_experts.or(Some(problem.experts)),
         signal: None,
-        follows_larger_m: false,
+        follows_larger_m: problem.follows_larger_m && (fusion != Fusion::None || problem.sources.is_none()),
         shape: GemmShape { fusion, grouping: Some(problem.spread), ..dense },
     };
     product.note_layouts();

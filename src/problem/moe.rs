@@ -61,6 +61,7 @@ impl MoeProblem {
                 row_weights,
                 activation: args.activation,
                 power_of_two_scales,
+                options: args.options,
                 ..MoeGateUp::new(tokens, args.gate_up, offsets, hidden)
             })?,
             down: second,

@@ -92,6 +92,8 @@ pub(crate) struct GateUpProblem {
     /// Its `interleave` is never 0.
     pub activation: Swiglu,
     pub power_of_two_scales: bool,
+    /// As in a product, for the tokens.
+    pub(super) follows_larger_m: bool,
 }
 
 impl GateUpProblem {
@@ -133,6 +135,7 @@ impl GateUpProblem {
             row_weights: by_row("row_weights", args.row_weights, &FLOAT_TYPES)?,
             activation: checked(args.activation, width as u32)?,
             power_of_two_scales: args.power_of_two_scales || scale_type != Some(DType::F32),
+            follows_larger_m: args.options.batch_invariant && super::layout::stated_stride_bars_tma(&args.tokens.data),
         })
     }
 }
