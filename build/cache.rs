@@ -24,17 +24,24 @@ pub fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
     hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-pub fn get_or_make(key: &str, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+/// A file for each of the extensions.
+pub fn get_or_make(
+    key: &str,
+    extensions: [&str; 2],
+    make: impl FnOnce() -> Result<[Vec<u8>; 2]>,
+) -> Result<[Vec<u8>; 2]> {
     let kernels = folder().join("kernels");
-    let path = kernels.join(key);
-    if let Ok(bytes) = fs::read(&path) {
-        return Ok(bytes);
+    let paths = extensions.map(|extension| kernels.join(key).with_extension(extension));
+    if let [Ok(first), Ok(second)] = paths.each_ref().map(fs::read) {
+        return Ok([first, second]);
     }
-    let bytes = make()?;
+    let contents = make()?;
     // The rename keeps a concurrent build from reading half a file. A cache that cannot be written only costs time.
-    let partial = path.with_extension(std::process::id().to_string());
-    let _ = fs::create_dir_all(&kernels)
-        .and_then(|()| fs::write(&partial, &bytes))
-        .and_then(|()| fs::rename(&partial, &path));
-    Ok(bytes)
+    let partial = kernels.join(key).with_extension(std::process::id().to_string());
+    for (path, bytes) in paths.iter().zip(&contents) {
+        let _ = fs::create_dir_all(&kernels)
+            .and_then(|()| fs::write(&partial, bytes))
+            .and_then(|()| fs::rename(&partial, path));
+    }
+    Ok(contents)
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use crate::Result;
-use crate::catalog::kernel::KERNELS;
+use crate::catalog::kernel::{Family, KERNELS};
 
 /// A name and a text.
 pub type Header = (String, String);
@@ -44,8 +44,12 @@ pub fn included_by(source: &str, all: &[Header]) -> Vec<Header> {
 
 fn wgmma_widths() -> String {
     let fed_rows = KERNELS.iter().filter(|kernel| kernel.is_fed()).flat_map(|kernel| (8..=kernel.rows).step_by(8));
-    let widths: BTreeSet<_> =
-        KERNELS.iter().flat_map(|kernel| [kernel.mma_width(), kernel.columns]).chain(fed_rows).collect();
+    let widths: BTreeSet<_> = KERNELS
+        .iter()
+        .filter(|kernel| kernel.family != Family::Portable)
+        .flat_map(|kernel| [kernel.mma_width(), kernel.columns])
+        .chain(fed_rows)
+        .collect();
     let specialise = |width| {
         let methods = ["e4m3", "e4m3_from_registers", "bf16", "fp16"].map(|name| wgmma(width, name)).concat();
         format!("template <> struct Wgmma<{width}> {{\n{methods}}};\n")

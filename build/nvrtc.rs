@@ -22,6 +22,7 @@ pub struct Nvrtc {
     destroy: unsafe extern "C" fn(*mut Program) -> c_int,
     log: (GetSize, GetBytes),
     cubin: (GetSize, GetBytes),
+    ptx: (GetSize, GetBytes),
 }
 
 impl Nvrtc {
@@ -60,12 +61,18 @@ impl Nvrtc {
                 destroy: symbol(library, c"nvrtcDestroyProgram")?,
                 log: (symbol(library, c"nvrtcGetProgramLogSize")?, symbol(library, c"nvrtcGetProgramLog")?),
                 cubin: (symbol(library, c"nvrtcGetCUBINSize")?, symbol(library, c"nvrtcGetCUBIN")?),
+                ptx: (symbol(library, c"nvrtcGetPTXSize")?, symbol(library, c"nvrtcGetPTX")?),
             })
         }
     }
 
-    /// Returns the cubin and the compiler's log.
-    pub fn compile(&self, source: &str, headers: &[(String, String)], options: &[&str]) -> Result<(Vec<u8>, String)> {
+    /// Returns the cubin and the PTX, which ends in a zero, and the compiler's log.
+    pub fn compile(
+        &self,
+        source: &str,
+        headers: &[(String, String)],
+        options: &[&str],
+    ) -> Result<([Vec<u8>; 2], String)> {
         let source = CString::new(source)?;
         let names = CStrings::new(headers.iter().map(|(name, _)| name.as_str()))?;
         let texts = CStrings::new(headers.iter().map(|(_, text)| text.as_str()))?;
@@ -93,7 +100,7 @@ impl Nvrtc {
                 bytes
             };
             let log = String::from_utf8_lossy(&fetch(self.log)).trim_end_matches('\0').to_owned();
-            let result = if status == 0 { Ok((fetch(self.cubin), log)) } else { Err(log.into()) };
+            let result = if status == 0 { Ok(([self.cubin, self.ptx].map(fetch), log)) } else { Err(log.into()) };
             (self.destroy)(&mut program);
             result
         }

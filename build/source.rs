@@ -1,21 +1,29 @@
 //! The CUDA source that follows from the catalogue.
 
-use crate::catalog::auxiliary::{AUXILIARY_THREADS, Auxiliary};
-use crate::catalog::format::Format;
-use crate::catalog::kernel::{Family, KERNELS, Kernel};
+use crate::catalog::auxiliary::{AUXILIARY_THREADS, Auxiliary, PORTABLE_HEADS};
+use crate::catalog::format::{Format, GgufBlocks};
+use crate::catalog::kernel::{Family, Kernel};
 use crate::catalog::memory::{CONTROL_BYTES, MAX_STAGES};
 use crate::catalog::params::LAYOUTS;
+use crate::catalog::portable::MAX_PORTABLE_STAGES;
+use crate::catalog::program::Program;
 use crate::headers::Header;
 
-/// The name and source of each kernel: those for products, then the others.
-pub fn entry_points() -> Vec<(String, String)> {
-    let products = KERNELS.iter().map(|kernel| (kernel.to_string(), product_entry(kernel)));
-    products.chain(Auxiliary::all().map(|kernel| (kernel.name(), auxiliary_entry(kernel)))).collect()
+pub fn entry_point(program: Program) -> String {
+    match program {
+        Program::Product(kernel) => product_entry(&kernel),
+        Program::Auxiliary(kernel) => auxiliary_entry(kernel),
+    }
 }
 
 fn auxiliary_entry(kernel: Auxiliary) -> String {
     let (name, bytes, threads) = (kernel.name(), kernel.shared_bytes(), kernel.threads());
-    let bounds = if matches!(kernel, Auxiliary::IndexerLogits { columns: 64, .. }) { ", 2" } else { "" };
+    let bounds = match kernel {
+        Auxiliary::IndexerLogits { columns: 64, .. } | Auxiliary::PortableLogits => ", 2",
+        // Left to itself, ptxas spills on sm_100 and sm_120 to fit more blocks.
+        Auxiliary::QuantizeBlocks => ", 4",
+        _ => "",
+    };
     let signature = format!("extern \"C\" __global__ __launch_bounds__({threads}{bounds}) void fg_{name}");
     let plain = |folder, params| (format!("{folder}/{name}"), name.clone(), params, "0");
     let (header, function, params, shared) = match kernel {
@@ -26,6 +34,15 @@ fn auxiliary_entry(kernel: Auxiliary) -> String {
                  static_assert(Shape::BYTES == {bytes} && 32 * Shape::MATH_WARPS + 128 == {threads});
                  {signature}(const __grid_constant__ Indexer params, const __grid_constant__ IndexerMaps maps) {{
                      indexer_logits<Shape>(params, maps);
+                 }}"
+            );
+        }
+        Auxiliary::PortableLogits => {
+            return format!(
+                "#include \"portable/logits.cuh\"
+                 static_assert(PortableLogits::HEADS == {PORTABLE_HEADS});
+                 {signature}(const __grid_constant__ Indexer params, const __grid_constant__ IndexerKeys keys) {{
+                     portable_logits(params, keys);
                  }}"
             );
         }
@@ -66,15 +83,13 @@ fn product_entry(kernel: &Kernel) -> String {
         Format::Scaled { weight_rows, block_k } => format!("ScaledE4m3<{weight_rows}, {block_k}>"),
         Format::Fp4 { block_k } => format!("Fp4Weights<{block_k}>"),
         Format::Halves => "Halves".to_owned(),
+        Format::Gguf(blocks) => {
+            let block = if blocks == GgufBlocks::Q8 { "Q8Block" } else { "Mxfp4Block" };
+            format!("GgufWeights<{block}, {}>", if kernel.rounds_tokens() { 4 } else { 2 })
+        }
     };
     match kernel.family {
-        Family::General => format!(
-            "#include \"general/general.cuh\"
-             using Math = General<{format}>;
-             static_assert(Math::SIDE == {} && Math::SIDE == {});
-             {signature}(const __grid_constant__ Params params) {{ Math::run(params); }}",
-            kernel.rows, kernel.columns
-        ),
+        Family::Portable => portable_entry(kernel, &signature, &format),
         Family::Narrow => {
             hopper_entry(kernel, &signature, &["hopper/narrow"], &format!("Narrow<{format}, {width}, {warpgroups}>"))
         }
@@ -91,6 +106,30 @@ fn product_entry(kernel: &Kernel) -> String {
             hopper_entry(kernel, &signature, &["fed/fed", header], &format!("Fed<{shape}, {store}, {math}, {helper}>"))
         }
     }
+}
+
+fn portable_entry(kernel: &Kernel, signature: &str, format: &str) -> String {
+    let (header, sums, format) = match kernel.format {
+        // This format's schedule has the groups along K.
+        Format::Scaled { .. } if kernel.k_warps() == 1 => ("scaled", "ScaledSums", "ScaledE4m3<1, 128>"),
+        Format::Scaled { .. } | Format::Fp4 { .. } => ("scaled", "ScaledSums", format),
+        Format::Halves => ("halves", "HalvesSums", format),
+        Format::Gguf(_) => ("gguf", "GgufSums", format),
+    };
+    let counts = [kernel.rows, kernel.columns, kernel.depth(), kernel.k_warps(), kernel.weight_warps()];
+    format!(
+        "#include \"portable/portable.cuh\"
+         #include \"portable/{header}_sums.cuh\"
+         using Shape = PortableShape<{format}, {}>;
+         static_assert(Shape::MAX_STAGES == {MAX_PORTABLE_STAGES} && Shape::ELEMENTS == {} && PORTABLE_THREADS == {});
+         static_assert(Shape::Weights::BYTES == {} && Shape::Tokens::ROW_BYTES == {});
+         {signature}(const __grid_constant__ Params params) {{ run_portable_kernel<Shape, {sums}>(params); }}",
+        counts.map(|count| count.to_string()).join(", "),
+        kernel.stage_elements(),
+        kernel.threads(),
+        kernel.weight_panel_bytes(),
+        kernel.token_row_bytes()
+    )
 }
 
 fn fed_register_split(kernel: &Kernel) -> (u32, u32) {

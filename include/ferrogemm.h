@@ -24,6 +24,18 @@
 // Answers queries as a card of a named model would, and runs nothing. It needs no driver.
 #define FG_BACKEND_MODEL 2
 
+// The path that the environment variable FERROGEMM_PATH names (hopper, portable or portable16), or else the card's best.
+#define FG_PATH_DEFAULT 0
+
+// The kernels that are tuned for compute capability 9.0.
+#define FG_PATH_HOPPER 1
+
+// The kernels for any card since 8.0. One without FP8 instructions takes FG_PATH_PORTABLE16 in their place.
+#define FG_PATH_PORTABLE 2
+
+// The same with only the instructions of 8.0, which widens FP8 to 16 bits.
+#define FG_PATH_PORTABLE16 3
+
 // The layout is [M]: the group of each row. A row whose id is no group's, such as -1, is dead. Any order gives the
 // right result, but each run of equal ids takes its own tiles.
 #define FG_ROW_IDS 1
@@ -66,6 +78,14 @@
 // 64-bit signed integer, for the ids of experts.
 #define FG_I64 9
 
+// Weights as GGUF's Q8_0: each 32 of a row are an FG_F16 scale and 32 signed bytes. They have no scales tensor.
+// Extents and strides still count values, so K and the strides between rows are multiples of 32, and the last is 1.
+#define FG_GGUF_Q8_0 10
+
+// The same for GGUF's MXFP4: an FG_UE8M0 scale and 16 bytes, where byte j has the FG_E2M1 codes j and, in its high
+// bits, j + 16.
+#define FG_GGUF_MXFP4 11
+
 // Elements lie where the strides say.
 #define FG_PACKING_PLAIN 0
 
@@ -80,7 +100,7 @@
 #define FG_PACKING_FP4_V1 2
 
 // Launch with programmatic stream serialisation: the kernel sets up while the one before it still runs, and waits
-// for that one's results before it uses any input.
+// for that one's results before it uses any input. It changes nothing before Hopper, or on the portable16 path.
 #define FG_DEPENDENT_LAUNCH 1
 
 // A row's bits do not depend on M, on the other rows or on the SM budget, among calls whose query gives the same
@@ -140,7 +160,7 @@ typedef struct fg_operand {
     // [rows, K], after an optional batch axis.
     struct fg_tensor data;
     // [ceil(rows / block_rows), ceil(K / block_k)], after the same batch axis, in any strides.
-    // FG_F32, FG_BF16, FG_UE8M0 or FG_UE8M0X4. Absent for FG_BF16 and FG_F16 data.
+    // FG_F32, FG_BF16, FG_UE8M0 or FG_UE8M0X4. Absent for 16-bit data and for GGUF.
     struct fg_tensor scales;
     // Products take 1 or block_k. 0 is the default: block_k for an FG_E4M3 B of a product not grouped along K, and
     // otherwise 1.
@@ -179,11 +199,11 @@ typedef struct fg_plan_info {
     uint64_t workspace_bytes;
     // The cost model's estimate; 0 where it has none.
     double estimated_microseconds;
-    // 1 if the call takes a slower kernel than the device's best. `text` says why.
+    // 1 if the call takes a slower kernel than the context's best for such operands. `text` says why.
     uint32_t slow;
     // Always 0.
     uint32_t reserved;
-    // "hopper", "general", "cpu", or "none" when the output is empty.
+    // "hopper", "portable", "portable16", "cpu", or "none" when the output is empty.
     char path[16];
     // The kernel and its settings, in the form that forces them.
     char kernel[128];
@@ -229,9 +249,9 @@ typedef struct fg_context_args {
     uint32_t device;
     // FG_BACKEND_CPU: the most threads that a call uses; 0 for one on each core.
     uint32_t threads;
-    // Must be 0.
-    uint32_t reserved;
-    // FG_BACKEND_MODEL: "h100" or "h200".
+    // FG_BACKEND_CUDA and FG_BACKEND_MODEL: an FG_PATH_ constant.
+    uint32_t path;
+    // FG_BACKEND_MODEL: "a100", "rtx3090", "l40s", "rtx4090", "h100", "h200", "b200", "rtx5090", "rtxpro6000" or "spark".
     const char *model;
 } fg_context_args;
 
@@ -243,7 +263,7 @@ typedef struct fg_context_info {
     uint32_t compute_capability;
     // 0 for the CPU.
     uint32_t sm_count;
-    // The best kernels it has: "hopper", "cpu", or "none" for a card that is not supported.
+    // Its kernels: "hopper", "portable", "portable16", "cpu", or "none" for a card that is not supported.
     char path[16];
     // The card's name, or "CPU".
     char name[128];
@@ -424,7 +444,7 @@ typedef struct fg_linear_args {
     // Settings for this call.
     struct fg_options options;
     // [M, K], after an optional batch axis: FG_BF16, FG_F16 or FG_F32. With 16-bit weights it has their type, and is
-    // not quantised.
+    // not quantised. With GGUF weights it is rounded to FG_BF16.
     struct fg_tensor a;
     // As for fg_gemm. On a GPU, FG_E4M3 must be contiguous along K.
     struct fg_operand b;
@@ -461,7 +481,8 @@ typedef struct fg_moe_args {
     uint64_t struct_size;
     // Settings for this call.
     struct fg_options options;
-    // [T, H]: FG_BF16, FG_F16 or FG_F32, or FG_E4M3 with scales. With 16-bit weights it has their type.
+    // [T, H]: FG_BF16, FG_F16 or FG_F32, or FG_E4M3 with scales. With 16-bit weights it has their type. With GGUF
+    // weights it is rounded to FG_BF16, and so is the activation.
     struct fg_operand tokens;
     // As for fg_moe_route.
     struct fg_tensor ids;
@@ -735,7 +756,7 @@ fg_status fg_device_count(uint32_t *count);
 const char *fg_kernel_name(uint32_t index);
 
 // D = quantise(A) * B^T + bias + C. If both split K alike, the bits are those of fg_quantize to FG_E4M3 and then
-// fg_gemm. On a GPU it needs workspace, unless the weights are 16-bit or one kernel does it all.
+// fg_gemm. On a GPU it needs workspace, unless A is used as it is or one kernel does it all.
 fg_status fg_linear(const struct fg_context *context, const struct fg_linear_args *args, void *stream);
 
 // As fg_gemm_query.
@@ -759,7 +780,7 @@ fg_status fg_moe_gate_up(const struct fg_context *context,
                          const struct fg_moe_gate_up_args *args,
                          void *stream);
 
-// As fg_gemm_query. Only a call that it reports as slow needs workspace.
+// As fg_gemm_query. On the hopper path, only a call that it reports as slow needs workspace.
 fg_status fg_moe_gate_up_query(const struct fg_context *context,
                                const struct fg_moe_gate_up_args *args,
                                struct fg_plan_info *info);

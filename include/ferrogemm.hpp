@@ -76,7 +76,7 @@ fg_tensor tensor(const void* data, uint32_t dtype, const int64_t (&shape)[RANK])
     return tensor(data, dtype, shape, strides);
 }
 
-// 16-bit data has no scales.
+// 16-bit data and GGUF weights have no scales.
 inline fg_operand operand(const fg_tensor& data, const fg_tensor& scales = {}, uint32_t block_rows = 0,
                           uint32_t block_k = 0) {
     return {data, scales, block_rows, block_k, FG_PACKING_PLAIN, {}};
@@ -194,9 +194,16 @@ struct ConvertScales : fg_convert_scales_args {
 // Owns an fg_context. It can be moved, and shared between threads by reference.
 class Context {
    public:
-    static Context cuda(uint32_t device = 0) { return Context(FG_BACKEND_CUDA, device, 0, nullptr); }
-    static Context cpu(uint32_t threads = 0) { return Context(FG_BACKEND_CPU, 0, threads, nullptr); }
-    static Context model(const std::string& gpu) { return Context(FG_BACKEND_MODEL, 0, 0, gpu.c_str()); }
+    // `path` is an FG_PATH_ constant.
+    static Context cuda(uint32_t device = 0, uint32_t path = FG_PATH_DEFAULT) {
+        return Context({0, FG_BACKEND_CUDA, device, 0, path, nullptr});
+    }
+    static Context cpu(uint32_t threads = 0) {
+        return Context({0, FG_BACKEND_CPU, 0, threads, FG_PATH_DEFAULT, nullptr});
+    }
+    static Context model(const std::string& gpu, uint32_t path = FG_PATH_DEFAULT) {
+        return Context({0, FG_BACKEND_MODEL, 0, 0, path, gpu.c_str()});
+    }
 
     const fg_context* get() const noexcept { return handle_.get(); }
     void preload() const { check(fg_preload(get())); }
@@ -293,12 +300,8 @@ class Context {
         return result;
     }
 
-    Context(uint32_t backend, uint32_t device, uint32_t threads, const char* model) {
-        auto args = sized<fg_context_args>();
-        args.backend = backend;
-        args.device = device;
-        args.threads = threads;
-        args.model = model;
+    explicit Context(fg_context_args args) {
+        args.struct_size = sizeof(args);
         fg_context* created = nullptr;
         check(fg_context_create(&args, &created));
         handle_.reset(created);

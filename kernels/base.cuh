@@ -13,6 +13,12 @@ using i64 = long long;
 #define DEVICE inline
 #endif
 
+// The build says whose instructions a kernel may use: those of sm_80, of sm_89, or of sm_90 and later.
+#ifndef INSTRUCTION_SET
+#define INSTRUCTION_SET 90
+#endif
+constexpr bool HAS_FP8 = INSTRUCTION_SET >= 89, SINCE_HOPPER = INSTRUCTION_SET >= 90;
+
 // The bytes of each row in one K block, and so in one pipeline stage.
 constexpr int BLOCK_K = 128;
 

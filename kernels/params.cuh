@@ -90,7 +90,7 @@ struct Boxes {
     int batched;     // the maps have a batch axis
 };
 
-// The Hopper pipeline's run-time shape. Offsets are into dynamic shared memory.
+// A pipeline's run-time shape. Offsets are into dynamic shared memory.
 struct Staging {
     u32 token_policy, weight_policy, output_policy;  // L2 cache hints
     int stages, ring_offset, scratch_offset;
@@ -121,6 +121,13 @@ struct Activation {
     Divisor run;  // gate and up rows take turns in runs of this many
 };
 
+// The run-time shape of a portable kernel's stages.
+struct Portable {
+    int stage_bytes;
+    int token_parts;    // the scales of one token in a K block
+    int simple_scales;  // both operands have one in FP32
+};
+
 struct Params {
     Staging staging;
     Tiling tiling;
@@ -132,7 +139,8 @@ struct Params {
     View a, b;
     Feeding feeding;
     Activation activation;
+    Portable portable;
 };
 
-// Of the kernels that use no wgmma and are no general product.
+// Of the kernels that use no wgmma and are no product.
 constexpr int AUXILIARY_THREADS = 256;

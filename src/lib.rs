@@ -39,4 +39,4 @@ pub use problem::{
     MaskedGemm, Moe, MoeCombine, MoeGateUp, MoeRoute, PagedIndexerLogits, PrenormGemm, Quantize, RepackFp4, RowLayout,
     Swiglu,
 };
-pub use types::{DType, Error, ErrorKind, Operand, Options, Packing, Result, Tensor, Workspace};
+pub use types::{DType, Error, ErrorKind, Operand, Options, Packing, Path, Result, Tensor, Workspace};

@@ -9,7 +9,7 @@ import ferrogemm
 
 
 @pytest.fixture(scope="session")
-def gpu():
+def gpu_path():
     try:
         info = ferrogemm.Context.cuda().info()
         missing = f"{info.name} is not supported" if info.path == "none" else None
@@ -18,6 +18,15 @@ def gpu():
     if missing:
         (pytest.fail if os.environ.get("FERROGEMM_TEST_NEEDS_GPU") else pytest.skip)(missing)
     cuda.start()
+    return info.path
+
+
+@pytest.fixture
+def gpu(request, gpu_path):
+    """FERROGEMM_PATH can rule out a test's `kernel`."""
+    kernel = getattr(request.node, "callspec", None) and request.node.callspec.params.get("kernel")
+    if kernel and not kernel.startswith("portable") and gpu_path != "hopper":
+        pytest.skip("the kernel needs the hopper path")
     return 0
 
 

@@ -137,7 +137,10 @@ def test_an_extent_past_the_limit_is_unsupported(product):
 
 def test_a_model_context_runs_nothing(product):
     assert_refused(
-        product, product.arguments() | {"context": Context.model("h100")}, InvalidArgumentError, "only answers queries"
+        product,
+        product.arguments() | {"context": Context.model("h100", path="hopper")},
+        InvalidArgumentError,
+        "only answers queries",
     )
 
 
@@ -156,5 +159,5 @@ def test_invalid_settings():
         Options(sm_budget=-1)
     with pytest.raises(InvalidArgumentError, match="device is -1"):
         Context.cuda(-1)
-    with pytest.raises(InvalidArgumentError, match="models known are h100 and h200"):
+    with pytest.raises(InvalidArgumentError, match="models known are a100, .*h100, h200"):
         Context.model("h900")

@@ -147,9 +147,12 @@ def test_a_row_has_the_same_bits_in_any_batch(device):
         assert np.array_equal(product.d.values()[:m], everything[:m])
 
 
-def test_one_row_takes_the_path_of_many_when_batch_invariant(gpu):
+def test_one_row_takes_the_path_of_many_when_batch_invariant(gpu, gpu_path):
     product = Product(gpu, 1, 64, 360, layouts={"b": padded(16)})
-    assert (product.explain().path, product.explain(batch_invariant=True).path) == ("hopper", "general")
+    assert (product.explain().path, product.explain(batch_invariant=True).path) == (
+        gpu_path,
+        gpu_path.replace("hopper", "portable"),
+    )
 
 
 def test_host_offsets_past_four_gibibytes():
@@ -161,7 +164,7 @@ def test_host_offsets_past_four_gibibytes():
     assert np.array_equal(decode(found, DType.BF16), product.expected())
 
 
-@pytest.mark.parametrize("kernel", [None, "narrow_32x64", "general_64x64"])
+@pytest.mark.parametrize("kernel", [None, "narrow_32x64", "portable_32x128"])
 @pytest.mark.parametrize(("batches", "m", "n", "k"), [(1, 524416, 4096, 128), (65, 8, 8192, 8192)])
 def test_device_offsets_past_four_gibibytes(gpu, kernel, batches, m, n, k):
     with (

@@ -13,7 +13,7 @@ from support.products import FORMATS, Product
 
 from ferrogemm import Context, DType, InvalidArgumentError
 
-# A narrow split, a wide split, a wide kernel with several tiles for each block, and the general kernel.
+# A narrow split, a wide split, a wide kernel with several tiles for each block, and a portable kernel.
 SIZES = [(16, 576, 7168), (128, 512, 4096), (1100, 4200, 640), (70, 136, 360)]
 
 

@@ -22,7 +22,7 @@ from support.products import FORMATS, Product
 import ferrogemm
 from ferrogemm import CPU, Context, DType, InvalidArgumentError, Options, Tensor, UnsupportedError, WorkspaceError
 
-H100 = Context.model("h100")
+H100 = Context.model("h100", path="hopper")
 
 
 @pytest.mark.parametrize("operands", FORMATS)
@@ -33,7 +33,9 @@ H100 = Context.model("h100")
 def test_every_format(device, operands, m, n, k, output):
     product = Product(device, m, n, k, types={"d": output}, **FORMATS[operands])
     product.check()
-    assert product.explain().slow == (device != CPU and k in (0, 357))
+    assert product.explain().slow == (
+        device != CPU and (k == 357 or (k == 0 and ferrogemm.device_info().path == "hopper"))
+    )
 
 
 @pytest.mark.parametrize("operands", ["scales1x128", "scales32x32", "scales1x32"])

@@ -40,7 +40,7 @@ def test_neighbouring_scales_may_be_any_distance_apart(device, exponents, scale_
     Product(device, 384, 200, 384, fp4=True, block_k=token_block, values=values, types=types).check()
 
 
-@pytest.mark.parametrize("kernel", [name for name in PRODUCT_KERNELS if "fp4" in name])
+@pytest.mark.parametrize("kernel", [name for name in PRODUCT_KERNELS if format_of(name).startswith("fp4")])
 @pytest.mark.parametrize("fp4", [True, "repacked"])
 def test_every_kernel_folds_in_every_way(gpu, kernel, fp4):
     """The stages' scales lie close together, then only within each row, and then not at all."""
@@ -129,11 +129,11 @@ def test_bad_arguments():
     assert d.is_untouched()
 
 
-@pytest.mark.parametrize(("k", "kernel", "words"), [(2880, "fed", "stages"), (360, "general", "multiple of 16 bytes")])
+@pytest.mark.parametrize(("k", "kernel", "words"), [(2880, "fed", "stages"), (360, "portable", "multiple of 16 bytes")])
 def test_the_query_names_the_kernel(k, kernel, words):
     product = Product(CPU, 4, 64, k, fp4=True, layouts={"a": padded(16)})
-    plan = ferrogemm.explain_gemm(**product.arguments(), context=Context.model("h200"))
-    assert (plan.kernel.split("_")[0], plan.slow, plan.workspace_bytes) == (kernel, kernel == "general", 0)
+    plan = ferrogemm.explain_gemm(**product.arguments(), context=Context.model("h200", path="hopper"))
+    assert (plan.kernel.split("_")[0], plan.slow, plan.workspace_bytes) == (kernel, kernel == "portable", 0)
     assert words in plan.text
 
 

@@ -20,7 +20,7 @@ from ferrogemm import CPU, DType
 
 OUTPUTS = [DType.BF16, DType.F16, DType.F32]
 SCALES = [DType.F32, DType.BF16, DType.UE8M0, DType.UE8M0X4]
-# On a GPU these reach a narrow kernel with a split, a wide one, and the general one.
+# On a GPU these reach a narrow kernel with a split, a wide one, and a portable one.
 ONE_FOR_EACH_FAMILY = [(5, 200, 1408), (300, 392, 656), (70, 136, 360)]
 
 

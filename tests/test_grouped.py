@@ -214,7 +214,7 @@ def test_counts_in_host_memory_are_refused(gpu):
 
 
 def test_explain_names_the_groups():
-    product, h100 = Grouped.masked(ferrogemm.CPU, [1, 2], 256, 128, 128), Context.model("h100")
+    product, h100 = Grouped.masked(ferrogemm.CPU, [1, 2], 256, 128, 128), Context.model("h100", path="hopper")
     counts = Tensor(0, DType.I32, (2,))
     assert (
         "2 groups of about 4 rows"
@@ -270,5 +270,5 @@ def test_every_kernel(gpu, kernel):
         contiguous.check("ends", ends_of(SIZES, 24), alignment=24, options=options)
         masked.check("counts", counts, options=options)
         biased.check("sizes", SIZES, options=options)
-        if kernel.startswith(("wide", "general")):
+        if kernel.startswith(("wide", "portable_128")):
             check_signals(masked, counts, options=options | {"sm_budget": 3})

@@ -169,7 +169,7 @@ def test_bad_arguments():
         ({"key_scales": Tensor(4, DType.F32, (64,))}, UnsupportedError, "key_scales is at 0x4"),
     ]:
         with pytest.raises(error, match=message):
-            ferrogemm.explain_indexer_logits(**arguments | changes, context=Context.model("h100"))
+            ferrogemm.explain_indexer_logits(**arguments | changes, context=Context.model("h100", path="hopper"))
     with pytest.raises(InvalidArgumentError, match="logits overlaps queries"):
         ferrogemm.indexer_logits(
             **arguments | {"logits": Tensor(arguments["queries"].address + 8188, DType.F32, (1, 1))}

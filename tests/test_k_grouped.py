@@ -188,7 +188,11 @@ def test_more_than_two_gibibytes_of_k(gpu):
 
 
 def test_bad_arguments_and_the_slow_path():
-    product, sizes, h100 = KGrouped(CPU, [128], 32, 32), Tensor(0, DType.I32, (1,)), Context.model("h100")
+    product, sizes, h100 = (
+        KGrouped(CPU, [128], 32, 32),
+        Tensor(0, DType.I32, (1,)),
+        Context.model("h100", path="hopper"),
+    )
     (a, b), d = product.operands, product.d.tensor
     explain = functools.partial(ferrogemm.explain_k_grouped_gemm, context=h100)
     with pytest.raises(InvalidArgumentError, match=r"a size for each group: \[1\]"):
@@ -209,6 +213,8 @@ def ragged_product(device, data):
 
 
 def takes_k_groups(kernel):
+    if kernel.startswith("portable"):
+        return format_of(kernel) in ("scales1x128", "16bit") and "_16x" not in kernel
     is_in_chunks = all(int(side) % 64 == 0 for side in kernel.split("_")[1].split("x"))
     return format_of(kernel) == "scales1x128" or (format_of(kernel) == "16bit" and is_in_chunks)
 

@@ -9,13 +9,14 @@ from support.products import KERNEL_FORMATS, PRODUCT_KERNELS, Product, format_of
 
 from ferrogemm import DType
 
-TUNED = [name for name in PRODUCT_KERNELS if not name.startswith("general")]
+TUNED = [name for name in PRODUCT_KERNELS if not name.startswith("portable")]
 WIDE = [name for name in PRODUCT_KERNELS if name.startswith("wide")]
 MIXED_TYPES = {"d": DType.F32, "c": DType.BF16, "bias": DType.F16, "a_scales": DType.UE8M0X4, "b_scales": DType.BF16}
 
 
 @functools.lru_cache(32)
 def cached_product(device, operands, m, n, k, mixed=False, batch=(), **types):
+    k += -k % 32 * operands.startswith("gguf")
     layouts = dict.fromkeys(("a_scales", "b_scales"), aligned_column_major) if k % 256 else {}
     return Product(
         device, m, n, k, batch=batch, types=MIXED_TYPES if mixed else types, layouts=layouts, **KERNEL_FORMATS[operands]
@@ -68,7 +69,9 @@ def test_16_bit_types_and_transposes(gpu, kernel, data):
         shares |= {"tokens": (rows // 2, columns), "weights": (rows, columns // 2)}
     for sides in ("", "a", "b", "ab"):
         for share, boxes in shares.items():
-            if all(box % 64 == 0 for side, box in zip("ab", boxes, strict=True) if side in sides):
+            if kernel not in TUNED or all(
+                box % 64 == 0 for side, box in zip("ab", boxes, strict=True) if side in sides
+            ):
                 options = {"dependent_launch": True, "constant_weights": True}
                 transposed_product(gpu, data, sides).check(kernel=f"{kernel},share={share},early=2", **options)
 
@@ -99,7 +102,7 @@ def test_early_loads_and_the_shallowest_pipeline(product, kernel):
 
 
 @pytest.mark.parametrize("operands", KERNEL_FORMATS)
-def test_the_tuned_kernels_agree_bit_for_bit_without_a_split(gpu, operands):
+def test_the_kernels_of_a_path_agree_bit_for_bit_without_a_split(gpu, gpu_path, operands):
     random = np.random.default_rng(2)
     product = Product(
         gpu, 70, 264, 1280, types={"d": DType.F32, "bias": DType.F32, "c": DType.F32}, **KERNEL_FORMATS[operands]
@@ -110,10 +113,13 @@ def test_the_tuned_kernels_agree_bit_for_bit_without_a_split(gpu, operands):
         by_type = {DType.E4M3: random.integers(0, 256, shape) & 0xF7, DType.BF16: floats >> 16}
         # Some rows' scales are too far apart to fold.
         by_type |= {DType.E2M1: random.integers(0, 256, shape), DType.UE8M0: 127 - random.geometric(0.35, shape)}
-        placed.write(by_type.get(placed.tensor.dtype, floats))
-    kernels = [kernel for kernel in TUNED if format_of(kernel) == operands]
-    if operands == "fp4":
-        kernels = ["fed_64x128_fp4", "fed_128x128_fp4"]  # those that batch_invariant takes
-    first, *others = (product.run(kernel=kernel, batch_invariant=True) for kernel in kernels)
-    assert np.isfinite(first).all()
-    assert all(np.array_equal(first, other) for other in others)
+        if not placed.tensor.dtype.name.startswith("GGUF"):
+            placed.write(by_type.get(placed.tensor.dtype, floats))
+    # Those that batch_invariant takes.
+    kernels = [kernel for kernel in PRODUCT_KERNELS if format_of(kernel) == operands]
+    tuned = ["fed_64x128_fp4", "fed_128x128_fp4"] if operands == "fp4" else [name for name in kernels if name in TUNED]
+    portable = [name for name in kernels if name not in TUNED and "_16x" not in name]
+    for of_path in filter(None, [portable, tuned * (gpu_path == "hopper")]):
+        first, *others = (product.run(kernel=kernel, batch_invariant=True) for kernel in of_path)
+        assert np.isfinite(first).all()
+        assert all(np.array_equal(first, other) for other in others)

@@ -114,12 +114,16 @@ def test_the_quantisers_default_fp4_block_is_the_one_that_products_take():
 def test_few_tokens_take_one_launch_and_no_workspace(m):
     a, d = Tensor(0, DType.BF16, (m, 7168)), Tensor(0, DType.BF16, (m, 576))
     b = Tensor(0, DType.E4M3, (576, 7168)), Tensor(0, DType.F32, (5, 56))
-    plan = ferrogemm.explain_linear(a, b, d, context=Context.model("h200"))
+    plan = ferrogemm.explain_linear(a, b, d, context=Context.model("h200", path="hopper"))
     assert (plan.workspace_bytes == 0) == ("quantises a as it loads it" in plan.text) == (m <= 16)
 
 
 def test_the_query_gives_the_workspace():
-    a, d, card = Tensor(0, DType.BF16, (16, 360)), Tensor(0, DType.BF16, (16, 128)), Context.model("h200")
+    a, d, card = (
+        Tensor(0, DType.BF16, (16, 360)),
+        Tensor(0, DType.BF16, (16, 128)),
+        Context.model("h200", path="hopper"),
+    )
     b = Operand(Tensor(0, DType.E4M3, (128, 360), (368, 1)), Tensor(0, DType.F32, (1, 3)))
     plan = ferrogemm.explain_linear(a, b, d, context=card)
     assert (plan.path, plan.workspace_bytes) == ("hopper", 256 + 16 * 368)

@@ -173,7 +173,9 @@ def test_bad_arguments():
     ("name", "width", "reason"), [("fp8", 80, ""), ("fp8", 72, "16 divides I"), ("fp8_32", 64, "128x128")]
 )
 def test_the_query_says_when_the_first_product_is_not_fused(name, width, reason):
-    plan = ferrogemm.explain_moe(**Layer(CPU, name, width=width).arguments(), context=Context.model("h100"))
+    plan = ferrogemm.explain_moe(
+        **Layer(CPU, name, width=width).arguments(), context=Context.model("h100", path="hopper")
+    )
     assert (plan.slow, plan.kernel.startswith("gated")) == (bool(reason), not reason)
     assert reason in plan.text
 
@@ -185,7 +187,9 @@ def test_the_workspace_grows_with_the_choices_and_not_with_the_experts():
             *(Tensor(0, t, (tokens, 8)) for t in (DType.I32, DType.F32)),
         )
         weights = Tensor(0, DType.BF16, (experts, 256, 512)), Tensor(0, DType.BF16, (experts, 512, 128))
-        return ferrogemm.explain_moe(x, ids, shares, *weights, x, context=Context.model("h200")).workspace_bytes
+        return ferrogemm.explain_moe(
+            x, ids, shares, *weights, x, context=Context.model("h200", path="hopper")
+        ).workspace_bytes
 
     assert workspace(64, 1024) - workspace(64, 8) <= 4 * 1024
     assert workspace(640, 8) <= 10 * workspace(64, 8) < 640 * 8 * 1300

@@ -27,7 +27,8 @@ def test_the_stages_give_the_layers_bits(device):
     ferrogemm.quantize(given["tokens"], tokens)
     ferrogemm.moe_route(given["ids"], offsets.tensor, sources.tensor, places.tensor)
     first = {"sources": sources.tensor, "gate_up_bias": given["gate_up_bias"], "activation": GPT_OSS}
-    ferrogemm.moe_gate_up(tokens, given["gate_up"], offsets.tensor, hidden, **first)
+    functions = ferrogemm.moe_gate_up, ferrogemm.explain_moe_gate_up
+    with_workspace(device, *functions, tokens, given["gate_up"], offsets.tensor, hidden, **first)
     ferrogemm.grouped_gemm(hidden, given["down"], results.tensor, offsets=offsets.tensor, bias=given["down_bias"])
     layer.output.poison()
     ferrogemm.moe_combine(results.tensor, places.tensor, given["output"], weights=given["weights"])
@@ -67,6 +68,8 @@ def test_the_stages_read_nothing_that_does_not_exist(device):
 )
 @pytest.mark.parametrize("sm_budget", [0, 2])
 def test_routing_is_a_stable_sort(device, tokens, top_k, experts, sm_budget):
+    if device != ferrogemm.CPU and ferrogemm.device_info().path != "hopper":
+        experts = min(experts, 12_500)  # what the smallest shared memory holds
     chosen = np.random.default_rng(tokens).integers(-1, experts + 1, (tokens, top_k))
     ids, outputs = (
         integers(device, chosen),
@@ -124,7 +127,7 @@ def test_a_batch_invariant_first_product_takes_one_path_for_any_rows():
     def path(rows):
         tokens, gate_up = Tensor(0, DType.BF16, (rows, 100)), Tensor(0, DType.BF16, (1, 256, 100), (0, 104, 1))
         outputs = Tensor(0, DType.I32, (2,)), Tensor(0, DType.BF16, (rows, 128))
-        keywords = {"options": Options(batch_invariant=True), "context": Context.model("h200")}
+        keywords = {"options": Options(batch_invariant=True), "context": Context.model("h200", path="hopper")}
         return ferrogemm.explain_moe_gate_up(tokens, gate_up, *outputs, **keywords).path
 
     assert path(1) == path(2)

@@ -42,7 +42,7 @@ def test_the_python_example():
 def test_a_pretrained_model(device):
     pytest.importorskip("transformers")
     model = os.environ.get("FERROGEMM_TEST_MODEL") or pytest.skip("FERROGEMM_TEST_MODEL names no model")
-    place, path = ("cpu", "cpu") if device == ferrogemm.CPU else ("cuda", "hopper")
+    place, path = ("cpu", "cpu") if device == ferrogemm.CPU else ("cuda", ferrogemm.device_info().path)
     output = run(sys.executable, ROOT / "examples/python/real_model.py", model, "--device", place)
     assert set(re.findall(r" \d+x\d+x\d+ +(\w+)", output)) == {path}
     assert float(re.search(r"lowest cosine similarity.*: (\S+)", output)[1]) > 0.99
@@ -65,13 +65,15 @@ def test_info_says_what_is_missing(command):
     assert " ".join(ferrogemm.kernel_names()) in output
 
 
-def test_info_names_the_card(command, gpu):
-    assert re.search(r"GPU 0: .*compute capability 9\.0, \d+ SMs, path hopper", run(command, "info"))
+def test_info_names_the_card(command, gpu_path):
+    assert re.search(rf"GPU 0: .*compute capability \d+\.\d, \d+ SMs, path {gpu_path}\n", run(command, "info"))
 
 
 def test_explain(command):
-    assert "Kernel: narrow_8x" in run(command, "explain", 1, 576, 7168, "--gpu", "h100")
-    assert "slower general kernel" in run(command, "explain", 8, 64, 360, "--gpu", "h200")
+    assert "Kernel: narrow_8x" in run(command, "explain", 1, 576, 7168, "--gpu", "h100", FERROGEMM_PATH="")
+    assert "slower portable kernel" in run(command, "explain", 8, 64, 360, "--gpu", "h200", FERROGEMM_PATH="")
+    assert "Path: portable16\n" in run(command, "explain", 8, 64, 128, "--gpu", "a100", FERROGEMM_PATH="")
+    assert "Path: portable\n" in run(command, "explain", 8, 64, 128, "--gpu", "h100", FERROGEMM_PATH="portable")
     assert "--gpu h100" in run(command, "explain", 1, 576, 7168, expect=1, **NO_GPU)
 
 

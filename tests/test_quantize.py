@@ -180,7 +180,7 @@ def test_bad_arguments(device):
 
 
 def test_explain_tells_one_pass_from_two():
-    h100 = ferrogemm.Context.model("h100")
+    h100 = ferrogemm.Context.model("h100", path="hopper")
     for block, slow in [((1, 128), False), ((128, 128), True)]:
         quantized = Quantized(ferrogemm.CPU, np.zeros((1, 128)), block)
         assert ferrogemm.explain_quantize(quantized.input.tensor, quantized.operand, context=h100).slow == slow

@@ -9,7 +9,7 @@ from support.products import Product, cdiv
 import ferrogemm
 from ferrogemm import CPU, Context, DType, InvalidArgumentError, Options, Tensor, UnsupportedError
 
-H100 = Context.model("H100")
+H100 = Context.model("H100", path="hopper")
 
 
 def explain(m, n, k, a_address=0, **options):
@@ -40,7 +40,7 @@ def test_many_tokens_take_a_wide_kernel():
 )
 def test_the_slow_path_is_named_with_its_reason(k, address, reason):
     plan = explain(8, 64, k, address)
-    assert (plan.path, plan.slow) == ("general", True)
+    assert (plan.path, plan.slow) == ("portable", True)
     assert reason in plan.text
 
 

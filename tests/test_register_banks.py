@@ -21,7 +21,9 @@ def additions_in(cubin):
 @pytest.mark.parametrize("kernel", ["wide_128x128", "wide_128x192", "wide_128x224", "wide_128x256", "wide_192x128"])
 def test_sums_and_products_lie_in_different_banks(kernel):
     command = shutil.which("ferrogemm") or pytest.skip("the ferrogemm command is not on PATH")
-    cubins = list(Path(command).parent.glob(f"build/ferrogemm-*/out/{kernel}.cubin")) or pytest.skip("no build folder")
+    cubins = list(Path(command).parent.glob(f"build/ferrogemm-*/out/{kernel}.sm_90a.cubin")) or pytest.skip(
+        "no build folder"
+    )
     additions = list(additions_in(max(cubins, key=lambda cubin: cubin.stat().st_mtime)))
     assert len(additions) > 64
     assert sum(product % 2 == addend % 2 for product, addend in additions) < len(additions) / 3

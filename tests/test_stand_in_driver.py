@@ -18,12 +18,14 @@ def tensors(gpu, memory=None):
     addresses = iter(range((gpu if memory is None else memory) + 1 << 40, 1 << 50, 1 << 32))
     return lambda dtype, *shape, strides=None: Tensor(next(addresses), dtype, shape, strides, gpu)
 
-def arguments(gpu, m=200, n=4096, k=1024, memory=None, groups=(), data=DType.E4M3, blocks=(1, 128), block_k=128, fp4=0):
-    tensor = tensors(gpu, memory)
+def arguments(
+    gpu, m=200, n=4096, k=1024, memory=None, groups=(), data=DType.E4M3, blocks=(1, 128), block_k=128, fp4=0, gguf=None
+):
+    tensor, data = tensors(gpu, memory), DType.BF16 if gguf else data
     def operand(front, rows, dtype, block):
         scales = tensor(DType.F32, *front, -(-rows // block[0]), -(-k // block[1])) if data == DType.E4M3 else None
         return Operand(tensor(dtype, *front, rows, k), scales, *block)
-    b = (DType.E2M1, (1, 32)) if fp4 else (data, (blocks[1], block_k))
+    b = (DType.E2M1, (1, 32)) if fp4 else (gguf or data, (blocks[1], block_k))
     return operand((), m, data, (blocks[0], block_k)), operand(groups, n, *b), tensor(DType.BF16, m, n)
 """
 
@@ -37,7 +39,8 @@ def launches(tmp_path_factory):
     )
 
     def run(code, **environment):
-        output = run_python(PRELUDE + textwrap.dedent(code), LD_LIBRARY_PATH=str(folder), **environment)
+        environment = {"LD_LIBRARY_PATH": str(folder), "FERROGEMM_PATH": ""} | environment
+        output = run_python(PRELUDE + textwrap.dedent(code), **environment)
         return [{key: int(value) for key, value in re.findall(r"(\w+)=(\d+)", line)} for line in output.splitlines()]
 
     return run
@@ -197,15 +200,47 @@ def test_a_repeated_call_is_prepared_once_but_its_pointers_are_checked_again(lau
     assert [launch["stream"] for launch in found] == [0, 5] + 6 * [0]
 
 
-@pytest.mark.parametrize("capability", ["75", "80", "86", "89", "100", "120", "121"])
-def test_other_cards_say_no_up_front(launches, capability):
+def test_an_older_card_says_no_up_front(launches):
     code = """
         assert Context.cuda().info().path == "none"
         assert not ferrogemm.supports_gemm(*arguments(0))
-        with pytest.raises(ferrogemm.UnsupportedError, match="compute capability"):
+        with pytest.raises(ferrogemm.UnsupportedError, match="compute capability 7.5, but .* need 8.0"):
             ferrogemm.gemm(*arguments(0))
     """
-    assert launches(code, STAND_IN_CAPABILITY=capability) == []
+    assert launches(code, STAND_IN_CAPABILITY="75", FERROGEMM_PATH="portable") == []
+
+
+@pytest.mark.parametrize("capability", [80, 86, 87, 89, 90, 100, 103, 110, 120, 121, 130])
+@pytest.mark.parametrize("wanted", ["portable", "portable16"])
+def test_every_card_gets_binaries_that_it_can_run(launches, capability, wanted):
+    path = "portable16" if capability < 89 else wanted
+    code = f"""
+        context, options = Context.cuda(), Options(dependent_launch=True)
+        assert context.info().path == ferrogemm.device_info().path == "{path}"
+        context.preload()
+        for operands in KERNEL_FORMATS.values():
+            for m in (1, 40, 4000):
+                assert ferrogemm.explain_gemm(*arguments(0, m, **operands), context=context).path == "{path}"
+                ferrogemm.gemm(*arguments(0, m, **operands), options=options, context=context)
+        assert driver.stand_in_maps() == 0
+        assert (driver.stand_in_compiled() > 0) == {capability in (110, 130) or (capability > 90 and wanted != "portable")}
+    """
+    found = launches(code, STAND_IN_CAPABILITY=str(capability), FERROGEMM_PATH=wanted)
+    assert {launch["dependent"] for launch in found} == {capability >= 90 and path == "portable"}
+
+
+def test_the_option_outranks_the_variable_which_must_name_a_path(launches):
+    code = """
+        with pytest.raises(ferrogemm.InvalidArgumentError, match='FERROGEMM_PATH: the path is "fast", but must be'):
+            Context.cuda()
+        assert Context.cuda(path="portable16").info().path == "portable16"
+        assert Context.cpu().info().path == "cpu"
+        with pytest.raises(ferrogemm.UnsupportedError, match="the path is hopper, but .* 8.9"):
+            Context.cuda(path="hopper")
+        os.environ["FERROGEMM_PATH"] = ""
+        assert Context.cuda().info().path == "portable"
+    """
+    assert launches(code, STAND_IN_CAPABILITY="89", FERROGEMM_PATH="fast") == []
 
 
 @pytest.mark.parametrize("function", ["cuModuleLoadData", "cuFuncSetAttribute", "cuLaunchKernelEx"])

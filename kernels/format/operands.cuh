@@ -26,5 +26,14 @@ struct Halves {
     static constexpr bool SCALED = false, FP4 = false, GROUPS_ALONG_K = true;
 };
 
+// GGUF's blocks of 32 weights, which hold their own scale, and tokens that the tensor cores see as BF16. Here a K block
+// is 64 elements. `Block` is in format/gguf.cuh.
+template <class Block_, int TOKEN_BYTES>
+struct GgufWeights {
+    using Block = Block_;
+    static constexpr int ELEMENT_BYTES = 2, STORED_BYTES = TOKEN_BYTES;
+    static constexpr bool SCALED = false, FP4 = false, GROUPS_ALONG_K = false;
+};
+
 template <class Format>
 constexpr int BLOCK_ELEMENTS = BLOCK_K / Format::ELEMENT_BYTES;

@@ -24,6 +24,12 @@ struct Indexer {
     Divisor units_in_request, parts, page_size;
 };
 
+// For the portable kernel, which has no tensor maps. Their batches are the pages.
+struct IndexerKeys {
+    View data, scales;
+    u32 pages;
+};
+
 struct IndexerCuts {
     View lengths, schedule;
     int requests, rows, parts;

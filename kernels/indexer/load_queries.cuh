@@ -1,6 +1,7 @@
 // The warp that loads a warpgroup's queries, and fills their rows with -inf outside the windows.
 #pragma once
 #include "epilogue/quad.cuh"
+#include "indexer/fill.cuh"
 #include "indexer/memory.cuh"
 #include "indexer/tasks.cuh"
 
@@ -32,19 +33,6 @@ DEVICE void stage_queries(const Indexer& p, const typename Shape::QuerySlot& slo
         store_shared(slot.notes() + Shape::NOTE_WEIGHTS + 4 * (32 * i + lane_index()), 0.5f * weights[i]);
 }
 
-DEVICE void fill_columns(const View& logits, char* row, int begin, int end) {
-    char* to = row + (begin + lane_index()) * logits.column_stride;
-#pragma unroll 4
-    for (int column = begin; column < end; column += 32, to += 32 * logits.column_stride) {
-        pin(to);  // adding, since a multiply would hold up the tensor core
-        if (column + lane_index() >= end) continue;
-        if (logits.dtype == FP32)
-            *(u32*)to = 0xFF800000;
-        else
-            *(u16*)to = logits.dtype == BF16 ? 0xFF80 : 0xFC00;
-    }
-}
-
 template <class Shape>
 DEVICE void load_queries(const Indexer& p, int warpgroup) {
     constexpr int QUERIES = Shape::QUERIES, WARPGROUPS = Shape::WARPGROUPS;
@@ -73,13 +61,8 @@ DEVICE void load_queries(const Indexer& p, int warpgroup) {
         // Warpgroups that have the same queries take turns at filling them.
 #pragma unroll 1
         for (int i = p.shares_keys ? 0 : warpgroup; i < rows && task.fill_begin < task.fill_end;
-             i += p.shares_keys ? 1 : WARPGROUPS) {
-            char* row = p.logits.row(task.request, first_row + i);
-            fill_columns(p.logits, row, task.fill_begin,
-                         smaller(task.fill_end, warp_broadcast(own.begin - own.origin, i)));
-            fill_columns(p.logits, row, larger(task.fill_begin, warp_broadcast(own.end - own.origin, i)),
-                         task.fill_end);
-        }
+             i += p.shares_keys ? 1 : WARPGROUPS)
+            fill_outside_window(p, task, first_row + i, own, i);
         return true;
     });
     slot.wait_until_empty();

@@ -123,7 +123,9 @@ DEVICE void add_up_tile(const Prenorm& params, const float* results, int split, 
 #pragma unroll
             for (int i = 0; i < Warp::WARPS; ++i, own += rows * Warp::PITCH)
                 if (i * params.row_groups < Warp::WARPS)
-                    shares[i] = params.cluster == 1 ? *own : load_from_peer(in_peer(shared_address(own), rank));
+                    shares[i] = !SINCE_HOPPER || params.cluster == 1
+                                    ? *own
+                                    : load_from_peer(in_peer(shared_address(own), rank));
 #pragma unroll
             for (float share : shares) sum += share;
         }
@@ -164,8 +166,8 @@ DEVICE void prenorm(const Prenorm& params) {
         own.run<VECTOR>(k_begin + (cluster_rank() * shares + warp / params.row_groups) * Warp::CHUNK,
                         params.cluster * shares * Warp::CHUNK);
         own.publish(results + warp * Warp::ROWS * Warp::PITCH);
-        params.cluster > 1 ? cluster_sync() : __syncthreads();
+        SINCE_HOPPER&& params.cluster > 1 ? cluster_sync() : __syncthreads();
         add_up_tile(params, results, split, m0, n0);
-        params.cluster > 1 ? cluster_sync() : __syncthreads();
+        SINCE_HOPPER&& params.cluster > 1 ? cluster_sync() : __syncthreads();
     }
 }

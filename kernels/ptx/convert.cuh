@@ -25,12 +25,18 @@ DEVICE float widen_fp16(u16 bits) {
     return value;
 }
 DEVICE u32 round_to_tf32(u32 bits) {
-    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+    if constexpr (!SINCE_HOPPER)
+        return (bits << 1 > 0xFF000000 ? 0x7FFFFFFF : bits + 0xFFF + (bits >> 13 & 1)) & ~0x1FFF;
+    else
+        asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
     return bits;
 }
 DEVICE u32 larger_halves(u32 first, u32 second) {
     u32 pair;
-    asm("max.u16x2 %0, %1, %2;" : "=r"(pair) : "r"(first), "r"(second));
+    if constexpr (!SINCE_HOPPER)
+        pair = __vmaxu2(first, second);
+    else
+        asm("max.u16x2 %0, %1, %2;" : "=r"(pair) : "r"(first), "r"(second));
     return pair;
 }
 // Each of the selector's low four nibbles picks one of the eight bytes, or with its top bit set, eight copies of that
@@ -57,14 +63,11 @@ DEVICE float smaller_or_nan(float first, float second) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(first) : "f"(second));
     return first;
 }
-// Saturates at 448.
-DEVICE u16 pack_e4m3(float low, float high) {
-    u16 pair;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-    return pair;
+DEVICE u32 fma_fp16_pairs(u32 first, u32 second, u32 addend) {
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(addend) : "r"(first), "r"(second));
+    return addend;
 }
-DEVICE u32 e4m3_pair_to_fp16(u16 bytes) {
-    u32 pair;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
-    return pair;
+DEVICE u32 fma_bf16_pairs(u32 first, u32 second, u32 addend) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(addend) : "r"(first), "r"(second));
+    return addend;
 }

@@ -24,6 +24,7 @@ DEVICE float load_shared(u32 from) {
     asm volatile("ld.shared.f32 %0, [%1];" : "=f"(v) : "r"(from) : "memory");
     return v;
 }
+DEVICE u32 load_shared_word(u32 from) { return __float_as_uint(load_shared(from)); }
 DEVICE u32 load_shared_half(u32 from) {
     u32 v;
     asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v) : "r"(from) : "memory");
@@ -60,6 +61,15 @@ DEVICE int4 load_shared_words(u32 from) {
 DEVICE int4 load_matrices(u32 from) {
     int4 v;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(from)
+                 : "memory");
+    return v;
+}
+// As 8x8 matrices of 16-bit values, of which a lane gets its two from a column.
+DEVICE int4 load_matrices_transposed(u32 from) {
+    int4 v;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                  : "r"(from)
                  : "memory");
@@ -141,6 +151,27 @@ DEVICE void copy_quad_or_zeros(bool wanted, u32 to, const void* from) {
         "r"(to), "l"(from)
         : "memory");
 }
+DEVICE void copy_quad_if(bool wanted, u32 to, const void* from) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global.L2::256B [%1], [%2], 16;}" ::"r"(
+                     int(wanted)),
+                 "r"(to), "l"(from)
+                 : "memory");
+}
+// These read the first `bytes`, which may be none, and write zeros for the rest.
+DEVICE void copy_part_of_quad(u32 to, const void* from, int bytes) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+DEVICE void copy_part_of_word(u32 to, const void* from, int bytes) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+DEVICE void close_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Waits for all but the latest `pending` groups, which are up to MOST.
+template <int MOST>
+DEVICE void finish_groups_of_copies(int pending) {
+    if constexpr (MOST > 0)
+        if (pending < MOST) return finish_groups_of_copies<MOST - 1>(pending);
+    asm volatile("cp.async.wait_group %0;" ::"n"(MOST) : "memory");
+}
 DEVICE void finish_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 DEVICE u32 load_half_or_byte(bool half, bool byte, const void* from) {
     u32 bits = 0;
@@ -173,5 +204,9 @@ DEVICE uint2 load_and_fetch_ahead(const void* from) {
 // Whoever sees the sum also sees what this thread wrote or saw before.
 DEVICE void add_and_release(int* counter, int amount) {
     asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+// Both are multiples of 16.
+DEVICE void prefetch_run_to_l2(const void* address, u32 bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

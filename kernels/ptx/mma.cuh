@@ -11,4 +11,5 @@
 
 DEFINE_MMA(mma_fp16, "m16n8k16.row.col.f32.f16.f16.f32")
 DEFINE_MMA(mma_bf16, "m16n8k16.row.col.f32.bf16.bf16.f32")
+DEFINE_MMA(mma_e4m3, "m16n8k32.row.col.f32.e4m3.e4m3.f32")
 DEFINE_MMA(mma_tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")

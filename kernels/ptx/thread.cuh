@@ -39,19 +39,20 @@ DEVICE void block_sync() {
     asm volatile("barrier.sync 0;" ::: "memory");
 }
 
+// On a card without clusters, each block counts as one.
 DEVICE int cluster_rank() {
-    int rank;
-    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+    int rank = 0;
+    if constexpr (SINCE_HOPPER) asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
     return rank;
 }
 DEVICE int cluster_index() {
-    int index;
-    asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+    int index = blockIdx.x;
+    if constexpr (SINCE_HOPPER) asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
     return index;
 }
 DEVICE int cluster_count() {
-    int count;
-    asm("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
+    int count = gridDim.x;
+    if constexpr (SINCE_HOPPER) asm("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
     return count;
 }
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
@@ -62,10 +63,15 @@ DEVICE void cluster_sync() {
     asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
 }
 
-DEVICE void wait_for_prior_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// A kernel without this instruction is never launched early.
+DEVICE void wait_for_prior_kernel() {
+    if constexpr (SINCE_HOPPER) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 // Those of kernels that have ended, without a wait for the one that has not.
 DEVICE void see_earlier_writes() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
-DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void let_next_kernel_start() {
+    if constexpr (SINCE_HOPPER) asm volatile("griddepcontrol.launch_dependents;");
+}
 
 template <int REGISTERS>
 DEVICE void give_up_registers() {

@@ -16,7 +16,7 @@ DEVICE void for_each_dense_tile(const Tiling& t, Worker worker, Visit visit) {
     Tile tile = {};
     take_share_of_k(tile, t, worker.rank);
     tile.share = t.cluster_rows > 1 ? WEIGHTS : t.cluster_columns > 1 ? TOKENS : NOTHING;
-    for (u32 index = worker.cluster; index < t.work; index += worker.clusters) {
+    for (u32 index = worker.cluster; index < t.work && worker.takes_another(); index += worker.clusters) {
         u32 rest = index;
         tile.batch = tile.group = t.per_batch.take_from(rest);
         const u32 band = t.per_band.take_from(rest);

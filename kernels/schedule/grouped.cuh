@@ -12,7 +12,7 @@ template <int SLAB, int SLABS, int COLUMNS>
 struct GroupedSchedule {
     const Tiling& t;
     const Groups& groups;
-    const Worker worker;
+    Worker worker;
     bool is_low = false;  // tiles have a slab less
 
     u32 index = worker.cluster;  // of the worker's next piece of work, from the first of the segments at hand
@@ -39,7 +39,7 @@ struct GroupedSchedule {
     DEVICE void visit_segments(const Segment& mine, Visit visit) {
         const u32 work_end = running_sum(work_of(mine.rows));
         const u32 total = warp_broadcast(work_end, 31);
-        for (; index < total; index += worker.clusters) {
+        for (; index < total && worker.takes_another(); index += worker.clusters) {
             const int owner = lowest_bit(warp_ballot(index < work_end));
             const Segment segment = {warp_broadcast(mine.group, owner), warp_broadcast(mine.begin, owner),
                                      warp_broadcast(mine.rows, owner)};

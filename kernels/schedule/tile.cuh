@@ -20,4 +20,7 @@ struct Tile {
 // Which share of the work is this block's.
 struct Worker {
     int cluster, clusters, rank;
+    int quota = -1;  // the tiles that it still takes; all of them if negative
+
+    DEVICE bool takes_another() { return quota < 0 || (quota > 0 && quota--); }
 };

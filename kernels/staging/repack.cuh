@@ -60,7 +60,9 @@ DEVICE void read_tile(uint4 (&runs)[4], const View& from, int rows, int depth) {
 
 DEVICE void repack(const Repack& params, const Maps& maps) {
     wait_for_prior_kernel();
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
     if (params.group_maps && threadIdx.x < 32) write_group_maps(params, maps);
+#endif
     const bool is_a = blockIdx.x < params.a.blocks;
     const RepackedOperand& operand = is_a ? params.a : params.b;
     KGroupCursor<BLOCK_K> cursor{{params.groups, params.k}, int(params.k_blocks.value)};

@@ -1,10 +1,14 @@
 //! The kernels besides those for products. None can be forced.
 
 pub const AUXILIARY_THREADS: u32 = 256;
+/// Of a card's shared memory, those with a dynamic part leave this much to their static one.
+pub const AUXILIARY_STATIC_BYTES: u32 = 1024;
 /// Every block reads a whole layout, so its length must stay small beside the work.
 pub const MAX_GROUPS: u32 = 16_384;
 /// Each has one for a warpgroup's 64 and 128 columns.
 pub const INDEXER_HEADS: [u32; 3] = [16, 32, 64];
+/// Of all the queries that the portable kernel takes at once.
+pub const PORTABLE_HEADS: u32 = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Auxiliary {
@@ -13,6 +17,7 @@ pub enum Auxiliary {
     Dequantize,
     ConvertScales,
     RepackFp4,
+    RoundTokens,
     Repack,
     AddPartials,
     Prenorm { vector: bool },
@@ -22,6 +27,7 @@ pub enum Auxiliary {
     Combine,
     CutRequests,
     IndexerLogits { columns: u32, heads: u32 },
+    PortableLogits,
 }
 
 impl Auxiliary {
@@ -31,7 +37,7 @@ impl Auxiliary {
         let casts = [Self::QuantizeRows, Self::QuantizeBlocks, Self::Dequantize, Self::ConvertScales, Self::RepackFp4];
         casts
             .into_iter()
-            .chain([Self::Repack, Self::AddPartials, Self::CutRequests])
+            .chain([Self::RoundTokens, Self::Repack, Self::AddPartials, Self::CutRequests, Self::PortableLogits])
             .chain([Self::Route, Self::Gather, Self::Activate, Self::Combine])
             .chain([true, false].map(|vector| Self::Prenorm { vector }))
             .chain(logits)
@@ -44,6 +50,8 @@ impl Auxiliary {
             Self::Dequantize => "dequantize",
             Self::ConvertScales => "convert_scales",
             Self::RepackFp4 => "repack_fp4",
+            Self::RoundTokens => "round_tokens",
+            Self::PortableLogits => "portable_logits",
             Self::Repack => "repack",
             Self::AddPartials => "add_partials",
             Self::Prenorm { vector: true } => "prenorm",
@@ -56,6 +64,11 @@ impl Auxiliary {
             Self::IndexerLogits { columns, heads } => return format!("indexer_logits_{}x{heads}", columns / heads),
         };
         name.to_owned()
+    }
+
+    pub fn uses_fp8(self) -> bool {
+        let casts = [Self::QuantizeRows, Self::QuantizeBlocks, Self::Dequantize, Self::Route, Self::Activate];
+        casts.contains(&self) || matches!(self, Self::IndexerLogits { .. } | Self::PortableLogits)
     }
 
     pub fn threads(self) -> u32 {

@@ -7,6 +7,26 @@ pub enum Format {
     Fp4 { block_k: u32 },
     /// BF16 or FP16.
     Halves,
+    /// Weights in GGUF's blocks of 32, and BF16 tokens.
+    Gguf(GgufBlocks),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum GgufBlocks {
+    Q8,
+    Mxfp4,
+}
+
+impl GgufBlocks {
+    pub const VALUES: u32 = 32;
+
+    /// Of one block, with its scale.
+    pub const fn bytes(self) -> u32 {
+        match self {
+            Self::Q8 => 34,
+            Self::Mxfp4 => 17,
+        }
+    }
 }
 
 pub const BLOCKS_128: Format = Format::Scaled { weight_rows: 128, block_k: 128 };
@@ -15,8 +35,14 @@ pub const BLOCKS_32: Format = Format::Scaled { weight_rows: 32, block_k: 32 };
 pub const ROWS_32: Format = Format::Scaled { weight_rows: 1, block_k: 32 };
 pub const FP4_128: Format = Format::Fp4 { block_k: 128 };
 pub const FP4_32: Format = Format::Fp4 { block_k: 32 };
+pub const GGUF_Q8: Format = Format::Gguf(GgufBlocks::Q8);
+pub const GGUF_FP4: Format = Format::Gguf(GgufBlocks::Mxfp4);
 
 impl Format {
+    pub fn is_gguf(self) -> bool {
+        matches!(self, Self::Gguf(_))
+    }
+
     pub fn is_fp4(self) -> bool {
         matches!(self, Self::Fp4 { .. })
     }
@@ -28,7 +54,7 @@ impl Format {
 
     /// Of the tokens.
     pub fn element_bytes(self) -> u32 {
-        if self == Self::Halves { 2 } else { 1 }
+        if self == Self::Halves || self.is_gguf() { 2 } else { 1 }
     }
 
     /// The scales of one token in a K block.
@@ -43,7 +69,7 @@ impl Format {
     pub fn weight_rows(self) -> u32 {
         match self {
             Self::Scaled { weight_rows, .. } => weight_rows,
-            Self::Fp4 { .. } => 1,
+            Self::Fp4 { .. } | Self::Gguf(_) => 1,
             Self::Halves => 128,
         }
     }
@@ -56,6 +82,8 @@ impl Format {
             FP4_128 => "_fp4".to_owned(),
             Self::Fp4 { block_k } => format!("_fp4x{block_k}"),
             Self::Halves => "_16bit".to_owned(),
+            GGUF_Q8 => "_ggufq8".to_owned(),
+            GGUF_FP4 => "_gguffp4".to_owned(),
         }
     }
 }

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use super::format::{BLOCKS_32, BLOCKS_128, FP4_32, FP4_128, Format, ROWS_32, ROWS_128};
+use super::format::{BLOCKS_32, BLOCKS_128, FP4_32, FP4_128, Format, GGUF_FP4, GGUF_Q8, ROWS_32, ROWS_128};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
@@ -12,8 +12,8 @@ pub enum Family {
     Fed,
     /// A fed kernel that gathers its tokens, and turns an expert's gate and up sums into hidden values.
     Gated,
-    /// No TMA, and so no demands on layout.
-    General,
+    /// On `mma.sync` and `cp.async`: for any card, and with no demands on layout.
+    Portable,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,10 +48,16 @@ const fn gated(rows: u32, resident: u32) -> Kernel {
 /// The most tokens that a fed kernel quantises itself.
 pub const MOST_QUANTISED_ROWS: u32 = 16;
 
-const GENERAL: Kernel = Kernel { family: Family::General, format: BLOCKS_128, rows: 64, columns: 64, resident: 3 };
+const fn portable(rows: u32, columns: u32, resident: u32) -> Kernel {
+    Kernel { family: Family::Portable, format: BLOCKS_128, rows, columns, resident }
+}
+
+/// The portable forms, by their tokens.
+const FEW: Kernel = portable(16, 32, 2);
+const SOME: Kernel = portable(32, 128, 2);
+const MANY: Kernel = portable(128, 128, 1);
 
 pub const KERNELS: &[Kernel] = &[
-    GENERAL,
     narrow(8, 64, 4),
     narrow(16, 64, 4),
     narrow(32, 64, 3),
@@ -86,7 +92,6 @@ pub const KERNELS: &[Kernel] = &[
     wide(192, 96, 1),
     wide(192, 112, 1),
     wide(192, 128, 1),
-    GENERAL.of(Format::Halves),
     narrow(8, 64, 4).of(Format::Halves),
     narrow(16, 64, 4).of(Format::Halves),
     narrow(32, 64, 3).of(Format::Halves),
@@ -103,7 +108,6 @@ pub const KERNELS: &[Kernel] = &[
     wide(128, 192, 1).of(Format::Halves),
     wide(128, 256, 1).of(Format::Halves),
     wide(192, 128, 1).of(Format::Halves),
-    GENERAL.of(ROWS_128),
     narrow(16, 64, 3).of(ROWS_128),
     narrow(32, 64, 2).of(ROWS_128),
     wide(64, 64, 2).of(ROWS_128),
@@ -114,13 +118,11 @@ pub const KERNELS: &[Kernel] = &[
     wide(128, 192, 1).of(ROWS_128),
     wide(128, 224, 1).of(ROWS_128),
     wide(192, 96, 1).of(ROWS_128),
-    GENERAL.of(BLOCKS_32),
     narrow(16, 64, 2).of(BLOCKS_32),
     narrow(32, 64, 1).of(BLOCKS_32),
     wide(64, 64, 2).of(BLOCKS_32),
     wide(128, 128, 1).of(BLOCKS_32),
     wide(192, 96, 1).of(BLOCKS_32),
-    GENERAL.of(ROWS_32),
     narrow(16, 64, 2).of(ROWS_32),
     narrow(32, 64, 1).of(ROWS_32),
     wide(64, 64, 2).of(ROWS_32),
@@ -130,7 +132,6 @@ pub const KERNELS: &[Kernel] = &[
     fed(8, 128, 2),
     fed(16, 128, 2),
     fed(16, 64, 2).of(BLOCKS_32),
-    GENERAL.of(FP4_128),
     fed(16, 64, 2).of(FP4_128),
     fed(16, 128, 2).of(FP4_128),
     fed(16, 256, 1).of(FP4_128),
@@ -140,7 +141,6 @@ pub const KERNELS: &[Kernel] = &[
     fed(64, 256, 1).of(FP4_128),
     fed(128, 128, 1).of(FP4_128),
     fed(80, 256, 1).of(FP4_128),
-    GENERAL.of(FP4_32),
     fed(16, 128, 1).of(FP4_32),
     fed(32, 256, 1).of(FP4_32),
     fed(128, 128, 1).of(FP4_32),
@@ -153,10 +153,39 @@ pub const KERNELS: &[Kernel] = &[
     gated(32, 1).of(FP4_128),
     gated(80, 1).of(FP4_128),
     gated(32, 1).of(FP4_32),
+    FEW,
+    SOME,
+    MANY,
+    FEW.of(Format::Halves),
+    SOME.of(Format::Halves),
+    MANY.of(Format::Halves),
+    FEW.of(ROWS_128),
+    SOME.of(ROWS_128),
+    MANY.of(ROWS_128),
+    FEW.of(BLOCKS_32),
+    SOME.of(BLOCKS_32),
+    MANY.of(BLOCKS_32),
+    FEW.of(ROWS_32),
+    SOME.of(ROWS_32),
+    MANY.of(ROWS_32),
+    FEW.of(FP4_128),
+    SOME.of(FP4_128),
+    MANY.of(FP4_128),
+    FEW.of(FP4_32),
+    SOME.of(FP4_32),
+    MANY.of(FP4_32),
+    FEW.of(GGUF_Q8),
+    SOME.of(GGUF_Q8),
+    MANY.of(GGUF_Q8),
+    FEW.of(GGUF_FP4),
+    SOME.of(GGUF_FP4),
+    MANY.of(GGUF_FP4),
+    portable(8, 32, 2).of(GGUF_Q8),
+    portable(8, 32, 2).of(GGUF_FP4),
 ];
 
 impl Kernel {
-    const fn of(self, format: Format) -> Self {
+    pub const fn of(self, format: Format) -> Self {
         Self { format, ..self }
     }
 
@@ -174,7 +203,7 @@ impl Kernel {
         match self.family {
             Family::Wide | Family::Narrow => true,
             Family::Fed => self.rows > MOST_QUANTISED_ROWS && !self.reorders(),
-            Family::Gated | Family::General => false,
+            Family::Gated | Family::Portable => false,
         }
     }
 
@@ -187,7 +216,7 @@ impl Kernel {
             }
             Family::Wide => self.rows / 64,
             Family::Narrow => self.columns / 64,
-            Family::General => 1,
+            Family::Portable => 2,
         }
     }
 
@@ -212,7 +241,7 @@ impl Kernel {
     }
 
     pub fn threads(&self) -> u32 {
-        let helper_warpgroups = u32::from(self.family != Family::General) + u32::from(self.is_fed());
+        let helper_warpgroups = u32::from(self.family != Family::Portable) + u32::from(self.is_fed());
         128 * (self.warpgroups() + helper_warpgroups)
     }
 }
@@ -224,7 +253,7 @@ impl fmt::Display for Kernel {
             Family::Narrow => "narrow",
             Family::Fed => "fed",
             Family::Gated => "gated",
-            Family::General => "general",
+            Family::Portable => "portable",
         };
         write!(f, "{family}_{}x{}{}", self.rows, self.columns, self.format.suffix())
     }

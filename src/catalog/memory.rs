@@ -13,6 +13,8 @@ pub struct SharedLayout {
     pub ring_offset: u32,
     pub scratch_offset: u32,
     pub slab_bytes: u32,
+    /// Only of a portable kernel.
+    pub stage_bytes: u32,
     pub bytes: u32,
 }
 
@@ -74,6 +76,7 @@ impl Kernel {
             ring_offset,
             scratch_offset: ring_end,
             slab_bytes: 0,
+            stage_bytes: 0,
             bytes: ring_end + self.scratch_bytes(splits),
         };
         match (self.family, splits) {

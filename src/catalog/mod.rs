@@ -6,6 +6,9 @@ pub(crate) mod format;
 pub(crate) mod kernel;
 pub(crate) mod memory;
 pub(crate) mod params;
+pub(crate) mod portable;
+pub(crate) mod program;
+pub(crate) mod target;
 
 /// The name of every GPU kernel for products, each of which [`Options::kernel`](crate::Options) can force.
 pub fn kernel_names() -> Vec<String> {

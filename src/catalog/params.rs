@@ -53,9 +53,11 @@ mirrored! {
         scales: View, row_weights: View, limit: FloatBits, alpha: FloatBits, beta: FloatBits,
         width: u32, scale_block: u32, power_of_two: u32, vector: u32, apart: u32, run: Divisor,
     }
+    struct Portable { stage_bytes: u32, token_parts: u32, simple_scales: u32 }
     struct Params {
         staging: Staging, tiling: Tiling, groups: Groups, a_scales: View, b_scales: View, epilogue: Epilogue,
         k_groups: Groups, group_maps: u64, a: View, b: View, feeding: Feeding, activation: Activation,
+        portable: Portable,
     }
     struct Cast {
         values: View, data: View, scales: View, rows: u32, columns: u32,
@@ -92,6 +94,7 @@ mirrored! {
         activation: Activation, sums: View, hidden: View, offsets: View, rows: u32, experts: u32, work: u32,
         per_row: Divisor,
     }
+    struct IndexerKeys { data: View, scales: View, pages: u32 }
     struct IndexerCuts { lengths: View, schedule: View, requests: u32, rows: u32, parts: u32 }
 }
 

@@ -61,7 +61,7 @@ impl Context {
     pub fn explain_quantize(&self, args: &Quantize) -> Result<Explanation> {
         let problem = CastProblem::quantize(args)?;
         self.explain(&problem, &args.options, |gpu| {
-            Ok(Explanation::of_cast(&CastPlan::new(&problem, &args.options, gpu)?))
+            Ok(Explanation::of_cast(&CastPlan::new(&problem, &args.options, gpu)?, gpu))
         })
     }
 

@@ -78,6 +78,8 @@ impl Context {
     }
 
     fn explain_logits(&self, problem: &IndexerProblem, options: &Options) -> Result<Explanation> {
-        self.explain(problem, options, |gpu| Ok(Explanation::of_indexer(&IndexerPlan::new(problem, options, gpu)?)))
+        self.explain(problem, options, |gpu| {
+            Ok(Explanation::of_indexer(&IndexerPlan::new(problem, options, gpu)?, gpu))
+        })
     }
 }

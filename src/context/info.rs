@@ -6,11 +6,9 @@ use crate::catalog::kernel::Family;
 use crate::cuda::{Driver, facts};
 use crate::plan::{self, CastPlan, IndexerPlan, Plan, PrenormPlan, Request};
 use crate::problem::Staged;
-use crate::types::{Gpu, Result};
+use crate::types::{Gpu, Path, Result};
 
 pub(super) const CPU_PATH: &str = "cpu";
-const TUNED_PATH: &str = "hopper";
-const GENERAL_PATH: &str = "general";
 const NO_PATH: &str = "none";
 
 /// The number of GPUs. This starts the driver, so do not call it before a fork.
@@ -26,7 +24,11 @@ pub fn driver_version() -> Result<(u32, u32)> {
 /// Describes a GPU without making a context on it, which would take some of its memory. This starts the driver.
 pub fn device_info(device: u32) -> Result<ContextInfo> {
     let (driver, handle) = facts::find(device)?;
-    Ok(ContextInfo::of_gpu(&facts::describe(driver, handle)?))
+    Ok(ContextInfo::of_gpu(&facts::describe(driver, handle)?.on_path(Path::from_environment()?)?))
+}
+
+fn path_of(gpu: &Gpu) -> &'static str {
+    gpu.path.map_or(NO_PATH, Path::name)
 }
 
 /// The device behind a context.
@@ -35,7 +37,7 @@ pub fn device_info(device: u32) -> Result<ContextInfo> {
 pub struct ContextInfo {
     /// The card's name, or `CPU`.
     pub name: String,
-    /// The best kernels it has: `hopper`, `cpu`, or `none` for a card that is not supported.
+    /// Its kernels: the name of a [`Path`], `cpu`, or `none` for a card that is not supported.
     pub path: &'static str,
     /// Major and minor; zeros for the CPU.
     pub compute_capability: (u32, u32),
@@ -45,8 +47,7 @@ pub struct ContextInfo {
 
 impl ContextInfo {
     fn of_gpu(gpu: &Gpu) -> Self {
-        let path = if gpu.is_hopper() { TUNED_PATH } else { NO_PATH };
-        Self { name: gpu.name.clone(), path, compute_capability: gpu.capability, sm_count: gpu.sms }
+        Self { name: gpu.name.clone(), path: path_of(gpu), compute_capability: gpu.capability, sm_count: gpu.sms }
     }
 }
 
@@ -62,11 +63,11 @@ impl Context {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Explanation {
-    /// `hopper`, `general`, `cpu`, or `none` when the output is empty.
+    /// The name of a [`Path`], `cpu`, or `none` when the output is empty.
     pub path: &'static str,
     /// The kernel and its settings, in the form that forces them.
     pub kernel: String,
-    /// The call takes a slower kernel than the device's best. `text` says why.
+    /// The call takes a slower kernel than the context's best for such operands. `text` says why.
     pub slow: bool,
     /// The workspace that the caller must supply.
     pub workspace_bytes: u64,
@@ -89,29 +90,29 @@ impl Explanation {
         Self::new(NO_PATH, NO_PATH.to_owned(), "The output is empty, so nothing is launched.".to_owned())
     }
 
-    pub(super) fn of_cast(plan: &CastPlan) -> Self {
+    pub(super) fn of_cast(plan: &CastPlan, gpu: &Gpu) -> Self {
         let name = plan.kernel.name();
-        if plan.kernel == Auxiliary::QuantizeRows {
-            return Self::new(TUNED_PATH, name, "It reads each value once.".to_owned());
+        if plan.kernel != Auxiliary::QuantizeBlocks {
+            return Self::new(path_of(gpu), name, "It reads each value once.".to_owned());
         }
         let text =
             "It reads each value twice. One pass takes aligned, contiguous rows in blocks of 1x16, 1x32, ... or 1x512.";
-        Self { slow: true, ..Self::new(GENERAL_PATH, name, text.to_owned()) }
+        Self { slow: true, ..Self::new(path_of(gpu), name, text.to_owned()) }
     }
 
-    pub(super) fn of_prenorm(plan: &PrenormPlan) -> Self {
+    pub(super) fn of_prenorm(plan: &PrenormPlan, gpu: &Gpu) -> Self {
         let (rows, cluster) = (64 * plan.params.row_groups, plan.params.cluster);
         let text = format!("Tiles of {rows} rows on {} blocks, in clusters of {cluster} that split K.", plan.blocks);
         if plan.kernel == (Auxiliary::Prenorm { vector: true }) {
-            return Self::new(TUNED_PATH, plan.kernel.name(), text);
+            return Self::new(path_of(gpu), plan.kernel.name(), text);
         }
         let text = text + "\nIt reads single elements: wide loads take contiguous, aligned rows and K a multiple of 8.";
-        Self { slow: true, ..Self::new(GENERAL_PATH, plan.kernel.name(), text) }
+        Self { slow: true, ..Self::new(path_of(gpu), plan.kernel.name(), text) }
     }
 
-    pub(super) fn of_indexer(plan: &IndexerPlan) -> Self {
+    pub(super) fn of_indexer(plan: &IndexerPlan, gpu: &Gpu) -> Self {
         let text = format!("{} blocks, each with up to {} queries at a time.", plan.blocks, plan.params.unit_rows);
-        Self::new(TUNED_PATH, plan.kernel.name(), text)
+        Self::new(path_of(gpu), plan.kernel.name(), text)
     }
 
     pub(super) fn with_staging(self, staged: &Staged) -> Self {
@@ -128,29 +129,43 @@ impl Explanation {
         Self { workspace_bytes: staged.bytes as u64, text: format!("{}\n{step}", self.text), ..self }
     }
 
-    pub(super) fn after_cast(self, plan: &CastPlan, workspace_bytes: i64) -> Self {
-        let cast = Self::of_cast(plan);
-        let text = format!("{}\nAnother kernel first quantises a into workspace. {}", self.text, cast.text);
+    pub(super) fn after_cast(self, plan: &CastPlan, workspace_bytes: i64, gpu: &Gpu) -> Self {
+        let cast = Self::of_cast(plan, gpu);
+        let verb = if plan.kernel == Auxiliary::RoundTokens { "rounds" } else { "quantises" };
+        let text = format!("{}\nAnother kernel first {verb} a into workspace. {}", self.text, cast.text);
         Self { workspace_bytes: workspace_bytes as u64, slow: self.slow || cast.slow, text, ..self }
     }
 
     /// It takes its kernel from the first of them that runs.
-    pub(super) fn of_steps<const N: usize>(text: &str, steps: [(&str, Option<Self>); N], workspace_bytes: i64) -> Self {
-        let mut whole = Self::new(TUNED_PATH, String::new(), text.to_owned());
+    pub(super) fn of_steps<const N: usize>(
+        text: &str,
+        steps: [(&str, Option<Self>); N],
+        workspace_bytes: i64,
+        gpu: &Gpu,
+    ) -> Self {
+        let mut whole = Self::new(path_of(gpu), String::new(), text.to_owned());
         for (name, step) in steps.into_iter().filter_map(|(name, step)| Some((name, step?))) {
             whole.text += &format!("\n{name} is {}. {}", step.kernel, step.text.replace('\n', " "));
             whole.slow |= step.slow;
-            whole.path = if step.path == GENERAL_PATH { GENERAL_PATH } else { whole.path };
+            whole.path = if step.path == path_of(gpu) { whole.path } else { step.path };
             whole.kernel = if whole.kernel.is_empty() { step.kernel } else { whole.kernel };
         }
         Self { workspace_bytes: workspace_bytes as u64, ..whole }
     }
 
-    pub(super) fn of_plan(plan: &Plan, request: &Request) -> Self {
-        let tuned = Self::new(TUNED_PATH, plan.to_string(), plan::describe(plan, request));
-        match plan.kernel().family {
-            Family::General => Self { path: GENERAL_PATH, slow: true, ..tuned },
-            _ => Self { estimated_microseconds: plan.microseconds, ..tuned },
+    pub(super) fn of_plan(plan: &Plan, request: &Request, gpu: &Gpu) -> Self {
+        let whole = Self::new(path_of(gpu), plan.to_string(), plan::describe(plan, request));
+        if plan.kernel().family != Family::Portable {
+            return Self { estimated_microseconds: plan.microseconds, ..whole };
         }
+        let (shape, path) = (&request.shape, if gpu.is_hopper() { Path::Portable.name() } else { whole.path });
+        let reason = if gpu.is_hopper() && !shape.format.is_gguf() {
+            let why = shape.obstacle.map_or_else(|| "it was forced".to_owned(), |obstacle| obstacle.to_string());
+            Some(format!("This is the slower portable kernel, because {why}."))
+        } else {
+            shape.misalignment.map(|obstacle| format!("Its loads are slower, because {obstacle}."))
+        };
+        let text = reason.iter().fold(whole.text, |text, reason| text + "\n" + reason);
+        Self { path, slow: reason.is_some(), text, ..whole }
     }
 }

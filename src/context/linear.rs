@@ -45,8 +45,8 @@ impl Context {
         let (problem, options) = (&LinearProblem::new(args, 0)?, &args.options);
         self.explain(problem, options, |gpu| {
             let LinearPlan { cast, plan, request, .. } = self.plan_linear(problem, options, gpu)?;
-            let product = Explanation::of_plan(&plan, &request);
-            Ok(cast.iter().fold(product, |product, cast| product.after_cast(cast, problem.scratch_bytes())))
+            let product = Explanation::of_plan(&plan, &request, gpu);
+            Ok(cast.iter().fold(product, |product, cast| product.after_cast(cast, problem.scratch_bytes(), gpu)))
         })
     }
 
@@ -57,7 +57,7 @@ impl Context {
             ));
         }
         // No kernel that quantises may fit the format, or another may be forced.
-        if let Some(product) = problem.fused()
+        if let Some(product) = problem.fused(gpu.is_hopper())
             && let Ok((plan, request)) = self.plan(product.shape, options, gpu)
         {
             return Ok(LinearPlan { cast: None, product, plan, request });

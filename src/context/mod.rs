@@ -19,7 +19,7 @@ use recent::Recent;
 use crate::cuda::{self, Device, Stream};
 use crate::plan::{self, Plan, Request};
 use crate::problem::{GemmShape, Problem, Steps};
-use crate::types::{Gpu, Options, Result, invalid, unsupported};
+use crate::types::{Gpu, Options, Path, Result, invalid, unsupported};
 
 /// Where operations run: one GPU, or the CPU. Any thread may use it at any time.
 pub struct Context(Backend);
@@ -32,8 +32,18 @@ enum Backend {
 
 impl Context {
     /// A context on the primary CUDA context of a GPU, which is the one that the CUDA runtime and PyTorch use.
+    /// It takes the path that `FERROGEMM_PATH` names, or else the card's best.
     pub fn cuda(device: u32) -> Result<Self> {
-        Ok(Self(Backend::Cuda { device: Device::open(device)?, recent: Recent::new() }))
+        Self::open(device, Path::from_environment()?)
+    }
+
+    /// The same on this path, whatever the environment says.
+    pub fn cuda_on_path(device: u32, path: Path) -> Result<Self> {
+        Self::open(device, Some(path))
+    }
+
+    fn open(device: u32, path: Option<Path>) -> Result<Self> {
+        Ok(Self(Backend::Cuda { device: Device::open(device, path)?, recent: Recent::new() }))
     }
 
     /// A context that computes on host memory, with up to `threads` threads; 0 for one on each core.
@@ -42,9 +52,15 @@ impl Context {
         Self(Backend::Cpu { threads: threads.map_or(1, NonZeroUsize::get) })
     }
 
-    /// A context that answers queries as a card of this model would (`h100` or `h200`), and runs nothing.
+    /// A context that answers queries as a card of this model would, and runs nothing. The models are `a100`, `rtx3090`,
+    /// `l40s`, `rtx4090`, `h100`, `h200`, `b200`, `rtx5090`, `rtxpro6000` and `spark`.
     pub fn model(gpu: &str) -> Result<Self> {
-        Ok(Self(Backend::Model(Gpu::model(gpu)?)))
+        Ok(Self(Backend::Model(Gpu::model(gpu)?.on_path(Path::from_environment()?)?)))
+    }
+
+    /// The same on this path, whatever the environment says.
+    pub fn model_on_path(gpu: &str, path: Path) -> Result<Self> {
+        Ok(Self(Backend::Model(Gpu::model(gpu)?.on_path(Some(path))?)))
     }
 
     /// Loads every kernel now, so that no later call has to. Loading can wait for running kernels.
@@ -69,7 +85,7 @@ impl Context {
         let to_locate = problem.touched().filter(|_| !options.trust_pointers);
         match &self.0 {
             Backend::Model(gpu) => {
-                Err(invalid!("the context is a model of an {}, which only answers queries", gpu.name))
+                Err(invalid!("the context is a model of the {}, which only answers queries", gpu.name))
             }
             Backend::Cuda { device, .. } if problem.is_empty() => plan::check_card(&device.gpu),
             Backend::Cuda { device, recent } => {

@@ -48,24 +48,25 @@ impl Context {
             let LayerPlan { routes, cast, gate_up, down, workspace_bytes, .. } =
                 self.plan_layer(problem, options, gpu)?;
             let steps = [
-                ("The first product", gate_up.as_ref().map(GateUpPlan::explain)),
-                ("The second product", down.map(|(plan, request)| Explanation::of_plan(&plan, &request))),
-                ("The tokens' quantiser", cast.as_ref().map(Explanation::of_cast)),
+                ("The first product", gate_up.as_ref().map(|plan| plan.explain(gpu))),
+                ("The second product", down.map(|(plan, request)| Explanation::of_plan(&plan, &request, gpu))),
+                ("The tokens' quantiser", cast.as_ref().map(|cast| Explanation::of_cast(cast, gpu))),
             ];
             let text = if routes {
                 "One kernel routes, and one combines."
             } else {
                 "One token needs no routing. One kernel combines."
             };
-            Ok(Explanation::of_steps(text, steps, workspace_bytes))
+            Ok(Explanation::of_steps(text, steps, workspace_bytes, gpu))
         })
     }
 
     fn plan_layer(&self, routed: &MoeProblem, options: &Options, gpu: &Gpu) -> Result<LayerPlan> {
         let unforced = after_the_first(&Options { kernel: None, ..*options }, gpu);
+        plan::moe::check_routing(&routed.route, gpu)?;
         let spare = options.workspace.address.wrapping_add(routed.scratch_bytes() as usize);
         // Only a gated kernel does without routing.
-        let unrouted = routed.unrouted().and_then(|problem| {
+        let unrouted = routed.unrouted().filter(|_| gpu.is_hopper()).and_then(|problem| {
             let plan = self.plan_gate_up(&problem.gate_up, options, gpu, spare).ok()?;
             plan.steps.unfused.is_none().then_some((problem, Some(plan)))
         });

@@ -5,7 +5,9 @@ use crate::catalog::kernel::Family;
 use crate::cpu;
 use crate::cuda::{Device, Stream};
 use crate::plan::{self, Plan, Request, check_not_forced};
-use crate::problem::{CombineProblem, GateUpProblem, GateUpSteps, MoeCombine, MoeGateUp, MoeRoute, RouteProblem};
+use crate::problem::{
+    CombineProblem, GateUpProblem, GateUpSteps, MoeCombine, MoeGateUp, MoeRoute, RouteProblem, Unfused,
+};
 use crate::types::{Gpu, Options, Result, unsupported};
 
 pub(super) struct GateUpPlan {
@@ -70,7 +72,7 @@ impl Context {
     /// As [`explain_gemm`](Self::explain_gemm), for [`moe_gate_up`](Self::moe_gate_up).
     pub fn explain_moe_gate_up(&self, args: &MoeGateUp) -> Result<Explanation> {
         let (problem, options) = (&GateUpProblem::new(args)?, &args.options);
-        self.explain(problem, options, |gpu| Ok(self.plan_gate_up(problem, options, gpu, 0)?.explain()))
+        self.explain(problem, options, |gpu| Ok(self.plan_gate_up(problem, options, gpu, 0)?.explain(gpu)))
     }
 
     pub(super) fn plan_gate_up(
@@ -80,10 +82,11 @@ impl Context {
         gpu: &Gpu,
         workspace: usize,
     ) -> Result<GateUpPlan> {
-        let steps = GateUpSteps::new(problem, plan::allows(options, Family::Gated)?, workspace)?;
-        if let Some(reason) = steps.unfused.filter(|_| options.kernel.is_some())
-            && plan::allows(options, Family::Gated)?
-        {
+        let may_be_gated = plan::allows(options, Family::Gated)?;
+        let ruled_out =
+            if gpu.is_hopper() { (!may_be_gated).then_some(Unfused::Forced) } else { Some(Unfused::Portable) };
+        let steps = GateUpSteps::new(problem, ruled_out, workspace)?;
+        if let Some(reason) = steps.unfused.filter(|_| options.kernel.is_some() && may_be_gated) {
             return Err(unsupported!("a gated kernel is forced, but {reason}"));
         }
         let (plan, request) = self.plan(steps.product.shape, options, gpu)?;
@@ -92,11 +95,16 @@ impl Context {
 }
 
 impl GateUpPlan {
-    pub fn explain(&self) -> Explanation {
-        let product = Explanation::of_plan(&self.plan, &self.request);
+    pub fn explain(&self, gpu: &Gpu) -> Explanation {
+        let product = Explanation::of_plan(&self.plan, &self.request, gpu);
         let Some(reason) = self.steps.unfused else { return product };
         let text =
             format!("{}\nGathering and the activation are kernels of their own, because {reason}.", product.text);
-        Explanation { slow: true, workspace_bytes: self.steps.bytes as u64, text, ..product }
+        Explanation {
+            slow: product.slow || reason != Unfused::Portable,
+            workspace_bytes: self.steps.bytes as u64,
+            text,
+            ..product
+        }
     }
 }

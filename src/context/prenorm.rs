@@ -37,7 +37,7 @@ impl Context {
     pub fn explain_prenorm_gemm(&self, args: &PrenormGemm) -> Result<Explanation> {
         let problem = PrenormProblem::new(args)?;
         self.explain(&problem, &args.options, |gpu| {
-            Ok(Explanation::of_prenorm(&PrenormPlan::new(&problem, &args.options, gpu)?))
+            Ok(Explanation::of_prenorm(&PrenormPlan::new(&problem, &args.options, gpu)?, gpu))
         })
     }
 }

@@ -99,7 +99,7 @@ impl Context {
     fn explain_product(&self, problem: &GemmProblem, options: &Options) -> Result<Explanation> {
         self.explain(problem, options, |gpu| {
             let (staged, request) = stage(problem, options, gpu);
-            let explanation = Explanation::of_plan(&Plan::choose(&request, gpu, options.kernel)?, &request);
+            let explanation = Explanation::of_plan(&Plan::choose(&request, gpu, options.kernel)?, &request, gpu);
             Ok(staged.iter().fold(explanation, Explanation::with_staging))
         })
     }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicI32, Ordering};
 
 use half::{bf16, f16};
 
+use crate::catalog::format::GgufBlocks;
 use crate::problem::{ScaledView, View};
 use crate::types::DType;
 
@@ -53,18 +54,34 @@ pub(super) unsafe fn load(view: &View, batch: usize, row: usize, column: usize) 
             DType::UE8M0 => widen_ue8m0(read(address(column))),
             DType::I32 => read::<i32>(address(column)) as f32,
             DType::I64 => read::<i64>(address(column)) as f32,
-            // For these two, `column` counts values, not the words or bytes that hold them.
+            // For the rest, `column` counts values, not the words or bytes that hold them. GGUF's come unscaled.
+            DType::GgufQ8_0 => read::<i8>(address(gguf_block(GgufBlocks::Q8, column / 32) + 2 + column % 32)).into(),
+            DType::GgufMxfp4 => {
+                let pair = read::<u8>(address(gguf_block(GgufBlocks::Mxfp4, column / 32) + 1 + column % 16));
+                widen_e2m1(pair >> (column % 32 / 16 * 4) & 15)
+            }
             DType::E2M1 => widen_e2m1(read::<u8>(address(column / 2)) >> (column % 2 * 4) & 15),
             DType::UE8M0X4 => widen_ue8m0(read::<u32>(address(column / 4)).to_le_bytes()[column % 4]),
         }
     }
 }
 
+/// Its first byte in a row.
+fn gguf_block(blocks: GgufBlocks, index: usize) -> usize {
+    index * blocks.bytes() as usize
+}
+
 pub(super) unsafe fn load_scale(operand: &ScaledView, batch: usize, data_row: usize, k_block: usize) -> f32 {
+    let inline = |blocks| operand.data.address_of(batch, data_row, gguf_block(blocks, k_block));
     // SAFETY: the caller's duty.
-    operand
-        .scales
-        .map_or(1.0, |scales| unsafe { load(&scales, batch, data_row / operand.block_rows as usize, k_block) })
+    unsafe {
+        match (&operand.scales, operand.data.gguf_blocks()) {
+            (Some(scales), _) => load(scales, batch, data_row / operand.block_rows as usize, k_block),
+            (_, Some(blocks @ GgufBlocks::Q8)) => read::<f16>(inline(blocks)).to_f32(),
+            (_, Some(blocks @ GgufBlocks::Mxfp4)) => widen_ue8m0(read(inline(blocks))),
+            (None, None) => 1.0,
+        }
+    }
 }
 
 /// `view` is an output, so it has one of the three floating-point types.

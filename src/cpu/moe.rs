@@ -117,7 +117,7 @@ unsafe fn store_hidden(problem: &GateUpProblem, strip: &Segment, values: &[f32])
             kind: CastKind::Quantize { power_of_two: problem.power_of_two_scales },
             values: View { address, dtype: DType::F32, strides: [0, 4 * width, 4], ..data },
             data: Some(data),
-            scales: scales.rows(&strip.rows),
+            scales: Some(scales.rows(&strip.rows)),
             extents: data.extents.map(|extent| extent as u32),
             block: (1, problem.hidden.block_k),
         };

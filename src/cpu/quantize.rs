@@ -13,7 +13,7 @@ const SMALLEST_MAGNITUDE: f32 = 1e-4;
 pub(crate) unsafe fn cast(problem: &CastProblem, threads: usize) {
     let [batches, rows, columns] = problem.extents.map(|extent| extent as usize);
     let (block_rows, block_columns) = (problem.block.0 as usize, problem.block.1 as usize);
-    let (values, scales, down) = (&problem.values, &problem.scales, rows.div_ceil(block_rows));
+    let (values, down) = (&problem.values, rows.div_ceil(block_rows));
     // SAFETY: the caller's duty; every place is inside the extents, and tasks write different rows.
     for_each_task(batches * down, threads, |task| unsafe {
         let (batch, scale_row) = (task / down, task % down);
@@ -22,8 +22,8 @@ pub(crate) unsafe fn cast(problem: &CastProblem, threads: usize) {
         for block in 0..blocks {
             let columns = block * block_columns..columns.min((block + 1) * block_columns);
             let places = || rows.clone().flat_map(|row| columns.clone().map(move |column| (row, column)));
-            match (problem.kind, &problem.data) {
-                (CastKind::Quantize { power_of_two }, Some(data)) => {
+            match (problem.kind, &problem.data, &problem.scales) {
+                (CastKind::Quantize { power_of_two }, Some(data), Some(scales)) => {
                     let largest = places().map(|(row, column)| load(values, batch, row, column).abs().to_bits()).max();
                     let scale = block_scale(f32::from_bits(largest.unwrap_or(0)), data.dtype, power_of_two);
                     store_scale(scales, [batch, scale_row, block], blocks, scale);
@@ -31,13 +31,17 @@ pub(crate) unsafe fn cast(problem: &CastProblem, threads: usize) {
                         store_code(data, [batch, row, column], load(values, batch, row, column) * (1.0 / scale))
                     });
                 }
-                (_, Some(data)) => {
+                (_, Some(data), Some(scales)) => {
                     let scale = load(scales, batch, scale_row, block);
                     places().for_each(|(row, column)| {
                         store(values, batch, row, column, load(data, batch, row, column) * scale)
                     });
                 }
-                (_, None) => rows.clone().for_each(|row| {
+                (_, Some(data), None) => {
+                    places().for_each(|(row, column)| store(data, batch, row, column, load(values, batch, row, column)))
+                }
+                (_, None, None) => {}
+                (_, None, Some(scales)) => rows.clone().for_each(|row| {
                     store_scale(scales, [batch, row, block], blocks, load(values, batch, scale_row, block))
                 }),
             }

@@ -1,8 +1,8 @@
 //! A problem and its plan as a kernel's parameters.
 
-use crate::catalog::params::{self, Activation, Divisor, ElementType, Epilogue, Feeding, Params, StoreKind};
+use crate::catalog::params::{self, Activation, Divisor, ElementType, Epilogue, Feeding, Params, Portable, StoreKind};
 use crate::plan::{Plan, Request};
-use crate::problem::{GemmProblem, Groups, Listing, ScaledView, View};
+use crate::problem::{BLOCK_BYTES, GemmProblem, Groups, Listing, ScaledView, View};
 use crate::types::DType;
 
 pub(super) fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -> Params {
@@ -26,11 +26,20 @@ pub(super) fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -
         b_scales,
         feeding: Feeding { scale_unit: scale_unit(&problem.b), ..Feeding::default() },
         activation: Activation::default(),
+        portable: Portable {
+            stage_bytes: plan.shared.stage_bytes,
+            token_parts: BLOCK_BYTES / problem.a.block_k,
+            simple_scales: (problem.a.block_k == BLOCK_BYTES && operands.into_iter().all(has_fp32_scales)).into(),
+        },
         epilogue: Epilogue {
             adds_early: plan.adds_early(&problem.shape).into(),
             ..epilogue_of(problem, plan.store_kind(&problem.shape), request)
         },
     }
+}
+
+fn has_fp32_scales(operand: &ScaledView) -> bool {
+    operand.scales.is_some_and(|scales| scales.dtype == DType::F32)
 }
 
 fn scale_unit(weights: &ScaledView) -> u32 {
@@ -104,7 +113,8 @@ pub(super) fn view_of(view: &View) -> params::View {
         DType::F32 => ElementType::Fp32,
         DType::BF16 => ElementType::Bf16,
         DType::F16 => ElementType::Fp16,
-        DType::E4M3 => ElementType::E4m3,
+        // A kernel for GGUF is compiled for its blocks, and sees only bytes.
+        DType::E4M3 | DType::GgufQ8_0 | DType::GgufMxfp4 => ElementType::E4m3,
         DType::E2M1 => ElementType::E2m1,
         DType::I32 => ElementType::Int32,
         DType::I64 => ElementType::Int64,

@@ -5,13 +5,14 @@ use super::launch::Launch;
 use super::tensor_map::TensorMap;
 use super::{Device, Stream};
 use crate::catalog::auxiliary::Auxiliary;
-use crate::catalog::params::{Cast, Indexer, IndexerCuts, Prenorm};
+use crate::catalog::params::{Cast, Indexer, IndexerCuts, IndexerKeys, Prenorm};
 use crate::plan::{CastPlan, IndexerPlan, PrenormPlan};
 use crate::problem::{CastProblem, IndexerProblem, PrenormProblem, RepackProblem, ScheduleProblem};
 use crate::types::Result;
 
 pub(super) fn cast_of(problem: &CastProblem, plan: &CastPlan) -> Cast {
-    let (values, data, scales) = (view_of(&problem.values), optional_view(&problem.data), view_of(&problem.scales));
+    let (values, data, scales) =
+        (view_of(&problem.values), optional_view(&problem.data), optional_view(&problem.scales));
     Cast { values, data, scales, ..plan.params }
 }
 
@@ -58,12 +59,18 @@ impl Device {
             [&problem.queries, &problem.weights, &problem.ends, &problem.logits].map(view_of);
         let [starts, pages, schedule] = [&problem.starts, &problem.pages, &problem.schedule].map(optional_view);
         let params = Indexer { queries, weights, starts, ends, logits, pages, schedule, ..plan.params };
+        let launch = self.prepare_auxiliary(plan.kernel, plan.blocks, dependent, params)?;
+        if plan.kernel == Auxiliary::PortableLogits {
+            let (data, scales) = (view_of(&problem.keys), view_of(&problem.key_scales));
+            let keys = IndexerKeys { data, scales, pages: problem.keys.extents[0] as u32 };
+            // SAFETY: the caller's duty.
+            return unsafe { self.start(&launch.with_maps(keys), stream) };
+        }
         let (mut maps, box_keys) = ([TensorMap::default(); 2], params.box_keys);
         if params.keys > 0 {
             maps[0] = TensorMap::new(self.driver, &problem.keys, [box_keys, params.head_bytes], true)?;
             maps[1] = TensorMap::new(self.driver, &problem.key_scales, [1, box_keys], false)?;
         }
-        let launch = self.prepare_auxiliary(plan.kernel, plan.blocks, dependent, params)?;
         // SAFETY: the caller's duty.
         unsafe { self.start(&launch.with_maps(maps), stream) }
     }

@@ -10,12 +10,15 @@ use once_cell::sync::OnceCell;
 use super::driver::{Driver, call};
 use super::facts::{describe, find};
 use super::launch::Grid;
-use crate::catalog::auxiliary::Auxiliary;
+use crate::catalog::auxiliary::{AUXILIARY_STATIC_BYTES, Auxiliary};
 use crate::catalog::kernel::{Family, KERNELS};
-use crate::types::{Error, ErrorKind, Gpu, MAX_CLUSTER, Result, unsupported};
+use crate::catalog::program::Program;
+use crate::catalog::target::Target;
+use crate::plan::target_of;
+use crate::types::{Error, ErrorKind, Gpu, MAX_CLUSTER, Path, Result, unsupported};
 
-/// The cubins of the products and then the other kernels, compressed; none without the `kernels` feature.
-static IMAGES: &[&[u8]] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
+/// Each program's cubin or PTX for each target, compressed; none without the `kernels` feature.
+static IMAGES: &[(&str, Target, &[u8])] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
 
 pub(crate) struct Device {
     pub(super) driver: &'static Driver,
@@ -23,6 +26,7 @@ pub(crate) struct Device {
     pub gpu: Gpu,
     handle: CUdevice,
     context: CUcontext,
+    /// By a kernel's place in the catalogue, and then the auxiliary ones.
     loaded: Box<[OnceCell<(CUmodule, CUfunction)>]>,
 }
 
@@ -32,15 +36,15 @@ unsafe impl Send for Device {}
 unsafe impl Sync for Device {}
 
 impl Device {
-    pub fn open(ordinal: u32) -> Result<Self> {
+    pub fn open(ordinal: u32, path: Option<Path>) -> Result<Self> {
         if IMAGES.is_empty() {
             return Err(unsupported!("this build has no GPU kernels; build with the `kernels` feature"));
         }
         let (driver, handle) = find(ordinal)?;
-        let (gpu, mut context) = (describe(driver, handle)?, ptr::null_mut());
+        let (gpu, mut context) = (describe(driver, handle)?.on_path(path)?, ptr::null_mut());
         // SAFETY: the pointer is to a local, and `drop` releases the context.
         unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut context, handle))? };
-        let loaded = IMAGES.iter().map(|_| OnceCell::new()).collect();
+        let loaded = programs().map(|_| OnceCell::new()).collect();
         let mut device = Self { driver, ordinal, gpu, handle, context, loaded };
         if device.gpu.is_hopper() {
             device.gpu.clusters = device.count_clusters()?;
@@ -50,7 +54,9 @@ impl Device {
 
     pub fn preload(&self) -> Result<()> {
         let _current = self.make_current()?;
-        (0..IMAGES.len()).try_for_each(|index| self.function(index).map(drop))
+        let mut runnable =
+            programs().enumerate().filter(|(_, program)| self.gpu.is_hopper() || !program.needs_hopper());
+        runnable.try_for_each(|(index, _)| self.function(index).map(drop))
     }
 
     /// Makes our context current until the guard drops, and then restores the caller's.
@@ -69,7 +75,13 @@ impl Device {
 
     /// Loads the kernel on first use. Our context must be current.
     pub(super) fn function(&self, index: usize) -> Result<CUfunction> {
-        Ok(self.loaded[index].get_or_try_init(|| self.outside_capture(|| self.load(index)))?.1)
+        let load = || self.outside_capture(|| self.load(programs().nth(index).expect("the index is a kernel's")));
+        Ok(self.loaded[index].get_or_try_init(load)?.1)
+    }
+
+    /// Whether our kernels can wait for the one before them, and so may start early.
+    pub(super) fn has_dependent_launch(&self) -> bool {
+        target_of(&self.gpu).is_some_and(Target::has_dependent_launch)
     }
 
     /// Loading and unloading are no stream work, and must not spoil a graph capture that is under way.
@@ -82,21 +94,23 @@ impl Device {
         exchange().and(result)
     }
 
-    fn load(&self, index: usize) -> Result<(CUmodule, CUfunction)> {
-        let (product, driver) = (KERNELS.get(index), self.driver);
-        let auxiliary = index.checked_sub(KERNELS.len()).and_then(|place| Auxiliary::all().nth(place));
-        let kernel = product.map(ToString::to_string).or(auxiliary.map(Auxiliary::name)).unwrap_or_default();
-        let is_tuned_product = product.is_some_and(|kernel| kernel.family != Family::General);
-        let uses_tma = is_tuned_product || matches!(auxiliary, Some(Auxiliary::IndexerLogits { .. }));
-        let most_shared =
-            if is_tuned_product { self.gpu.shared_bytes } else { auxiliary.map_or(0, Auxiliary::shared_bytes) };
-        let corrupt = || Error::new(ErrorKind::Internal, format!("the embedded kernel {kernel} is corrupt"));
-        let cubin = miniz_oxide::inflate::decompress_to_vec_zlib(IMAGES[index]).map_err(|_| corrupt())?;
+    fn load(&self, program: Program) -> Result<(CUmodule, CUfunction)> {
+        let (kernel, driver) = (program.name(), self.driver);
+        let (most_shared, has_stages) = match program {
+            Program::Product(_) => (self.gpu.shared_bytes, true),
+            Program::Auxiliary(kernel) => {
+                (kernel.shared_bytes().min(self.gpu.shared_bytes - AUXILIARY_STATIC_BYTES), program.needs_hopper())
+            }
+        };
+        let corrupt = || Error::new(ErrorKind::Internal, format!("the embedded kernel {kernel} is missing or corrupt"));
+        let target = target_of(&self.gpu).and_then(|target| program.binary_for(target));
+        let found = IMAGES.iter().find(|image| (image.0, Some(image.1)) == (&kernel, target)).ok_or_else(corrupt)?;
+        let image = miniz_oxide::inflate::decompress_to_vec_zlib(found.2).map_err(|_| corrupt())?;
         let name = CString::new(format!("fg_{kernel}")).map_err(|_| corrupt())?;
         let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the pointers are to locals, and the module is unloaded once at most.
         unsafe {
-            call!(driver, cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
+            call!(driver, cuModuleLoadData(&mut module, image.as_ptr().cast()))?;
             let mut prepare = || {
                 call!(driver, cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
                 if most_shared > 0 {
@@ -109,7 +123,7 @@ impl Device {
                         )
                     )?;
                 }
-                if !uses_tma {
+                if !has_stages {
                     return Ok(());
                 }
                 // Kernels can share an SM only if they divide it between L1 and shared memory alike.
@@ -138,6 +152,11 @@ impl Device {
         }
         Ok(counts)
     }
+}
+
+fn programs() -> impl Iterator<Item = Program> {
+    let products = KERNELS.iter().map(|kernel| Program::Product(kernel.compiled_as()));
+    products.chain(Auxiliary::all().map(Program::Auxiliary))
 }
 
 impl Drop for Device {

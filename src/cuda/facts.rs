@@ -8,6 +8,9 @@ use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use super::driver::{Driver, call};
 use crate::types::{Error, ErrorKind, Gpu, Result, invalid};
 
+/// For a GPU that shares the host's memory, and reports no clock for it.
+const LEAST_BANDWIDTH: f64 = 1e5;
+
 pub(crate) fn find(ordinal: u32) -> Result<(&'static Driver, CUdevice)> {
     let driver = Driver::start()?;
     match driver.device_count()? {
@@ -21,7 +24,6 @@ pub(crate) fn find(ordinal: u32) -> Result<(&'static Driver, CUdevice)> {
     Ok((driver, handle))
 }
 
-/// Counting clusters takes a context, so those counts are left at 0.
 pub(crate) fn describe(driver: &Driver, handle: CUdevice) -> Result<Gpu> {
     let attribute = |attribute: CUdevice_attribute| {
         let mut value = 0;
@@ -34,15 +36,11 @@ pub(crate) fn describe(driver: &Driver, handle: CUdevice) -> Result<Gpu> {
     let sms = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
     let kilohertz = f64::from(attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?);
     let bus_bytes = f64::from(attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?) / 8.0;
-    Ok(Gpu {
-        name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
-        capability: (
-            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-        ),
-        sms,
-        shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-        bandwidth: 2.0 * kilohertz * bus_bytes / 1e3,
-        clusters: std::array::from_fn(|size| if size == 1 { sms } else { 0 }),
-    })
+    let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+    let capability = (
+        attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+        attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+    );
+    let bandwidth = (2.0 * kilohertz * bus_bytes / 1e3).max(LEAST_BANDWIDTH);
+    Ok(Gpu::new(name, capability, sms, attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?, bandwidth))
 }

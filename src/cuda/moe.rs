@@ -19,7 +19,7 @@ impl Device {
         tokens: Option<(&CastProblem, &CastPlan)>,
         options: &Options,
     ) -> Result<Launch<Route>> {
-        let plan = plan::moe::route(problem, options, &self.gpu);
+        let plan = plan::moe::route(problem, options, &self.gpu)?;
         let [ids, offsets, sources, places] =
             [&problem.ids, &problem.offsets, &problem.sources, &problem.places].map(view_of);
         let [expert_map, weights, row_weights] =

@@ -48,7 +48,7 @@ impl Device {
                 )?;
                 return self.start(&(product, sum), stream);
             }
-            if plan.kernel().family != Family::General {
+            if plan.kernel().family != Family::Portable {
                 product.params.group_maps = staged.group_maps as u64;
             }
             // Groups that stay in place leave the blocks nothing to do but start.
@@ -64,7 +64,7 @@ impl Device {
     pub fn prepare_product(&self, problem: &GemmProblem, plan: &Plan, request: &Request) -> Result<ProductLaunch> {
         let (kernel, params) = (plan.kernel(), params_of(problem, plan, request));
         let mut maps = Maps::default();
-        if kernel.family != Family::General {
+        if kernel.family != Family::Portable {
             let has_k_groups = problem.k_groups().is_some();
             if kernel.has_token_map() {
                 [maps[0], maps[1]] = self.operand_maps(&problem.a.data, params.staging.a, has_k_groups)?;

@@ -2,7 +2,7 @@ use std::ffi::c_char;
 
 use super::boundary::{self, Versioned, fg_status, guard, text_field};
 use crate::context::{Context, ContextInfo};
-use crate::types::{Result, invalid};
+use crate::types::{Path, Result, invalid};
 
 /// Runs on one GPU, in its primary context: the one that the CUDA runtime and PyTorch use.
 pub const FG_BACKEND_CUDA: u32 = 0;
@@ -10,6 +10,15 @@ pub const FG_BACKEND_CUDA: u32 = 0;
 pub const FG_BACKEND_CPU: u32 = 1;
 /// Answers queries as a card of a named model would, and runs nothing. It needs no driver.
 pub const FG_BACKEND_MODEL: u32 = 2;
+
+/// The path that the environment variable FERROGEMM_PATH names (hopper, portable or portable16), or else the card's best.
+pub const FG_PATH_DEFAULT: u32 = 0;
+/// The kernels that are tuned for compute capability 9.0.
+pub const FG_PATH_HOPPER: u32 = 1;
+/// The kernels for any card since 8.0. One without FP8 instructions takes FG_PATH_PORTABLE16 in their place.
+pub const FG_PATH_PORTABLE: u32 = 2;
+/// The same with only the instructions of 8.0, which widens FP8 to 16 bits.
+pub const FG_PATH_PORTABLE16: u32 = 3;
 
 /// Where operations run. Any number of threads may use one at the same time.
 pub struct fg_context(Context);
@@ -26,9 +35,9 @@ pub struct fg_context_args {
     pub device: u32,
     /// FG_BACKEND_CPU: the most threads that a call uses; 0 for one on each core.
     pub threads: u32,
-    /// Must be 0.
-    pub reserved: u32,
-    /// FG_BACKEND_MODEL: "h100" or "h200".
+    /// FG_BACKEND_CUDA and FG_BACKEND_MODEL: an FG_PATH_ constant.
+    pub path: u32,
+    /// FG_BACKEND_MODEL: "a100", "rtx3090", "l40s", "rtx4090", "h100", "h200", "b200", "rtx5090", "rtxpro6000" or "spark".
     pub model: *const c_char,
 }
 
@@ -46,7 +55,7 @@ pub struct fg_context_info {
     pub compute_capability: u32,
     /// 0 for the CPU.
     pub sm_count: u32,
-    /// The best kernels it has: "hopper", "cpu", or "none" for a card that is not supported.
+    /// Its kernels: "hopper", "portable", "portable16", "cpu", or "none" for a card that is not supported.
     pub path: [c_char; 16],
     /// The card's name, or "CPU".
     pub name: [c_char; 128],
@@ -68,15 +77,27 @@ pub unsafe extern "C" fn fg_context_create(args: *const fg_context_args, context
     // SAFETY: the caller's duty.
     guard("fg_context_create", || unsafe {
         let args = boundary::read("args", args)?;
-        boundary::check_reserved("args", &[args.reserved])?;
+        let path = match args.path {
+            FG_PATH_DEFAULT => None,
+            FG_PATH_HOPPER => Some(Path::Hopper),
+            FG_PATH_PORTABLE => Some(Path::Portable),
+            FG_PATH_PORTABLE16 => Some(Path::Portable16),
+            other => return Err(invalid!("args.path is {other}, which is no FG_PATH_ constant")),
+        };
         if context.is_null() {
             return Err(invalid!("context is a null pointer"));
         }
-        let created = match args.backend {
-            FG_BACKEND_CUDA => Context::cuda(args.device)?,
-            FG_BACKEND_CPU => Context::cpu(args.threads as usize),
-            FG_BACKEND_MODEL => Context::model(boundary::optional_text("args.model", args.model)?.unwrap_or_default())?,
-            other => return Err(invalid!("args.backend is {other}, which is no FG_BACKEND_ constant")),
+        let model = || boundary::optional_text("args.model", args.model).map(Option::unwrap_or_default);
+        let created = match (args.backend, path) {
+            (FG_BACKEND_CUDA, None) => Context::cuda(args.device)?,
+            (FG_BACKEND_CUDA, Some(path)) => Context::cuda_on_path(args.device, path)?,
+            (FG_BACKEND_CPU, None) => Context::cpu(args.threads as usize),
+            (FG_BACKEND_CPU, Some(path)) => {
+                return Err(invalid!("args.path is {}, but the context is for the CPU", path.name()));
+            }
+            (FG_BACKEND_MODEL, None) => Context::model(model()?)?,
+            (FG_BACKEND_MODEL, Some(path)) => Context::model_on_path(model()?, path)?,
+            (other, _) => return Err(invalid!("args.backend is {other}, which is no FG_BACKEND_ constant")),
         };
         context.write(Box::into_raw(Box::new(fg_context(created))));
         Ok(())

@@ -16,7 +16,7 @@ pub struct fg_linear_args {
     /// Settings for this call.
     pub options: fg_options,
     /// [M, K], after an optional batch axis: FG_BF16, FG_F16 or FG_F32. With 16-bit weights it has their type, and is
-    /// not quantised.
+    /// not quantised. With GGUF weights it is rounded to FG_BF16.
     pub a: fg_tensor,
     /// As for fg_gemm. On a GPU, FG_E4M3 must be contiguous along K.
     pub b: fg_operand,
@@ -52,7 +52,7 @@ unsafe fn convert<'a>(args: *const fg_linear_args) -> Result<Linear<'a>> {
 }
 
 /// D = quantise(A) * B^T + bias + C. If both split K alike, the bits are those of fg_quantize to FG_E4M3 and then
-/// fg_gemm. On a GPU it needs workspace, unless the weights are 16-bit or one kernel does it all.
+/// fg_gemm. On a GPU it needs workspace, unless A is used as it is or one kernel does it all.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fg_linear(
     context: *const fg_context,

@@ -41,7 +41,8 @@ pub struct fg_moe_args {
     pub struct_size: u64,
     /// Settings for this call.
     pub options: fg_options,
-    /// [T, H]: FG_BF16, FG_F16 or FG_F32, or FG_E4M3 with scales. With 16-bit weights it has their type.
+    /// [T, H]: FG_BF16, FG_F16 or FG_F32, or FG_E4M3 with scales. With 16-bit weights it has their type. With GGUF
+    /// weights it is rounded to FG_BF16, and so is the activation.
     pub tokens: fg_operand,
     /// As for fg_moe_route.
     pub ids: fg_tensor,
@@ -239,7 +240,7 @@ pub unsafe extern "C" fn fg_moe_gate_up(
     guard("fg_moe_gate_up", || unsafe { borrow(context)?.moe_gate_up(&convert_gate_up(args)?, Stream(stream)) })
 }
 
-/// As fg_gemm_query. Only a call that it reports as slow needs workspace.
+/// As fg_gemm_query. On the hopper path, only a call that it reports as slow needs workspace.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fg_moe_gate_up_query(
     context: *const fg_context,

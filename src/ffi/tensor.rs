@@ -25,6 +25,12 @@ pub const FG_I32: u32 = 7;
 pub const FG_E2M1: u32 = 8;
 /// 64-bit signed integer, for the ids of experts.
 pub const FG_I64: u32 = 9;
+/// Weights as GGUF's Q8_0: each 32 of a row are an FG_F16 scale and 32 signed bytes. They have no scales tensor.
+/// Extents and strides still count values, so K and the strides between rows are multiples of 32, and the last is 1.
+pub const FG_GGUF_Q8_0: u32 = 10;
+/// The same for GGUF's MXFP4: an FG_UE8M0 scale and 16 bytes, where byte j has the FG_E2M1 codes j and, in its high
+/// bits, j + 16.
+pub const FG_GGUF_MXFP4: u32 = 11;
 
 /// Elements lie where the strides say.
 pub const FG_PACKING_PLAIN: u32 = 0;
@@ -38,7 +44,7 @@ pub const FG_PACKING_BY_GROUPS: u32 = 1;
 pub const FG_PACKING_FP4_V1: u32 = 2;
 
 /// Launch with programmatic stream serialisation: the kernel sets up while the one before it still runs, and waits
-/// for that one's results before it uses any input.
+/// for that one's results before it uses any input. It changes nothing before Hopper, or on the portable16 path.
 pub const FG_DEPENDENT_LAUNCH: u32 = 1;
 /// A row's bits do not depend on M, on the other rows or on the SM budget, among calls whose query gives the same
 /// `path`. For a row-major A, the path does not depend on M either. K is never split, which costs speed where M and N
@@ -75,7 +81,7 @@ pub struct fg_operand {
     /// [rows, K], after an optional batch axis.
     pub data: fg_tensor,
     /// [ceil(rows / block_rows), ceil(K / block_k)], after the same batch axis, in any strides.
-    /// FG_F32, FG_BF16, FG_UE8M0 or FG_UE8M0X4. Absent for FG_BF16 and FG_F16 data.
+    /// FG_F32, FG_BF16, FG_UE8M0 or FG_UE8M0X4. Absent for 16-bit data and for GGUF.
     pub scales: fg_tensor,
     /// Products take 1 or block_k. 0 is the default: block_k for an FG_E4M3 B of a product not grouped along K, and
     /// otherwise 1.
@@ -119,11 +125,11 @@ pub struct fg_plan_info {
     pub workspace_bytes: u64,
     /// The cost model's estimate; 0 where it has none.
     pub estimated_microseconds: f64,
-    /// 1 if the call takes a slower kernel than the device's best. `text` says why.
+    /// 1 if the call takes a slower kernel than the context's best for such operands. `text` says why.
     pub slow: u32,
     /// Always 0.
     pub reserved: u32,
-    /// "hopper", "general", "cpu", or "none" when the output is empty.
+    /// "hopper", "portable", "portable16", "cpu", or "none" when the output is empty.
     pub path: [c_char; 16],
     /// The kernel and its settings, in the form that forces them.
     pub kernel: [c_char; 128],
@@ -154,6 +160,8 @@ impl fg_tensor {
             FG_I32 => DType::I32,
             FG_E2M1 => DType::E2M1,
             FG_I64 => DType::I64,
+            FG_GGUF_Q8_0 => DType::GgufQ8_0,
+            FG_GGUF_MXFP4 => DType::GgufMxfp4,
             0 => return Err(invalid!("{name}{field} has dtype 0, which is no element type")),
             other => return Err(unsupported!("{name}{field} has dtype {other}, which this version does not know")),
         };

@@ -1,7 +1,7 @@
 //! Every way to launch a product that fits the card.
 
 use super::spec::Spec;
-use super::{Cluster, Plan, Request};
+use super::{Cluster, Plan, Request, portable};
 use crate::catalog::format::FP4_128;
 use crate::catalog::kernel::{Family, KERNELS, Kernel, MOST_QUANTISED_ROWS};
 use crate::catalog::memory::{MAX_STAGES, SharedLayout};
@@ -24,14 +24,8 @@ pub(super) fn for_each(request: &Request, gpu: &Gpu, spec: &Spec, mut visit: imp
     let shape = &request.shape;
     let shared = [Cluster::Alone, Cluster::ShareWeights, Cluster::ShareTokens, Cluster::ShareEither];
     for (kernel_index, kernel) in KERNELS.iter().enumerate() {
-        let eligible = spec.kernel.map_or_else(|| is_worth_trying(kernel, shape), |forced| forced == kernel_index);
-        if eligible
-            && (!request.batch_invariant || has_the_usual_bits(kernel))
-            && kernel.format == shape.format
-            && does_the_job(kernel, shape)
-            && obstacle(kernel, shape).is_none()
-            && !(shape.output.signals && kernel.family == Family::Narrow)
-        {
+        let eligible = spec.kernel.map_or_else(|| is_worth_trying(kernel, shape, gpu), |forced| forced == kernel_index);
+        if eligible && can_run(kernel, request, gpu) {
             for cluster in shared.into_iter().chain((2..=MAX_CLUSTER).map(Cluster::Split)) {
                 if spec.allows(cluster) && can_cooperate(kernel, cluster, request) && can_load(kernel, cluster, shape) {
                     Arrangement::new(kernel_index, cluster, request, gpu, spec).for_each(&mut visit);
@@ -41,30 +35,45 @@ pub(super) fn for_each(request: &Request, gpu: &Gpu, spec: &Spec, mut visit: imp
     }
 }
 
+pub(super) fn can_run(kernel: &Kernel, request: &Request, gpu: &Gpu) -> bool {
+    let shape = &request.shape;
+    if kernel.format != shape.format || !does_the_job(kernel, shape) {
+        return false;
+    }
+    if kernel.family == Family::Portable {
+        return portable::can_run(kernel, request);
+    }
+    gpu.is_hopper()
+        && (!request.batch_invariant || has_the_usual_bits(kernel))
+        && obstacle(kernel, shape).is_none()
+        && !(shape.output.signals && kernel.family == Family::Narrow)
+}
+
 pub(super) fn does_the_job(kernel: &Kernel, shape: &GemmShape) -> bool {
     match shape.fusion {
-        Fusion::None => kernel.family != Family::Gated,
-        Fusion::Quantiser => kernel.family == Family::Fed && kernel.rows <= MOST_QUANTISED_ROWS,
+        Fusion::None => kernel.family != Family::Gated && !kernel.rounds_tokens(),
+        Fusion::Quantiser => {
+            kernel.rounds_tokens() || (kernel.family == Family::Fed && kernel.rows <= MOST_QUANTISED_ROWS)
+        }
         Fusion::Gating { quantises, .. } => kernel.family == Family::Gated && (!quantises || kernel.rows <= 32),
     }
 }
 
 pub(super) fn obstacle(kernel: &Kernel, shape: &GemmShape) -> Option<Obstacle> {
-    shape.obstacle.filter(|_| kernel.family != Family::General).or(shape.feeding_obstacle.filter(|_| kernel.is_fed()))
+    shape.obstacle.filter(|_| kernel.family != Family::Portable).or(shape.feeding_obstacle.filter(|_| kernel.is_fed()))
 }
 
 /// With FP4, the order within a block shows in the bits, and so does which rows take the exact route together.
-pub(super) fn has_the_usual_bits(kernel: &Kernel) -> bool {
+fn has_the_usual_bits(kernel: &Kernel) -> bool {
     kernel.format != FP4_128 || (!kernel.reorders() && (kernel.family != Family::Fed || kernel.columns == 128))
 }
 
-fn is_worth_trying(kernel: &Kernel, shape: &GemmShape) -> bool {
+fn is_worth_trying(kernel: &Kernel, shape: &GemmShape, gpu: &Gpu) -> bool {
+    if kernel.family == Family::Portable {
+        return !gpu.is_hopper() || shape.obstacle.is_some() || shape.format.is_gguf();
+    }
     let needs_feeding = shape.format.is_fp4() || shape.fusion != Fusion::None;
-    let is_right_family = match kernel.family {
-        Family::General => shape.obstacle.is_some(),
-        _ => kernel.is_fed() == needs_feeding,
-    };
-    is_right_family && suits_the_groups(kernel, shape)
+    kernel.is_fed() == needs_feeding && suits_the_groups(kernel, shape)
 }
 
 /// Groups of so few rows only stream their weights, which many small blocks do best.
@@ -78,13 +87,13 @@ fn suits_the_groups(kernel: &Kernel, shape: &GemmShape) -> bool {
     is_high_enough && !(streams_groups(shape) && kernel.family == Family::Wide)
 }
 
-/// A transposed operand comes in chunks of 64 rows.
+/// By TMA, a transposed operand comes in chunks of 64 rows.
 fn can_load(kernel: &Kernel, cluster: Cluster, shape: &GemmShape) -> bool {
     cluster
         .box_rows(kernel)
         .into_iter()
         .zip(shape.transposed)
-        .all(|(rows, transposed)| !transposed || rows.is_multiple_of(64))
+        .all(|(rows, transposed)| !transposed || kernel.family == Family::Portable || rows.is_multiple_of(64))
 }
 
 fn can_cooperate(kernel: &Kernel, cluster: Cluster, request: &Request) -> bool {
@@ -96,7 +105,7 @@ fn can_cooperate(kernel: &Kernel, cluster: Cluster, request: &Request) -> bool {
         Cluster::Split(splits) => {
             let least_k_blocks = if kernel.family == Family::Wide { 2 * splits } else { splits };
             let can_split = match kernel.family {
-                Family::General => false,
+                Family::Portable => false,
                 Family::Gated => splits.is_power_of_two() && kernel.rows <= 32,
                 _ => request.shape.grouping.is_none() && request.shape.runs.is_none(),
             };
@@ -161,8 +170,11 @@ impl<'a> Arrangement<'a> {
 
     fn for_each_depth(&self, blocks: u32, per_sm: u32, rounds: u32, visit: &mut impl FnMut(Plan)) {
         let (kernel, splits) = (self.kernel(), self.cluster.splits());
-        if kernel.family == Family::General {
-            return visit(self.plan(blocks, per_sm, 0, SharedLayout::default()));
+        if kernel.family == Family::Portable {
+            if let Some(stages) = portable::stages(kernel, self.request, self.gpu, per_sm, self.spec.stages) {
+                visit(self.plan(blocks, per_sm, stages, portable::shared_layout(kernel, &self.request.shape, stages)));
+            }
+            return;
         }
         let room = |blocks_per_sm: u32| (self.gpu.shared_bytes + BLOCK_OVERHEAD) / blocks_per_sm - BLOCK_OVERHEAD;
         let steps = self.request.shape.k_blocks().div_ceil(splits).saturating_mul(rounds);
@@ -196,7 +208,9 @@ impl<'a> Arrangement<'a> {
         let all_weights = microseconds(f64::from(shape.batches) * f64::from(shape.n), shape.k_bytes());
         let one_k_block = microseconds(f64::from(blocks * self.kernel().columns), 128.0);
         let is_short = all_weights < 4.0;
-        if shape.is_settled && self.cluster == Cluster::Alone {
+        if self.kernel().family == Family::Portable {
+            portable::head_start(self.kernel(), request, self.gpu, blocks)
+        } else if shape.is_settled && self.cluster == Cluster::Alone {
             (stages, false)
         } else if self.kernel().family == Family::Gated {
             // The second product then asks for its weights as these run out.
@@ -219,6 +233,9 @@ impl<'a> Arrangement<'a> {
         let rows = self.kernel().rows.max(64) * self.cluster.tiles().0;
         let band = self.spec.band.unwrap_or(if weights_stay_in_l2(&self.request.shape) { 1 } else { BAND_ROWS / rows });
         let (early, late_trigger) = self.head_start(blocks, per_sm, stages);
+        let shape = &self.request.shape;
+        let may_prefetch =
+            shape.grouping.is_none() && (self.kernel().family != Family::Portable || portable::can_prefetch(shape));
         Plan {
             kernel_index: self.kernel_index,
             cluster: self.cluster,
@@ -232,7 +249,7 @@ impl<'a> Arrangement<'a> {
             } else {
                 band.min(self.grid.0)
             },
-            early: self.spec.early.filter(|_| self.request.shape.grouping.is_none()).unwrap_or(early),
+            early: self.spec.early.filter(|_| may_prefetch).unwrap_or(early),
             late_trigger: self.spec.late_trigger.map_or(late_trigger, |late| late == 1),
             microseconds: 0.0,
         }

@@ -30,6 +30,7 @@ impl CastPlan {
                 (Auxiliary::QuantizeBlocks, rows.div_ceil(block_rows), columns.div_ceil(tile_columns), 1)
             }
             CastKind::Dequantize => (Auxiliary::Dequantize, rows, columns.div_ceil(4), AUXILIARY_THREADS),
+            CastKind::Round => (Auxiliary::RoundTokens, rows, columns.div_ceil(4), AUXILIARY_THREADS),
             CastKind::ConvertScales => (Auxiliary::ConvertScales, columns, rows, AUXILIARY_THREADS),
         };
         let work = count_work([batches, per_batch, per_row], &problem.extents)?;

@@ -306,6 +306,6 @@ impl<'a> Load<'a> {
 }
 
 /// A little more than the largest: limits that are close get in each other's way.
-fn slowest<const N: usize>(times: [f64; N]) -> f64 {
+pub(super) fn slowest<const N: usize>(times: [f64; N]) -> f64 {
     times.iter().map(|time| time.powi(8)).sum::<f64>().sqrt().sqrt().sqrt()
 }

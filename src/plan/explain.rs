@@ -17,14 +17,13 @@ pub(crate) fn describe(plan: &Plan, request: &Request) -> String {
             grouping.groups, grouping.expected_rows
         ));
     }
-    if kernel.family == Family::General {
-        let reason = shape.obstacle.map_or_else(|| "it was forced".to_owned(), |obstacle| obstacle.to_string());
-        lines.push(format!("This is the slower general kernel, because {reason}."));
-        return lines.join("\n");
-    }
     lines.push(format!("Each block has {} stages in {} bytes of shared memory.", plan.stages, plan.shared.bytes));
     if shape.fusion == Fusion::Quantiser {
-        lines.push("The kernel quantises a as it loads it.".to_owned());
+        let verb = if kernel.rounds_tokens() { "rounds" } else { "quantises" };
+        lines.push(format!("The kernel {verb} a as it loads it."));
+    }
+    if kernel.k_warps() > 1 {
+        lines.push(format!("Its warps split K {} ways, and add up in shared memory.", kernel.k_warps()));
     }
     match plan.cluster {
         Cluster::Alone => {}

@@ -1,6 +1,6 @@
 //! Picks the indexer's kernel, and cuts up its work. kernels/indexer/arguments.cuh explains the terms.
 
-use crate::catalog::auxiliary::{Auxiliary, INDEXER_HEADS};
+use crate::catalog::auxiliary::{Auxiliary, INDEXER_HEADS, PORTABLE_HEADS};
 use crate::catalog::params::{Divisor, EVICT_FIRST, EVICT_NORMAL, Indexer};
 use crate::problem::IndexerProblem;
 use crate::types::{Gpu, Options, Result, unsupported};
@@ -27,23 +27,20 @@ impl IndexerPlan {
         let [requests, rows, width] = problem.logits.extents.map(|extent| extent as u32);
         let [_, page_size, head_bytes] = problem.keys.extents.map(|extent| extent as u32);
         let (heads, keys) = (problem.queries.extents[2] as u32, problem.key_capacity() as u32);
-        let padded_heads = heads.next_power_of_two().max(INDEXER_HEADS[0]);
-        let (columns, shares_keys) = match rows.saturating_mul(padded_heads) {
-            ..=64 => (64, false),
-            65..=128 => (128, false),
-            _ => (128, true),
+        let (kernel, unit_rows, shares_keys) = if gpu.is_hopper() {
+            tuned_kernel(rows, heads)
+        } else {
+            (Auxiliary::PortableLogits, rows.min(PORTABLE_HEADS / heads.max(1).next_multiple_of(8)), false)
         };
-        let kernel = Auxiliary::IndexerLogits { columns, heads: padded_heads };
         let warpgroups = kernel.threads() / 128 - 1;
-        let unit_rows = columns / padded_heads * if shares_keys { warpgroups } else { 1 };
         let units_in_request = rows.div_ceil(unit_rows);
         let units = requests.checked_mul(units_in_request).filter(|&units| units <= 1 << 24);
         let units = units.ok_or_else(|| unsupported!("{requests} x {rows} queries are too many for one call"))?;
 
-        let sms = gpu.sms_within(options.sm_budget);
+        let slots = gpu.most_blocks(options.sm_budget, if gpu.is_hopper() { 1 } else { 2 });
         let (items, parts) = match problem.schedule.map(|schedule| schedule.extents[1] as u32 - 1) {
-            Some(stretches) => (stretches, (sms / stretches).max(1)),
-            None => (units, best_parts(units, keys.min(width).div_ceil(SLAB_KEYS), sms)),
+            Some(stretches) => (stretches, (slots / stretches).max(1)),
+            None => (units, best_parts(units, keys.min(width).div_ceil(SLAB_KEYS), slots)),
         };
         let is_paged = problem.pages.is_some();
         let params = Indexer {
@@ -67,16 +64,28 @@ impl IndexerPlan {
             page_size: Divisor::new(page_size.max(1)),
             ..Indexer::default()
         };
-        Ok(Self { kernel, blocks: (items * parts).min(sms), params })
+        Ok(Self { kernel, blocks: (items * parts).min(slots), params })
     }
 }
 
+/// With the queries in a unit, and whether its warpgroups share keys.
+fn tuned_kernel(rows: u32, heads: u32) -> (Auxiliary, u32, bool) {
+    let heads = heads.next_power_of_two().max(INDEXER_HEADS[0]);
+    let (columns, shares_keys) = match rows.saturating_mul(heads) {
+        ..=64 => (64, false),
+        65..=128 => (128, false),
+        _ => (128, true),
+    };
+    let kernel = Auxiliary::IndexerLogits { columns, heads };
+    (kernel, columns / heads * if shares_keys { kernel.threads() / 128 - 1 } else { 1 }, shares_keys)
+}
+
 /// The windows are on the device, so this takes them to be full, and half a task to be lost to their differences.
-fn best_parts(units: u32, slabs: u32, sms: u32) -> u32 {
+fn best_parts(units: u32, slabs: u32, slots: u32) -> u32 {
     let half_slabs = |parts: &u32| {
-        let rounds = (u64::from(units) * u64::from(*parts)).div_ceil(sms.into());
+        let rounds = (u64::from(units) * u64::from(*parts)).div_ceil(slots.into());
         (2 * rounds + u64::from(units > 1)) * (u64::from(slabs.div_ceil(*parts)) + TASK_OVERHEAD)
     };
-    let least = (sms / units).max(1);
+    let least = (slots / units).max(1);
     (least..least + PARTS_TRIED).min_by_key(half_slabs).unwrap_or(least)
 }

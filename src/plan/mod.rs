@@ -8,6 +8,7 @@ mod explain;
 mod fed_cost;
 mod indexer;
 pub(crate) mod moe;
+mod portable;
 mod prenorm;
 mod spec;
 #[cfg(test)]
@@ -24,8 +25,9 @@ use spec::Spec;
 use crate::catalog::kernel::{Family, KERNELS, Kernel};
 use crate::catalog::memory::SharedLayout;
 use crate::catalog::params::{Boxes, Divisor, EVICT_FIRST, EVICT_NORMAL, Staging, StoreKind, Tiling};
+use crate::catalog::target::Target;
 use crate::problem::{Fusion, GemmShape, Output, Runs};
-use crate::types::{Gpu, Options, Result, unsupported};
+use crate::types::{Gpu, Options, Path, Result, unsupported};
 
 /// Everything besides the card and a forced kernel that decides a plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -105,7 +107,7 @@ pub(crate) struct Plan {
     pub shared: SharedLayout,
     /// Rows of the grid that are walked together.
     pub band: u32,
-    /// K blocks of weights that each block asks for while the prior kernel still runs.
+    /// K blocks, or stages of a portable kernel, of weights that each block asks for while the prior kernel still runs.
     pub early: u32,
     /// The next kernel may start only once this one has issued its last load.
     pub late_trigger: bool,
@@ -118,18 +120,22 @@ impl Plan {
         let spec = forced.map(Spec::parse).transpose()?.unwrap_or_default();
         let mut best: Option<Self> = None;
         candidates::for_each(request, gpu, &spec, |mut plan| {
-            plan.microseconds = cost::sustained(&plan, request, gpu);
+            let estimate = if plan.kernel().family == Family::Portable { portable::estimate } else { cost::sustained };
+            plan.microseconds = estimate(&plan, request, gpu);
             if best.is_none_or(|best| plan.microseconds < best.microseconds) {
                 best = Some(plan);
             }
         });
         let (format, forced_kernel) = (request.shape.format, spec.kernel.map(|index| &KERNELS[index]));
         best.ok_or_else(|| match (forced, forced_kernel.and_then(|kernel| candidates::obstacle(kernel, &request.shape))) {
+            (Some(text), _) if !gpu.is_hopper() && forced_kernel.is_some_and(|kernel| kernel.family != Family::Portable) => {
+                unsupported!("the forced kernel {text:?} needs the hopper path; this context takes the likes of portable_128x128{}", format.suffix())
+            }
             (Some(text), _) if forced_kernel.is_some_and(|kernel| kernel.format != format) => {
-                unsupported!("the forced kernel {text:?} is for other operands; these take the likes of general_64x64{}", format.suffix())
+                unsupported!("the forced kernel {text:?} is for other operands; these take the likes of portable_128x128{}", format.suffix())
             }
             (Some(text), _) if forced_kernel.is_some_and(|kernel| !candidates::does_the_job(kernel, &request.shape)) => {
-                unsupported!("the forced kernel {text:?} is for another operation; only an expert's first product is gated")
+                unsupported!("the forced kernel {text:?} is for another operation; only an expert's first product is gated, and only a linear layer rounds")
             }
             (Some(text), Some(obstacle)) =>
             {
@@ -138,7 +144,7 @@ impl Plan {
             (Some(text), _) => unsupported!(
                 "the forced kernel {text:?} cannot run this product: its stages must fit shared memory, its clusters \
                  the SM budget; a split needs enough K, a block for each share of each tile, and no batch_invariant or groups; \
-                 a transposed operand needs loads of 64 rows; signals need a wide kernel; and batch_invariant takes only some FP4 kernels"
+                 a transposed operand needs loads of 64 rows; signals need a wide kernel or a large portable one; and batch_invariant takes only some FP4 kernels"
             ),
             (None, _) => unsupported!("the product has more than 2^31 tiles"),
         })
@@ -271,9 +277,14 @@ pub(crate) fn check_not_forced(options: &Options) -> Result<()> {
 
 /// Says whether the library has kernels for a card.
 pub(crate) fn check_card(gpu: &Gpu) -> Result<()> {
-    if gpu.is_hopper() {
+    if gpu.path.is_some() {
         return Ok(());
     }
     let (major, minor) = gpu.capability;
-    Err(unsupported!("{} has compute capability {major}.{minor}, but the GPU kernels need 9.0 (H100, H200)", gpu.name))
+    Err(unsupported!("{} has compute capability {major}.{minor}, but the GPU kernels need 8.0 or later", gpu.name))
+}
+
+/// The binaries that the card runs on its path.
+pub(crate) fn target_of(gpu: &Gpu) -> Option<Target> {
+    Target::of_card(gpu.capability, gpu.path == Some(Path::Portable16))
 }

@@ -1,7 +1,7 @@
 //! Cuts up the work of a mixture-of-experts layer's small kernels. kernels/moe says what a piece of work is for each.
 
 use super::CastPlan;
-use crate::catalog::auxiliary::{AUXILIARY_THREADS, Auxiliary};
+use crate::catalog::auxiliary::{AUXILIARY_STATIC_BYTES, AUXILIARY_THREADS, Auxiliary, route_shared_bytes};
 use crate::catalog::params::{Activate, Combine, Divisor, Gather, Route};
 use crate::problem::{CombineProblem, GateUpProblem, RouteProblem};
 use crate::types::{Gpu, Options, Result, unsupported};
@@ -20,7 +20,20 @@ pub(crate) fn routing_can_quantise(cast: &CastPlan, options: &Options, gpu: &Gpu
     cast.kernel == Auxiliary::QuantizeRows && gpu.sms_within(options.sm_budget) == gpu.sms
 }
 
-pub(crate) fn route(problem: &RouteProblem, options: &Options, gpu: &Gpu) -> StagePlan<Route> {
+pub(crate) fn check_routing(problem: &RouteProblem, gpu: &Gpu) -> Result<()> {
+    let experts = problem.offsets.extents[2] as u32 - 1;
+    if route_shared_bytes(experts) > gpu.shared_bytes.saturating_sub(AUXILIARY_STATIC_BYTES) {
+        return Err(unsupported!(
+            "routing {experts} experts takes 8 bytes each of shared memory, but {} has {}",
+            gpu.name,
+            gpu.shared_bytes
+        ));
+    }
+    Ok(())
+}
+
+pub(crate) fn route(problem: &RouteProblem, options: &Options, gpu: &Gpu) -> Result<StagePlan<Route>> {
+    check_routing(problem, gpu)?;
     let [_, tokens, top_k] = problem.ids.extents.map(|extent| extent as u32);
     let choices = tokens * top_k;
     let chunk = choices.div_ceil(gpu.sms_within(options.sm_budget)).max(1).next_multiple_of(AUXILIARY_THREADS);
@@ -35,7 +48,7 @@ pub(crate) fn route(problem: &RouteProblem, options: &Options, gpu: &Gpu) -> Sta
         top_k: Divisor::new(top_k.max(1)),
         ..Route::default()
     };
-    StagePlan { blocks, params }
+    Ok(StagePlan { blocks, params })
 }
 
 pub(crate) fn gather(problem: &GateUpProblem, options: &Options, gpu: &Gpu) -> StagePlan<Gather> {

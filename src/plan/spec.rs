@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use super::{Cluster, Plan};
-use crate::catalog::kernel::{Family, KERNELS};
+use crate::catalog::kernel::KERNELS;
 use crate::catalog::memory::MAX_STAGES;
 use crate::types::{MAX_CLUSTER, Result, invalid};
 
@@ -79,9 +79,6 @@ impl Spec {
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.kernel())?;
-        if self.kernel().family == Family::General {
-            return Ok(());
-        }
         let share = SHARES.iter().find(|(_, cluster)| *cluster == self.cluster).unwrap_or(&SHARES[0]).0;
         write!(
             f,

@@ -5,15 +5,22 @@ use proptest::test_runner::RngSeed;
 
 use super::candidates::BLOCK_OVERHEAD;
 use super::*;
-use crate::catalog::format::{BLOCKS_32, BLOCKS_128, FP4_32, FP4_128, Format, ROWS_32, ROWS_128};
+use crate::catalog::format::{BLOCKS_32, BLOCKS_128, FP4_32, FP4_128, Format, GGUF_FP4, GGUF_Q8, ROWS_32, ROWS_128};
 use crate::catalog::memory::{CONTROL_BYTES, MAX_STAGES};
+use crate::catalog::portable::MAX_PORTABLE_STAGES;
 use crate::problem::{Grouping, Output};
 use crate::types::DType;
 
 fn cards() -> impl Strategy<Value = Gpu> {
     let h100 = Gpu::model("h100").unwrap();
-    let small = Gpu { sms: 48, clusters: [0, 48, 24, 16, 12, 8, 8, 4, 0], ..h100.clone() };
-    prop::sample::select(vec![h100, Gpu::model("h200").unwrap(), small])
+    let slice = Gpu { sms: 48, clusters: [0, 48, 24, 16, 12, 8, 8, 4, 0], ..h100.clone() };
+    let hoppers = prop::sample::select(vec![h100, Gpu::model("h200").unwrap(), slice]);
+    let models = prop::sample::select(Gpu::model_names().collect::<Vec<_>>());
+    let paths = prop::sample::select(vec![Path::Portable, Path::Portable16]);
+    prop_oneof![
+        hoppers,
+        (models, paths).prop_map(|(name, path)| Gpu::model(name).unwrap().on_path(Some(path)).unwrap())
+    ]
 }
 
 /// Spread evenly over the powers of two.
@@ -28,7 +35,7 @@ prop_compose! {
         groups in prop::option::of((extent(8), extent(12))),
         sm_budget in prop_oneof![Just(0), 1..140u32],
         [batch_invariant, dependent_launch, constant_weights, suits_tma, signals, fuses] in any::<[bool; 6]>(),
-        format in prop::sample::select(vec![BLOCKS_128, ROWS_128, BLOCKS_32, ROWS_32, Format::Halves, FP4_128, FP4_32]),
+        format in prop::sample::select(vec![BLOCKS_128, ROWS_128, BLOCKS_32, ROWS_32, Format::Halves, FP4_128, FP4_32, GGUF_Q8, GGUF_FP4]),
         transposed in any::<[bool; 2]>(),
         dtype in prop::sample::select(vec![DType::BF16, DType::F32]),
     ) -> (Request, Gpu) {
@@ -38,11 +45,10 @@ prop_compose! {
         let shape = GemmShape { output, transposed, grouping, ..GemmShape::dense(format, [batches, m, n, k]) };
         let fused = if grouping.is_some() { Fusion::Gating { apart: n % 2 == 0, quantises: false } } else { Fusion::Quantiser };
         let fused = GemmShape { fusion: fused, output: Output::aligned(dtype), ..shape };
-        let fits = |kernel: &Kernel| candidates::does_the_job(kernel, &fused) && (!batch_invariant || candidates::has_the_usual_bits(kernel));
-        let has_kernel = KERNELS.iter().any(|kernel| kernel.format == format && fits(kernel));
-        let shape = if fuses && has_kernel && !transposed[0] { fused } else { shape };
         let options = Options { sm_budget, batch_invariant, dependent_launch, constant_weights, ..Options::default() };
-        (Request::new(shape, &options, &gpu), gpu)
+        let [plain, fused] = [shape, fused].map(|shape| Request::new(shape, &options, &gpu));
+        let has_kernel = KERNELS.iter().any(|kernel| candidates::can_run(kernel, &fused, &gpu));
+        (if fuses && has_kernel && !transposed[0] { fused } else { plain }, gpu)
     }
 }
 
@@ -53,6 +59,15 @@ fn assert_fits_the_card(plan: &Plan, request: &Request, gpu: &Gpu) {
     assert!(request.sms == gpu.sms || plan.blocks <= request.sms);
     assert!(plan.per_sm <= kernel.resident);
     assert!(plan.per_sm * (plan.shared.bytes + BLOCK_OVERHEAD) <= gpu.shared_bytes + BLOCK_OVERHEAD);
+}
+
+fn assert_follows_the_portable_kernels_rules(plan: &Plan, request: &Request) {
+    let (kernel, shared) = (plan.kernel(), plan.shared);
+    assert!((2..=MAX_PORTABLE_STAGES).contains(&plan.stages) && plan.cluster == Cluster::Alone);
+    assert!(shared.stage_bytes.is_multiple_of(128));
+    assert!(shared.stage_bytes >= kernel.portable_stage_bytes(request.shape.m.min(kernel.rows)));
+    assert!((plan.stages - 1) * shared.stage_bytes + kernel.portable_stage_bytes(kernel.rows) <= shared.bytes);
+    assert!(kernel.k_warps() == 1 || !request.batch_invariant);
 }
 
 fn assert_follows_the_kernels_rules(plan: &Plan, request: &Request) {
@@ -83,20 +98,25 @@ fn assert_follows_the_kernels_rules(plan: &Plan, request: &Request) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 6000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
     fn every_candidate_can_run((request, gpu) in requests()) {
         candidates::for_each(&request, &gpu, &Spec::default(), |plan| {
             assert_fits_the_card(&plan, &request, &gpu);
-            assert_follows_the_kernels_rules(&plan, &request);
+            if plan.kernel().family == Family::Portable {
+                assert_follows_the_portable_kernels_rules(&plan, &request);
+            } else {
+                assert_follows_the_kernels_rules(&plan, &request);
+            }
         });
     }
 
     #[test]
-    fn there_is_a_tuned_plan_and_its_text_forces_it((request, gpu) in requests()) {
+    fn there_is_a_plan_on_the_cards_path_and_its_text_forces_it((request, gpu) in requests()) {
         let plan = Plan::choose(&request, &gpu, None).unwrap();
-        prop_assert!(plan.kernel().family != Family::General && plan.microseconds.is_normal() && plan.microseconds > 0.0);
+        prop_assert_eq!(plan.kernel().family != Family::Portable, gpu.is_hopper() && !request.shape.format.is_gguf());
+        prop_assert!(plan.microseconds.is_normal() && plan.microseconds > 0.0);
         prop_assert_eq!(Plan::choose(&request, &gpu, Some(&plan.to_string())).unwrap(), plan);
     }
 

@@ -71,9 +71,13 @@ impl ConvertScales<'_> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CastKind {
-    Quantize { power_of_two: bool },
+    Quantize {
+        power_of_two: bool,
+    },
     Dequantize,
     ConvertScales,
+    /// Tokens to BF16, for GGUF weights.
+    Round,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -83,7 +87,8 @@ pub(crate) struct CastProblem {
     pub values: View,
     /// E2M1 is seen as bytes. A conversion of scales has none.
     pub data: Option<View>,
-    pub scales: View,
+    /// Rounding has none.
+    pub scales: Option<View>,
     /// Batches, rows, and values or scales in a row.
     pub extents: [u32; 3],
     pub block: (u32, u32),
@@ -150,7 +155,7 @@ impl CastProblem {
                 scales.dtype
             ));
         }
-        Self { kind, values, data: Some(data), scales, extents, block }.with_distinct_outputs()
+        Self { kind, values, data: Some(data), scales: Some(scales), extents, block }.with_distinct_outputs()
     }
 
     pub fn convert_scales(args: &ConvertScales) -> Result<Self> {
@@ -174,7 +179,16 @@ impl CastProblem {
             ));
         }
         let (extents, block) = ([batches, rows, blocks], (repeat, 1));
-        Self { kind: CastKind::ConvertScales, values, data: None, scales, extents, block }.with_distinct_outputs()
+        Self { kind: CastKind::ConvertScales, values, data: None, scales: Some(scales), extents, block }
+            .with_distinct_outputs()
+    }
+
+    /// `rounded` is scratch memory of the same shape.
+    pub(super) fn round(name: &'static str, values: &Tensor, rounded: &Tensor) -> Result<Self> {
+        let (values, data) =
+            (View::matrices(name, values, &FLOAT_TYPES)?, View::matrices("workspace", rounded, &FLOAT_TYPES)?);
+        let extents = values.extents.map(|extent| extent as u32);
+        Ok(Self { kind: CastKind::Round, values, data: Some(data), scales: None, extents, block: (1, 128) })
     }
 
     fn with_distinct_outputs(self) -> Result<Self> {
@@ -184,7 +198,7 @@ impl CastProblem {
 
     fn views(&self, written: bool) -> impl Iterator<Item = &View> {
         let values_fit = written == (self.kind == CastKind::Dequantize);
-        let others = std::iter::once(&self.scales).chain(&self.data).filter(move |_| !values_fit);
+        let others = self.scales.iter().chain(&self.data).filter(move |_| !values_fit);
         values_fit.then_some(&self.values).into_iter().chain(others)
     }
 }

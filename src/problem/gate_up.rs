@@ -20,8 +20,10 @@ pub(crate) struct GateUpSteps {
 }
 
 /// Why no gated kernel runs.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Unfused {
+    /// Only Hopper has them, and not for GGUF.
+    Portable,
     Forced,
     Format,
     Interleave,
@@ -30,8 +32,9 @@ pub(crate) enum Unfused {
 
 impl GateUpSteps {
     /// For a problem that is not empty. `start` is that of the workspace.
-    pub fn new(problem: &GateUpProblem, may_fuse: bool, start: usize) -> Result<Self> {
-        match if may_fuse { fused(problem) } else { Err(Unfused::Forced) } {
+    pub fn new(problem: &GateUpProblem, ruled_out: Option<Unfused>, start: usize) -> Result<Self> {
+        let ruled_out = problem.format.is_gguf().then_some(Unfused::Portable).or(ruled_out);
+        match ruled_out.map_or_else(|| fused(problem), Err) {
             Ok(product) => Ok(Self { product, unfused: None, bytes: 0 }),
             Err(reason) => Self::through_workspace(problem, reason, start),
         }
@@ -96,6 +99,7 @@ fn product(problem: &GateUpProblem, a: ScaledView, d: View, fusion: Fusion) -> G
 impl std::fmt::Display for Unfused {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
+            Self::Portable => write!(f, "the portable path has no gated kernels"),
             Self::Forced => write!(f, "another kernel was forced"),
             Self::Format => write!(f, "the gated kernels take FP4, 16-bit weights, and FP8 with 128x128 scales"),
             Self::Interleave => write!(

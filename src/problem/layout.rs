@@ -31,12 +31,15 @@ impl GemmProblem {
                 other => other,
             }
         };
+        // GGUF's rows may start anywhere.
+        let aligned = operands.into_iter().zip(transposed).filter(|((_, view), _)| view.gguf_blocks().is_none());
+        self.shape.misalignment = aligned.filter(|_| self.shape.k > 0).find_map(of_operand);
         self.shape.obstacle = if self.shape.k == 0 {
             Some(Obstacle::NoK)
         } else if self.a.block_rows != 1 {
             Some(Obstacle::ScaleBlocks)
         } else {
-            operands.into_iter().zip(transposed).find_map(of_operand)
+            self.shape.misalignment
         };
         self.shape.transposed = transposed;
         self.shape.feeding_obstacle = self.feeding_obstacle();
@@ -95,7 +98,7 @@ impl GemmProblem {
     }
 }
 
-/// One row has no use for its stride, but the general kernel rounds differently, so it must go where two would.
+/// One row has no use for its stride, but the portable kernel rounds differently, so it must go where two would.
 pub(super) fn stated_stride_bars_tma(a: &Tensor) -> bool {
     let ([row_stride, k_stride], k) = ([a.strides[a.rank - 2], a.strides[a.rank - 1]], a.shape[a.rank - 1]);
     let is_aligned = row_stride % (TMA_ALIGNMENT / a.dtype.bytes()) == 0;

@@ -5,13 +5,15 @@ use super::operand::{self, ScaledView};
 use super::scratch::{Quantiser, Scratch};
 use super::{CastProblem, Fusion, Gemm, GemmProblem, Problem, Steps, View};
 use crate::catalog::kernel::MOST_QUANTISED_ROWS;
-use crate::types::{Operand, Options, Result, Tensor};
+use crate::catalog::portable::MOST_ROUNDED_ROWS;
+use crate::types::{DType, Operand, Options, Result, Tensor};
 
 /// The arguments of D = quantise(A)·Bᵀ + bias + C.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Linear<'a> {
     /// `[M, K]` or `[batches, M, K]`: BF16, F16 or F32. With 16-bit weights it has their type, and is not quantised.
+    /// With GGUF weights it is rounded to BF16.
     pub a: Tensor,
     /// As in [`Gemm`].
     pub b: Operand,
@@ -53,15 +55,19 @@ impl LinearProblem {
         Ok(Self { cast: cast.filter(|cast| !cast.is_empty()), product, a: view, scratch_bytes: scratch.bytes })
     }
 
-    /// The product on the values themselves, if they are few and lie so that its kernel could quantise them.
-    pub fn fused(&self) -> Option<GemmProblem> {
+    /// The product on the values themselves, if they are few and lie so that its kernel could quantise or round them.
+    pub fn fused(&self, is_hopper: bool) -> Option<GemmProblem> {
         let (mut product, shape) = (self.product, &self.product.shape);
-        if self.cast.is_none() || shape.m > MOST_QUANTISED_ROWS || shape.feeding_obstacle.is_some() {
-            return None;
-        }
+        let is_gguf = shape.format.is_gguf();
+        let fits = if is_gguf {
+            shape.m <= MOST_ROUNDED_ROWS && self.a.dtype == DType::F32
+        } else {
+            is_hopper && shape.m <= MOST_QUANTISED_ROWS && shape.feeding_obstacle.is_none()
+        };
+        self.cast.filter(|_| fits)?;
         (product.a.data, product.a.scales, product.shape.fusion) = (self.a, None, Fusion::Quantiser);
         product.note_layouts();
-        product.shape.obstacle.or(product.shape.feeding_obstacle).is_none().then_some(product)
+        product.shape.obstacle.or(product.shape.feeding_obstacle.filter(|_| !is_gguf)).is_none().then_some(product)
     }
 }
 

@@ -27,7 +27,7 @@ pub(crate) use cast::{CastKind, CastProblem};
 pub use cast::{ConvertScales, Dequantize, Quantize};
 pub(crate) use gaps::Gaps;
 pub use gaps::HeadSplit;
-pub(crate) use gate_up::GateUpSteps;
+pub(crate) use gate_up::{GateUpSteps, Unfused};
 pub use gemm::Gemm;
 pub(crate) use gemm::GemmProblem;
 pub(crate) use grouped::{GroupKind, Groups, Listing, SIGNAL_ROWS};

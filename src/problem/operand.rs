@@ -1,5 +1,6 @@
 use super::View;
-use crate::catalog::format::Format;
+use super::view::gguf_blocks;
+use crate::catalog::format::{Format, GgufBlocks};
 use crate::types::{DType, Operand, Packing, Result, Tensor, invalid, unsupported};
 
 /// Of each row, in one K block.
@@ -33,10 +34,10 @@ pub(super) struct Side {
 pub(super) const A: Side = Side { name: "a", data: "a.data", scales: "a.scales", rows: "M", is_weights: false };
 pub(super) const B: Side = Side { name: "b", data: "b.data", scales: "b.scales", rows: "N", is_weights: true };
 
-/// An operand whose scales fit its data. Only 16-bit data has none.
+/// An operand whose scales fit its data. 16-bit data has none, and GGUF's blocks hold their own.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ScaledView {
-    /// E2M1 is seen as bytes.
+    /// E2M1 and GGUF are seen as bytes.
     pub data: View,
     pub scales: Option<View>,
     pub block_rows: u32,
@@ -50,12 +51,17 @@ impl ScaledView {
     /// Groups along K decide how many columns the scales need, so those are left open.
     pub(super) fn new(side: &Side, operand: &Operand, has_k_groups: bool) -> Result<Self> {
         let (name, dtype) = (side.name, operand.data.dtype);
-        if dtype == DType::F32 || (dtype == DType::E2M1 && (!side.is_weights || has_k_groups)) {
+        let is_gguf = gguf_blocks(dtype).is_some();
+        if dtype == DType::F32 || ((dtype == DType::E2M1 || is_gguf) && (!side.is_weights || has_k_groups)) {
             return Err(unsupported!(
-                "{name}.data has type {dtype}, but only E4M3, BF16 and F16 are supported, and E2M1 for a layer's weights"
+                "{name}.data has type {dtype}, but only E4M3, BF16 and F16 are supported, and GGUF and E2M1 for a layer's weights"
             ));
         }
-        let data = View::codes(side.data, &operand.data, &[DType::E4M3, DType::BF16, DType::F16, DType::E2M1])?;
+        let data = View::codes(
+            side.data,
+            &operand.data,
+            &[DType::E4M3, DType::BF16, DType::F16, DType::E2M1, DType::GgufQ8_0, DType::GgufMxfp4],
+        )?;
         let by_groups = operand.packing == Packing::ByGroups;
         if by_groups && !(has_k_groups && dtype == DType::E4M3 && data.is_packed()) {
             return Err(invalid!(
@@ -72,6 +78,7 @@ impl ScaledView {
             (DType::E4M3 | DType::E2M1, None) => {
                 Err(invalid!("{name}.scales is absent, but {dtype} data needs scales"))
             }
+            (_, None) if is_gguf => Ok(Self { block_k: GgufBlocks::VALUES, ..unscaled }),
             (_, Some(_)) => {
                 Err(unsupported!("{name}.data has type {dtype} and scales, but only E4M3 and E2M1 can be scaled"))
             }
@@ -116,7 +123,9 @@ impl ScaledView {
 
     /// The values in a row.
     pub fn k(&self) -> i64 {
-        self.data.extents[2] << u32::from(self.is_fp4())
+        let stored = self.data.extents[2];
+        let of_blocks = |blocks: GgufBlocks| stored / i64::from(blocks.bytes()) * i64::from(GgufBlocks::VALUES);
+        self.data.gguf_blocks().map_or(stored << u32::from(self.is_fp4()), of_blocks)
     }
 
     pub fn views(&self) -> impl Iterator<Item = &View> {
@@ -130,6 +139,14 @@ impl ScaledView {
 
 pub(super) fn common_format(a: &ScaledView, b: &ScaledView) -> Result<Format> {
     let [a_name, b_name] = [a, b].map(|operand| operand.data.name.trim_end_matches(".data"));
+    if let Some(blocks) = b.data.gguf_blocks() {
+        return match a.data.dtype {
+            DType::BF16 => Ok(Format::Gguf(blocks)),
+            other => Err(unsupported!(
+                "{a_name}.data has type {other}, but must be BF16 to meet GGUF weights; linear and moe also take F16 and F32"
+            )),
+        };
+    }
     if a.data.dtype != if b.is_fp4() { DType::E4M3 } else { b.data.dtype } {
         return Err(unsupported!(
             "{a_name}.data has type {} and {b_name}.data {}, but they must be the same, or E4M3 and E2M1",

@@ -42,7 +42,8 @@ impl Scratch {
     /// Activations in the format that the weights meet.
     pub fn activations(&mut self, extents: &[i64], weights: &ScaledView, quantiser: Quantiser) -> Result<Operand> {
         if weights.scales.is_none() {
-            return Ok(Operand::unscaled(self.tensor(weights.data.dtype, extents)));
+            let dtype = weights.data.gguf_blocks().map_or(weights.data.dtype, |_| DType::BF16);
+            return Ok(Operand::unscaled(self.tensor(dtype, extents)));
         }
         let block_k = match quantiser.block_k {
             0 if weights.is_fp4() => 128,
@@ -64,7 +65,7 @@ impl Scratch {
         Ok(Operand { block_rows: 1, block_k, ..Operand::new(self.tensor(DType::E4M3, extents), scales) })
     }
 
-    /// The values as an operand for the weights, and the cast that makes it, unless the weights are 16-bit.
+    /// The values as an operand for the weights, and the cast that makes it, unless they are one already.
     pub fn quantised(
         &mut self,
         name: &'static str,
@@ -73,15 +74,20 @@ impl Scratch {
         quantiser: Quantiser,
     ) -> Result<(Operand, Option<CastProblem>)> {
         let (wanted, of_weights) = (weights.data.dtype, weights.data.name);
+        let is_gguf = weights.data.gguf_blocks().is_some();
         if weights.scales.is_none() {
             return match (values.dtype, quantiser.block_k) {
-                (found, _) if found != wanted => {
+                (found, _) if found != wanted && !is_gguf => {
                     Err(unsupported!("{name} has type {found}, but must be {wanted}, as the 16-bit {of_weights} is"))
                 }
-                (_, 0) => Ok((Operand::unscaled(values), None)),
-                (_, stated) => {
-                    Err(invalid!("block_k is {stated}, but nothing is quantised for the 16-bit {of_weights}"))
+                (_, stated @ 1..) => {
+                    Err(invalid!("block_k is {stated}, but nothing is quantised for {of_weights} of {wanted}"))
                 }
+                (DType::F16 | DType::F32, _) if is_gguf => {
+                    let rounded = self.tensor(DType::BF16, values.shape());
+                    Ok((Operand::unscaled(rounded), Some(CastProblem::round(name, &values, &rounded)?)))
+                }
+                _ => Ok((Operand::unscaled(values), None)),
             };
         }
         let operand = self.activations(values.shape(), weights, quantiser)?;

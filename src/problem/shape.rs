@@ -3,13 +3,13 @@
 use std::fmt;
 
 use super::BLOCK_BYTES;
-use crate::catalog::format::Format;
+use crate::catalog::format::{Format, GgufBlocks};
 use crate::types::DType;
 
 /// Samples of a group's rows over those expected.
 const GROUP_SIZES: [f64; 6] = [0.75, 0.85, 0.95, 1.05, 1.15, 1.25];
 
-/// Why the tuned kernels cannot take a problem.
+/// Why Hopper's tuned kernels cannot take a problem.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Obstacle {
     NoK,
@@ -29,21 +29,27 @@ impl fmt::Display for Obstacle {
         match self {
             Self::NoK => write!(f, "K is 0, so there is nothing to multiply"),
             Self::ScaleBlocks => write!(f, "the tuned kernels take scales on a for each row"),
-            Self::NotContiguous(name) => write!(f, "{name} is not contiguous along K, as TMA needs"),
+            Self::NotContiguous(name) => write!(f, "{name} is not contiguous along K, as loads of 16 bytes need"),
             Self::NotTransposed(name) => {
                 write!(f, "{name} is not contiguous across its rows, as 16-bit groups along K need")
             }
             Self::UnalignedGroups => {
-                write!(f, "a is transposed, and its groups need not start at multiples of 8 rows, as TMA needs")
+                write!(
+                    f,
+                    "a is transposed, and its groups need not start at multiples of 8 rows, as loads of 16 bytes need"
+                )
             }
             Self::OddK => write!(f, "a row of a does not end on a multiple of 16 bytes, as the fed kernels need"),
             Self::FarRows => {
                 write!(f, "the rows of a or of some scales lie too far apart for the fed kernels' 32-bit offsets")
             }
             Self::Signals => write!(f, "the fed kernels give no signals"),
-            Self::Base(name) => write!(f, "the address of {name} is not a multiple of 16, as TMA needs"),
+            Self::Base(name) => write!(f, "the address of {name} is not a multiple of 16, as loads of 16 bytes need"),
             Self::Stride(name) => {
-                write!(f, "a row or batch stride of {name} is not a positive multiple of 16 bytes, as TMA needs")
+                write!(
+                    f,
+                    "a row or batch stride of {name} is not a positive multiple of 16 bytes, as loads of 16 bytes need"
+                )
             }
         }
     }
@@ -69,7 +75,7 @@ impl Grouping {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Fusion {
     None,
-    /// A is not quantised yet.
+    /// A is not quantised yet, or for GGUF weights not rounded.
     Quantiser,
     /// It gathers the tokens, and D gets their activations. With `apart`, a tile's gate rows and its up rows are two runs
     /// of B; else they take turns in one. It can quantise a single token.
@@ -125,6 +131,8 @@ pub(crate) struct GemmShape {
     pub transposed: [bool; 2],
     pub output: Output,
     pub obstacle: Option<Obstacle>,
+    /// What makes the portable kernels load in smaller pieces.
+    pub misalignment: Option<Obstacle>,
     /// What else keeps the fed and the gated kernels from it.
     pub feeding_obstacle: Option<Obstacle>,
     pub fusion: Fusion,
@@ -149,6 +157,7 @@ impl GemmShape {
             transposed: [false; 2],
             output,
             obstacle: None,
+            misalignment: None,
             feeding_obstacle: None,
             fusion: Fusion::None,
             grouping: None,
@@ -160,7 +169,11 @@ impl GemmShape {
 
     /// Of a row of weights.
     pub fn k_bytes(&self) -> f64 {
-        f64::from(self.k) * f64::from(self.format.element_bytes()) / f64::from(self.format.token_blocks())
+        f64::from(self.k)
+            * match self.format {
+                Format::Gguf(blocks) => f64::from(blocks.bytes()) / f64::from(GgufBlocks::VALUES),
+                format => f64::from(format.element_bytes()) / f64::from(format.token_blocks()),
+            }
     }
 
     /// The elements of a row in one K block.

@@ -3,7 +3,6 @@
 
 use super::shape::Runs;
 use super::{BLOCK_BYTES, GemmProblem, View};
-use crate::catalog::format::Format;
 use crate::types::{DType, Options};
 
 /// Of each part of the workspace, if its start is.
@@ -35,9 +34,8 @@ impl Staged {
     /// `None` if the product needs no workspace.
     pub fn new(problem: &GemmProblem, options: &Options) -> Option<Self> {
         let shape = &problem.shape;
-        let repacked = [&problem.a, &problem.b].map(|operand| {
-            shape.format != Format::Halves && (shape.runs.is_some() || !operand.data.rows_are_contiguous())
-        });
+        let repacked = [&problem.a, &problem.b]
+            .map(|operand| problem.a.scales.is_some() && (shape.runs.is_some() || !operand.data.rows_are_contiguous()));
         let parts = if options.batch_invariant { 1 } else { partial_sums(problem) };
         if shape.k == 0 || (repacked == [false; 2] && parts == 1) {
             return None;
@@ -49,7 +47,7 @@ impl Staged {
             staged.repack(options.workspace.address);
         }
         staged.product.note_layouts();
-        // The general kernel takes any strides, though not groups of E4M3.
+        // The portable kernels take any strides, though not groups of E4M3.
         (staged.product.shape.obstacle.is_none() || shape.runs.is_some()).then_some(staged)
     }
 

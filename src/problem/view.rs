@@ -1,3 +1,4 @@
+use crate::catalog::format::GgufBlocks;
 use crate::types::{DType, Result, Tensor, invalid, unsupported};
 
 /// Keeps every index, with a few tiles of overhang, inside the kernels' 32-bit coordinates.
@@ -29,21 +30,32 @@ impl View {
         }
     }
 
-    /// Matrices in which E2M1 is seen as bytes.
+    /// Matrices in which E2M1 and GGUF's blocks are seen as bytes.
     pub fn codes(name: &'static str, tensor: &Tensor, types: &[DType]) -> Result<Self> {
         let mut bytes = *tensor;
-        if tensor.dtype == DType::E2M1 {
-            let (last, shape, strides) = (tensor.rank - 1, tensor.shape(), tensor.strides());
-            let starts_mid_byte = (0..last).any(|axis| shape[axis] > 1 && strides[axis] % 2 != 0);
-            if shape[last] % 2 != 0 || (shape[last] > 0 && strides[last] != 1) || starts_mid_byte {
-                return Err(invalid!(
-                    "{name} has shape {shape:?} and strides {strides:?}, but rows of E2M1 must be whole, contiguous bytes"
-                ));
-            }
-            bytes.shape[last] /= 2;
-            bytes.strides[..last].iter_mut().for_each(|stride| *stride /= 2);
+        let (values, size, rule) = match (tensor.dtype, gguf_blocks(tensor.dtype)) {
+            (DType::E2M1, _) => (2, 1, "bytes"),
+            (_, Some(blocks)) => (GgufBlocks::VALUES.into(), i64::from(blocks.bytes()), "blocks of 32"),
+            _ => return Self::matrices(name, tensor, types),
+        };
+        let (last, shape, strides, dtype) = (tensor.rank - 1, tensor.shape(), tensor.strides(), tensor.dtype);
+        let starts_midway = (0..last).any(|axis| shape[axis] > 1 && strides[axis] % values != 0);
+        if shape[last] % values != 0 || (shape[last] > 0 && strides[last] != 1) || starts_midway {
+            return Err(invalid!(
+                "{name} has shape {shape:?} and strides {strides:?}, but rows of {dtype} must be whole, contiguous {rule}"
+            ));
+        }
+        if dtype == DType::GgufQ8_0 && !tensor.address.is_multiple_of(2) {
+            return Err(invalid!("{name} is at {:#x}, but {dtype} must be aligned to 2 bytes", tensor.address));
+        }
+        for count in bytes.strides[..last].iter_mut().chain([&mut bytes.shape[last]]) {
+            *count = (*count / values).saturating_mul(size);
         }
         Self::matrices(name, &bytes, types)
+    }
+
+    pub fn gguf_blocks(&self) -> Option<GgufBlocks> {
+        gguf_blocks(self.dtype)
     }
 
     /// A vector, or one for each batch, as matrices of one row.
@@ -167,5 +179,13 @@ impl View {
             own if own == batches || own == 1 => Ok(()),
             own => Err(invalid!("{} has a batch axis of {own}, but d has {batches}; it must match or be 1", self.name)),
         }
+    }
+}
+
+pub(super) fn gguf_blocks(dtype: DType) -> Option<GgufBlocks> {
+    match dtype {
+        DType::GgufQ8_0 => Some(GgufBlocks::Q8),
+        DType::GgufMxfp4 => Some(GgufBlocks::Mxfp4),
+        _ => None,
     }
 }

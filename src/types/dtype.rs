@@ -22,17 +22,22 @@ pub enum DType {
     E2M1,
     /// 64-bit signed integer, for the ids of experts.
     I64,
+    /// Weights as GGUF's Q8_0: each 32 of a row are an F16 scale and 32 signed bytes.
+    GgufQ8_0,
+    /// Weights as GGUF's MXFP4: each 32 of a row are a UE8M0 scale and 16 bytes. Byte j has the E2M1 codes j and, in its
+    /// high bits, j + 16.
+    GgufMxfp4,
 }
 
 impl DType {
-    /// The size of one element.
+    /// The size of one element, without any scale.
     pub const fn bits(self) -> u32 {
         match self {
             Self::I64 => 64,
             Self::F32 | Self::UE8M0X4 | Self::I32 => 32,
             Self::BF16 | Self::F16 => 16,
-            Self::E4M3 | Self::UE8M0 => 8,
-            Self::E2M1 => 4,
+            Self::E4M3 | Self::UE8M0 | Self::GgufQ8_0 => 8,
+            Self::E2M1 | Self::GgufMxfp4 => 4,
         }
     }
 

@@ -1,13 +1,30 @@
-use super::{Result, invalid};
+use super::{Path, Result, invalid, unsupported};
 
 /// The largest cluster that every Hopper card can launch.
 pub(crate) const MAX_CLUSTER: u32 = 8;
+
+/// Each with its name, compute capability, SMs, shared memory and bandwidth, from NVIDIA's data sheets.
+type Model = (&'static str, &'static str, (u32, u32), u32, u32, f64);
+const MODELS: [Model; 10] = [
+    ("a100", "A100 SXM", (8, 0), 108, 166_912, 2.04e6),
+    ("rtx3090", "RTX 3090", (8, 6), 82, 101_376, 0.94e6),
+    ("l40s", "L40S", (8, 9), 142, 101_376, 0.86e6),
+    ("rtx4090", "RTX 4090", (8, 9), 128, 101_376, 1.01e6),
+    ("h100", "H100 SXM", (9, 0), 132, 232_448, 3.35e6),
+    ("h200", "H200", (9, 0), 132, 232_448, 4.81e6),
+    ("b200", "B200", (10, 0), 148, 232_448, 7.7e6),
+    ("rtx5090", "RTX 5090", (12, 0), 170, 101_376, 1.79e6),
+    ("rtxpro6000", "RTX PRO 6000", (12, 0), 188, 101_376, 1.79e6),
+    ("spark", "DGX Spark", (12, 1), 48, 101_376, 0.27e6),
+];
 
 /// What planning needs to know about a card.
 #[derive(Clone, Debug)]
 pub(crate) struct Gpu {
     pub name: String,
     pub capability: (u32, u32),
+    /// `None` for a card that is too old.
+    pub path: Option<Path>,
     pub sms: u32,
     /// The most that one block can have. An SM has 1 KB more, which each block costs.
     pub shared_bytes: u32,
@@ -19,20 +36,47 @@ pub(crate) struct Gpu {
 }
 
 impl Gpu {
+    /// On its best path. Counting clusters takes a context, so those counts are left at 0.
+    pub fn new(name: String, capability: (u32, u32), sms: u32, shared_bytes: u32, bandwidth: f64) -> Self {
+        let path = match capability {
+            (..8, _) => None,
+            (8, ..9) => Some(Path::Portable16),
+            (9, 0) => Some(Path::Hopper),
+            _ => Some(Path::Portable),
+        };
+        Self { name, capability, path, sms, shared_bytes, bandwidth, clusters: no_clusters(sms) }
+    }
+
+    pub fn model_names() -> impl Iterator<Item = &'static str> {
+        MODELS.iter().map(|model| model.0)
+    }
+
     /// A typical card of a model, for planning without one.
     pub fn model(name: &str) -> Result<Self> {
-        let hopper = |name: &str, bandwidth: f64| Self {
-            name: name.to_owned(),
-            capability: (9, 0),
-            sms: 132,
-            shared_bytes: 232_448,
-            bandwidth,
-            clusters: [0, 132, 66, 39, 30, 22, 17, 15, 15],
+        let Some(&(_, name, capability, sms, shared_bytes, bandwidth)) =
+            MODELS.iter().find(|model| model.0.eq_ignore_ascii_case(name))
+        else {
+            let known = Self::model_names().collect::<Vec<_>>().join(", ");
+            return Err(invalid!("the GPU model is {name:?}, but the models known are {known}"));
         };
-        match name.to_ascii_lowercase().as_str() {
-            "h100" => Ok(hopper("H100 SXM", 3.35e6)),
-            "h200" => Ok(hopper("H200", 4.81e6)),
-            _ => Err(invalid!("the GPU model is {name:?}, but the models known are h100 and h200")),
+        let gpu = Self::new(name.to_owned(), capability, sms, shared_bytes, bandwidth);
+        Ok(if gpu.is_hopper() { Self { clusters: [0, 132, 66, 39, 30, 22, 17, 15, 15], ..gpu } } else { gpu })
+    }
+
+    /// `None` keeps its best.
+    pub fn on_path(self, wanted: Option<Path>) -> Result<Self> {
+        match (wanted, self.path) {
+            (Some(Path::Hopper), Some(Path::Portable | Path::Portable16)) => {
+                let (major, minor) = self.capability;
+                Err(unsupported!(
+                    "the path is hopper, but {} has compute capability {major}.{minor}, not 9.0",
+                    self.name
+                ))
+            }
+            (Some(Path::Portable | Path::Portable16), Some(Path::Hopper | Path::Portable)) => {
+                Ok(Self { path: wanted, clusters: no_clusters(self.sms), ..self })
+            }
+            _ => Ok(self),
         }
     }
 
@@ -46,7 +90,12 @@ impl Gpu {
         if (1..self.sms).contains(&budget) { budget } else { self.sms * per_sm }
     }
 
+    /// Whether it runs the kernels that are tuned for Hopper.
     pub fn is_hopper(&self) -> bool {
-        self.capability == (9, 0)
+        self.path == Some(Path::Hopper)
     }
+}
+
+fn no_clusters(sms: u32) -> [u32; MAX_CLUSTER as usize + 1] {
+    std::array::from_fn(|size| if size == 1 { sms } else { 0 })
 }

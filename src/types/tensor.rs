@@ -60,7 +60,7 @@ pub enum Packing {
 pub struct Operand {
     /// `[rows, K]`, after an optional batch axis.
     pub data: Tensor,
-    /// One for each block; none for 16-bit data.
+    /// One for each block; none for 16-bit data and GGUF.
     pub scales: Option<Tensor>,
     /// Rows in a block; 0 for the default, which is `block_k` for an E4M3 B and otherwise 1.
     pub block_rows: u32,
@@ -76,7 +76,7 @@ impl Operand {
         Self { scales: Some(scales), ..Self::unscaled(data) }
     }
 
-    /// A BF16 or FP16 operand.
+    /// A BF16 or FP16 operand, or GGUF weights, which hold their own scales.
     pub fn unscaled(data: Tensor) -> Self {
         Self { data, scales: None, block_rows: 0, block_k: 0, packing: Packing::Plain }
     }

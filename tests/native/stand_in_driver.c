@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, FROM_A_LATER_DRIVER = 4242, SHARED_BYTES = 232448 };
+enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, NO_BINARY = 209, FROM_A_LATER_DRIVER = 4242 };
 
 #define MAY_FAIL \
     if (getenv("STAND_IN_FAIL") && strcmp(getenv("STAND_IN_FAIL"), __func__) == 0) return FROM_A_LATER_DRIVER
@@ -15,7 +15,7 @@ enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, FROM_A_LATER_DRIVER = 4242, SHA
 // A context is 1 + its GPU. So are its modules and functions.
 static __thread intptr_t stack[8];
 static __thread int depth;
-static int retained, modules, maps;
+static int retained, modules, maps, compiled;
 
 typedef struct {
     unsigned id, padding, value[16];
@@ -30,7 +30,24 @@ typedef struct {
 
 int stand_in_depth(void) { return depth; }
 int stand_in_maps(void) { return maps; }
+int stand_in_compiled(void) { return compiled; }
 int stand_in_held(void) { return retained + modules; }
+
+static int capability(void) { return getenv("STAND_IN_CAPABILITY") ? atoi(getenv("STAND_IN_CAPABILITY")) : 90; }
+static int shared_bytes(void) {
+    return capability() == 80 ? 166912 : capability() / 10 == 9 || capability() / 10 == 10 ? 232448 : 101376;
+}
+
+// A cubin runs on later minor versions, and PTX on anything later.
+static int can_run(const char* image) {
+    if (memcmp(image, "\177ELF", 4) != 0) {
+        const char* target = strstr(image, ".target sm_");
+        return target && atoi(target + strlen(".target sm_")) <= capability() && ++compiled;
+    }
+    // The ELF flags hold the architecture: in their first byte up to ABI version 7, and then in their second.
+    const int architecture = (unsigned char)image[48 + (image[8] > 7)];
+    return architecture / 10 == capability() / 10 && architecture <= capability();
+}
 
 int cuInit(void) {
     MAY_FAIL;
@@ -44,9 +61,8 @@ int cuDeviceGetCount(int* count) { return *count = 2, 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
 int cuDeviceGetName(char* name, int size) { return snprintf(name, (size_t)size, "Stand-in"), 0; }
 int cuDeviceGetAttribute(int* value, int attribute) {
-    const int capability = getenv("STAND_IN_CAPABILITY") ? atoi(getenv("STAND_IN_CAPABILITY")) : 90;
-    const int known[][2] = {{16, 132},         {36, 3201000}, {37, 6016}, {75, capability / 10}, {76, capability % 10},
-                            {97, SHARED_BYTES}};
+    const int known[][2] = {
+        {16, 132}, {36, 3201000}, {37, 6016}, {75, capability() / 10}, {76, capability() % 10}, {97, shared_bytes()}};
     for (size_t i = 0; i < sizeof known / sizeof *known; ++i)
         if (known[i][0] == attribute) return *value = known[i][1], 0;
     return INVALID_VALUE;
@@ -63,15 +79,15 @@ int cuStreamIsCapturing(void* stream, int* status) { return (void)stream, *statu
 
 int cuModuleLoadData(intptr_t* module, const char* image) {
     MAY_FAIL;
-    if (memcmp(image, "\177ELF", 4) != 0) return INVALID_VALUE;
+    if (!can_run(image)) return NO_BINARY;
     if (!stack[depth]) return INVALID_CONTEXT;
     return __sync_add_and_fetch(&modules, 1), *module = stack[depth], 0;
 }
 int cuModuleUnload(intptr_t module) { return module == stack[depth] ? (--modules, 0) : INVALID_CONTEXT; }
 int cuModuleGetFunction(intptr_t* function, intptr_t module) { return *function = module, 0; }
-int cuFuncSetAttribute(void) {
+int cuFuncSetAttribute(intptr_t function, int attribute, int value) {
     MAY_FAIL;
-    return 0;
+    return (void)function, attribute == 8 && value > shared_bytes() ? INVALID_VALUE : 0;
 }
 int cuOccupancyMaxActiveClusters(int* count, intptr_t function, const launch_config* config) {
     (void)function;
@@ -105,9 +121,11 @@ int cuLaunchKernelEx(const launch_config* config, intptr_t function) {
     MAY_FAIL;
     const unsigned cluster = config->attribute_count > 1 ? config->attributes[1].value[0] : 1;
     if (function != stack[depth]) return INVALID_CONTEXT;
-    if (config->grid[0] == 0 || config->grid[0] % cluster || cluster > 8 || config->shared_bytes > SHARED_BYTES)
+    if (config->grid[0] == 0 || config->grid[0] % cluster || cluster > 8 ||
+        config->shared_bytes > (unsigned)shared_bytes())
         return INVALID_VALUE;
+    if (config->attribute_count > 0 && capability() < 90) return INVALID_VALUE;
     printf("launch gpu=%d blocks=%u dependent=%u stream=%d\n", (int)function - 1, config->grid[0],
-           config->attributes[0].value[0], (int)(intptr_t)config->stream);
+           config->attribute_count && config->attributes[0].value[0], (int)(intptr_t)config->stream);
     return fflush(stdout);
 }

@@ -4,7 +4,7 @@ import numpy as np
 
 from ferrogemm import DType, Operand
 
-from .formats import E2M1_VALUES, E4M3_VALUES, decode, dequantize, encode
+from .formats import E2M1_VALUES, E4M3_VALUES, decode, dequantize, encode, encode_gguf
 from .memory import Placed, padded, row_major
 from .products import cdiv
 
@@ -16,6 +16,8 @@ WEIGHT_FORMATS = {
     "fp4": (DType.E2M1, (1, 32), 128),
     "bf16": (DType.BF16, (1, 128), None),
 }
+# These need a K that 32 divides.
+GGUF_FORMATS = {"ggufq8": (DType.GGUF_Q8_0, (1, 32), None), "gguffp4": (DType.GGUF_MXFP4, (1, 32), None)}
 # By the end of the kernels' names: the weights, and the activations' block along K.
 WEIGHTS_OF_KERNELS = {
     "": ("fp8", 128),
@@ -57,13 +59,16 @@ class Weights:
     """Small integers or FP4 codes, times powers of two from `exponents`."""
 
     def __init__(self, device, name, shape, exponents=(-6, -3), scale_type=DType.UE8M0, layouts=()):
-        random, (dtype, block, self.block_k) = np.random.default_rng(shape), WEIGHT_FORMATS[name]
+        random, (dtype, block, self.block_k) = np.random.default_rng(shape), (WEIGHT_FORMATS | GGUF_FORMATS)[name]
         data_layout, scale_layout = layouts or (padded(16), row_major)
         scales = 2.0 ** random.integers(*exponents, (*shape[:-2], *map(cdiv, shape[-2:], block)))
         self.scales = floats(device, scales, scale_type, scale_layout)
-        elements = random.choice(E2M1_VALUES, shape) if dtype == DType.E2M1 else random.integers(-3, 4, shape)
+        elements = random.choice(E2M1_VALUES, shape) if dtype.bits == 4 else random.integers(-3, 4, shape)
         self.values = dequantize(elements, scales, *block)
-        self.data = floats(device, elements if self.block_k else self.values, dtype, data_layout)
+        if name in GGUF_FORMATS:
+            self.data = Placed(device, encode_gguf(elements, scales, dtype), dtype)
+        else:
+            self.data = floats(device, elements if self.block_k else self.values, dtype, data_layout)
         self.operand = Operand(self.data.tensor, self.scales.tensor, *block) if self.block_k else self.data.tensor
 
     def inputs(self, values, block_k=0, power_of_two=False):

@@ -7,7 +7,7 @@ import numpy as np
 from ferrogemm import CPU, DType, Tensor, WorkspaceError
 
 from . import cuda
-from .formats import decode
+from .formats import GGUF_BYTES, decode
 
 GUARD_BYTES = 512
 # NaN in every floating-point format here.
@@ -73,8 +73,10 @@ class Placed:
             weakref.finalize(self, cuda.free, self.base)
         self.strides, self.shape = strides, bits.shape
         shape = bits.shape
-        if dtype == DType.E2M1:
-            shape, strides = (*shape[:-1], 2 * shape[-1]), (*(2 * stride for stride in strides[:-1]), strides[-1])
+        if dtype == DType.E2M1 or dtype in GGUF_BYTES:
+            values, size = (32, GGUF_BYTES[dtype]) if dtype in GGUF_BYTES else (2, 1)
+            shape = (*shape[:-1], shape[-1] * values // size)
+            strides = (*(stride * values // size for stride in strides[:-1]), strides[-1])
         self.tensor = Tensor(self.base + self.start, dtype, shape, strides, device)
         self.write(bits)
 

@@ -5,7 +5,7 @@ import numpy as np
 import ferrogemm
 from ferrogemm import DType, Operand, Options, Packing
 
-from .formats import E2M1_VALUES, decode, dequantize, encode
+from .formats import E2M1_VALUES, decode, dequantize, encode, encode_gguf
 from .memory import Placed, padded, row_major, with_workspace
 
 TYPES = {"a": DType.E4M3, "b": DType.E4M3, "a_scales": DType.F32, "b_scales": DType.F32, "d": DType.BF16}
@@ -19,8 +19,9 @@ FORMATS = {
     "16bit": {"data": DType.BF16},
 }
 KERNEL_FORMATS = FORMATS | {"fp4": {"fp4": True}, "fp4x32": {"fp4": True, "block_k": 32}}
-# The others are for an expert's first product.
-PRODUCT_KERNELS = [name for name in ferrogemm.kernel_names() if not name.startswith("gated")]
+KERNEL_FORMATS |= {"ggufq8": {"gguf": DType.GGUF_Q8_0}, "gguffp4": {"gguf": DType.GGUF_MXFP4}}
+# The others are for an expert's first product, or for a linear layer.
+PRODUCT_KERNELS = [name for name in ferrogemm.kernel_names() if not name.startswith(("gated", "portable_8x"))]
 
 
 def format_of(kernel):
@@ -46,13 +47,15 @@ class Product:
         blocks=(1, 128),
         block_k=128,
         fp4=False,
+        gguf=None,
         values=(),
         types=(),
         layouts=(),
         offsets=(),
     ):
         random, self.device = np.random.default_rng([m, n, k]), device
-        self.blocks = {"a": (blocks[0], block_k), "b": (1, 32) if fp4 else (blocks[1], block_k)}
+        data = DType.BF16 if gguf else data
+        self.blocks = {"a": (blocks[0], block_k), "b": (1, 32) if fp4 or gguf else (blocks[1], block_k)}
         self.types = TYPES | {"a": data, "b": data} | ({"b": DType.E2M1, "b_scales": DType.UE8M0} if fp4 else {})
         self.types |= {name: dtype for name, dtype in dict(types).items() if name not in ("a", "b")}
         layouts = ({"b": padded(16)} if fp4 else {}) | dict(layouts)
@@ -75,6 +78,13 @@ class Product:
                 self.values[name] = random.integers(-3, 4, shape, np.int8)
             layout, offset = layouts.get(name, row_major), dict(offsets).get(name, 0)
             self.placed[name] = Placed(device, encode(self.values[name], dtype), dtype, layout, offset)
+        if gguf:
+            is_fp4 = gguf == DType.GGUF_MXFP4
+            codes = random.choice(E2M1_VALUES if is_fp4 else np.arange(-128, 128), self.values["b"].shape)
+            scales = random.choice([0.5, 1, 2] if is_fp4 else [-0.5, 0.75, 1], (*batch, *shapes["b_scales"]))
+            self.values |= {"b": codes, "b_scales": scales}
+            layout, offset = layouts.get("b", row_major), dict(offsets).get("b", 0)
+            self.placed["b"] = Placed(device, encode_gguf(codes, scales, gguf), gguf, layout, offset)
         self.d = self.placed["d"]
         self.d.poison()
         self._expected = None

@@ -6,7 +6,7 @@ from typing import Any
 
 from . import _dlpack
 from ._errors import InvalidArgumentError, UnsupportedError
-from ._tensors import CPU, DType, Tensor
+from ._tensors import BLOCKS, CPU, DType, Tensor
 
 # Plain integers are scales, or as int8 pairs of E2M1: E4M3 data that is kept as bytes has to say so, with Tensor.of.
 _DTYPES_BY_NAME = {
@@ -33,12 +33,16 @@ def describe(name: str, array: Any, dtype: DType | None = None, stream: int = 0)
     if isinstance(array, Tensor) and dtype is None:
         return array
     tensor = _describe_storage(name, array, dtype, stream)
-    if tensor.dtype != DType.E2M1 or not tensor.shape:
+    if tensor.dtype not in BLOCKS or not tensor.shape:
         return tensor
-    *outer, last = tensor.element_strides()
-    return dataclasses.replace(
-        tensor, shape=(*tensor.shape[:-1], 2 * tensor.shape[-1]), strides=(*(2 * stride for stride in outer), last)
-    )
+    (values, size), (*outer, last) = BLOCKS[tensor.dtype], tensor.element_strides()
+    if tensor.shape[-1] % size or any(stride % size for stride, n in zip(outer, tensor.shape, strict=False) if n > 1):
+        raise InvalidArgumentError(
+            f"{name} has shape {tuple(tensor.shape)} and strides {(*outer, last)}, "
+            f"but rows of {tensor.dtype.name} are whole blocks of {size} bytes"
+        )
+    shape = (*tensor.shape[:-1], tensor.shape[-1] // size * values)
+    return dataclasses.replace(tensor, shape=shape, strides=(*(stride // size * values for stride in outer), last))
 
 
 def _describe_storage(name: str, array: Any, dtype: DType | None, stream: int) -> Tensor:

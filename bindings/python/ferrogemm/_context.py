@@ -15,11 +15,12 @@ from ._tensors import CPU
 _CONTEXT_ARGS = struct.Struct("QIIIIP")
 _CONTEXT_INFO = struct.Struct("QII16s128s")
 _BACKEND_CUDA, _BACKEND_CPU, _BACKEND_MODEL = range(3)
+_PATHS = (None, "hopper", "portable", "portable16")
 
 
 @dataclass(frozen=True)
 class ContextInfo:
-    """The device behind a context. `path` is "hopper", "cpu", or "none" for a card that is not supported."""
+    """The device behind a context. `path` is "hopper", "portable", "portable16", "cpu", or for an old card "none"."""
 
     name: str
     path: str
@@ -33,11 +34,17 @@ class Context:
     Calls without a context share one for each device. A CUDA context lasts as long as the process.
     """
 
-    def __init__(self, backend: int, *, device: int = 0, threads: int = 0, model: str = "") -> None:
+    def __init__(
+        self, backend: int, *, device: int = 0, threads: int = 0, model: str = "", path: str | None = None
+    ) -> None:
+        if path not in _PATHS:
+            raise InvalidArgumentError(f"path is {path!r}, but must be one of {_PATHS}")
         if not (0 <= device < 2**32 and 0 <= threads < 2**32):
             raise InvalidArgumentError(f"device is {device} and threads is {threads}, but each must be in [0, 2^32)")
         name, handle = ctypes.create_string_buffer(model.encode()), ctypes.c_void_p()
-        args = _CONTEXT_ARGS.pack(_CONTEXT_ARGS.size, backend, device, threads, 0, ctypes.addressof(name))
+        args = _CONTEXT_ARGS.pack(
+            _CONTEXT_ARGS.size, backend, device, threads, _PATHS.index(path), ctypes.addressof(name)
+        )
         check(library.fg_context_create(args, ctypes.byref(handle)))
         self._handle = handle.value
         # Graphs and queued work use a CUDA context's kernels, so the garbage collector must not decide when they go.
@@ -45,9 +52,12 @@ class Context:
             weakref.finalize(self, library.fg_context_destroy, handle).atexit = False
 
     @classmethod
-    def cuda(cls, device: int = 0) -> "Context":
-        """Runs on a GPU, in the CUDA context that PyTorch and the CUDA runtime use."""
-        return cls(_BACKEND_CUDA, device=device)
+    def cuda(cls, device: int = 0, *, path: str | None = None) -> "Context":
+        """Runs on a GPU, in the CUDA context that PyTorch and the CUDA runtime use.
+
+        `path` is "hopper", "portable" or "portable16". It defaults to FERROGEMM_PATH, and then to the card's best.
+        """
+        return cls(_BACKEND_CUDA, device=device, path=path)
 
     @classmethod
     def cpu(cls, threads: int = 0) -> "Context":
@@ -55,9 +65,9 @@ class Context:
         return cls(_BACKEND_CPU, threads=threads)
 
     @classmethod
-    def model(cls, gpu: str) -> "Context":
-        """Answers queries as an "h100" or "h200" would, and runs nothing."""
-        return cls(_BACKEND_MODEL, model=gpu)
+    def model(cls, gpu: str, *, path: str | None = None) -> "Context":
+        """Answers queries as a card such as "h100", "a100" or "rtx5090" would, and runs nothing."""
+        return cls(_BACKEND_MODEL, model=gpu, path=path)
 
     def info(self) -> ContextInfo:
         return _describe(library.fg_context_describe, self._handle)

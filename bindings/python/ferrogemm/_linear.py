@@ -27,6 +27,7 @@ def linear(
     """As `gemm`, but `a` is a BF16, FP16 or FP32 array, which is first quantised as `quantize` would.
 
     Each `block_k` values of a row share a scale. 0 is as many as in `b`, or 128 if that is FP4.
+    For GGUF weights, `Tensor.of(bytes, DType.GGUF_Q8_0)`, `a` is rounded to BF16 instead.
     """
     device, stream = locate("d", d, stream)
     fields = _pack(device, stream, a, b, d, c, bias, block_k, power_of_two_scales)

@@ -22,11 +22,18 @@ class DType(enum.IntEnum):
     I32 = 7
     E2M1 = 8
     I64 = 9
+    GGUF_Q8_0 = 10
+    GGUF_MXFP4 = 11
 
     @property
     def bits(self) -> int:
+        """Of one element, without any scale."""
         sizes = {DType.I64: 64, DType.F32: 32, DType.UE8M0X4: 32, DType.I32: 32, DType.BF16: 16, DType.F16: 16}
-        return 4 if self == DType.E2M1 else sizes.get(self, 8)
+        return 4 if self in (DType.E2M1, DType.GGUF_MXFP4) else sizes.get(self, 8)
+
+
+#: For the types that arrays hold as bytes: the values in a block, and its bytes.
+BLOCKS = {DType.E2M1: (2, 1), DType.GGUF_Q8_0: (32, 34), DType.GGUF_MXFP4: (32, 17)}
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ class Tensor:
 
     @staticmethod
     def of(array: Any, dtype: DType | None = None) -> "Tensor":
-        """Describes an array. `dtype` reads its bits as a type of the same size, or its bytes as pairs of E2M1."""
+        """Describes an array. `dtype` reads its bits as a type of the same size, or its bytes as E2M1 or GGUF."""
         from ._arrays import describe  # noqa: PLC0415 (it needs this module)
 
         return describe("the array", array, dtype)

@@ -23,7 +23,8 @@ enum Command {
     Explain {
         #[command(flatten)]
         call: Call,
-        /// Plan for a model of this card (h100 or h200), which needs no GPU.
+        /// Plan for a model of this card, which needs no GPU: a100, rtx3090, l40s, rtx4090, h100, h200, b200, rtx5090,
+        /// rtxpro6000 or spark.
         #[arg(long, conflicts_with = "device")]
         gpu: Option<String>,
     },

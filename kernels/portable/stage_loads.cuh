@@ -1,0 +1,64 @@
+// Fills one stage after the other, straight on from tile to tile. A tile with no K still takes one, of zeros.
+#pragma once
+#include "portable/scale_loads.cuh"
+#include "portable/shape.cuh"
+#include "portable/tile_list.cuh"
+
+template <class Shape>
+struct StageLoads {
+    static constexpr bool SCALED = Shape::Format::SCALED;
+    const TileList<Shape>& list;
+    typename Shape::Tokens tokens;
+    typename Shape::Weights weights;
+    ScaleLoads<Shape> scales;
+    int opened = 0, k = 0, k_end = 0;
+
+    DEVICE bool is_done() const { return k >= k_end && opened == list.count; }
+
+    // Each call closes one group of copies, which is empty after the last tile.
+    DEVICE void next(const Params& params, u32 stage) {
+        if constexpr (SCALED) scales.make_room();
+        if (!is_done()) {
+            int left = k_end - k;
+            if (left <= 0 || list.sums_batches(params)) left = open(afresh(params));
+            weights.next(params.b, params.staging.b.transposed, stage, left);
+            tokens.next(params.a, params.staging.a.transposed, Shape::tokens_in(params, stage), left);
+            if constexpr (SCALED) scales.next(params, stage, k, k_end);
+            k += Shape::ELEMENTS;
+        }
+        close_group_of_copies();
+    }
+
+    // Memory would idle between two kernels. L2 stays coherent, so this is safe even if the prior one writes B.
+    DEVICE void prefetch_weights(const Params& params) const {
+        const Tile tile = list.place(0);
+        const int row = tile.n0 + threadIdx.x, depth = params.staging.prefetch_end * Shape::ELEMENTS;
+        const char* from = params.b.row(tile.group, row);
+        const int skipped = -u64(from) % 16,
+                  bytes = (Shape::Weights::row_bytes(smaller(depth, params.tiling.k)) - skipped) & ~15;
+        if (threadIdx.x < Shape::COLUMNS && row < params.tiling.n && bytes > 0)
+            prefetch_run_to_l2(from + skipped, bytes);
+    }
+
+   private:
+    // The next tile, or in a sum over batches the next block. It returns the elements that remain of the rows.
+    DEVICE int open(const Params& params) {
+        if (k >= k_end) {
+            const int2 run = list.run_of_k(params, opened++);
+            k = run.x, k_end = run.y;
+        }
+        Tile tile = list.place(opened - 1);
+        int column = k, end = k_end;
+        if (list.sums_batches(params)) {
+            u32 block = u32(k) / Shape::BLOCK;
+            tile.batch = tile.group = params.tiling.blocks_in_batch.take_from(block);
+            column = block * Shape::BLOCK, end = params.tiling.k;
+        }
+        const Staging& staging = params.staging;
+        tokens.open(params.a, staging.a.transposed, params.a.row(tile.batch, tile.m0), tile.rows, column);
+        weights.open(params.b, staging.b.transposed, params.b.row(tile.group, tile.n0), params.tiling.n - tile.n0,
+                     column);
+        if constexpr (SCALED) scales.open(params, tile, k);
+        return end - column;
+    }
+};

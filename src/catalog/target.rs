@@ -1,0 +1,73 @@
+//! The binaries that the library holds of each kernel.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// Also for 8.6 and 8.7, and for the 16-bit form on 8.9.
+    Sm80,
+    Sm89,
+    Sm90,
+    /// The 16-bit form: what `Sm80` has, in Hopper's code.
+    Sm90AsSm80,
+    /// For 10.x.
+    Sm100,
+    /// For 12.x.
+    Sm120,
+    /// The 16-bit form on anything after Hopper, which the driver compiles.
+    PtxOfSm80,
+    /// For the cards that none of the others serves.
+    PtxOfSm100,
+}
+
+impl Target {
+    /// Those that are compiled. The others are their by-products.
+    #[allow(dead_code, reason = "for the build script")]
+    pub const COMPILED: [Self; 6] = [Self::Sm80, Self::Sm89, Self::Sm90, Self::Sm90AsSm80, Self::Sm100, Self::Sm120];
+
+    /// A cubin runs on the later minor versions of its own major one. `None` for a card that is too old.
+    pub fn of_card(capability: (u32, u32), is_16_bit: bool) -> Option<Self> {
+        Some(match (capability, is_16_bit) {
+            ((..8, _), _) => return None,
+            ((8, ..9), _) | ((8, _), true) => Self::Sm80,
+            ((8, _), false) => Self::Sm89,
+            ((9, _), false) => Self::Sm90,
+            ((9, _), true) => Self::Sm90AsSm80,
+            (_, true) => Self::PtxOfSm80,
+            ((10, _), _) => Self::Sm100,
+            ((12, _), _) => Self::Sm120,
+            _ => Self::PtxOfSm100,
+        })
+    }
+
+    /// As in kernels/base.cuh.
+    pub fn instruction_set(self) -> u32 {
+        match self {
+            Self::Sm80 | Self::Sm90AsSm80 | Self::PtxOfSm80 => 80,
+            Self::Sm89 => 89,
+            Self::Sm90 | Self::Sm100 | Self::Sm120 | Self::PtxOfSm100 => 90,
+        }
+    }
+
+    /// Without it, a kernel has no way to wait for the one before.
+    pub fn has_dependent_launch(self) -> bool {
+        self.instruction_set() >= 90
+    }
+
+    /// The one whose binary it takes of a kernel that has no use for FP8 instructions.
+    pub fn without_fp8(self) -> Self {
+        if self == Self::Sm89 { Self::Sm80 } else { self }
+    }
+
+    #[allow(dead_code, reason = "for the build script")]
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sm80 => "sm_80",
+            Self::Sm89 => "sm_89",
+            Self::Sm90 => "sm_90a",
+            Self::Sm90AsSm80 => "sm_90",
+            Self::Sm100 => "sm_100",
+            Self::Sm120 => "sm_120",
+            Self::PtxOfSm80 => "compute_80",
+            Self::PtxOfSm100 => "compute_100",
+        }
+    }
+}

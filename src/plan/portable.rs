@@ -1,0 +1,78 @@
+//! What the planner needs to know of the portable kernels. Times are in microseconds. The constants are from an H200, and
+//! only rank the forms on other cards.
+
+use super::candidates::BLOCK_OVERHEAD;
+use super::cost::slowest;
+use super::{Plan, Request, target_of};
+use crate::catalog::kernel::Kernel;
+use crate::catalog::memory::SharedLayout;
+use crate::catalog::portable::MAX_PORTABLE_STAGES;
+use crate::problem::GemmShape;
+use crate::types::Gpu;
+
+/// An SM's time for a million multiplications, and for each KB that it loads and expands.
+const PER_MILLION: f64 = 0.36;
+const PER_KB: f64 = 0.0125;
+/// What a stage takes of a block's time, though another block can use the SM meanwhile.
+const STAGE_LATENCY: f64 = 0.3;
+const PER_TILE: f64 = 0.4;
+const PER_KILO_OUTPUTS: f64 = 0.04;
+/// Of a pause between two kernels, the part that early requests for weights can fill.
+const PAUSE: f64 = 1.5;
+
+/// A kernel that shares K among its warps rounds differently, and needs K in one piece.
+pub(super) fn can_run(kernel: &Kernel, request: &Request) -> bool {
+    let may_share_k = !request.batch_invariant && request.shape.runs.is_none();
+    (kernel.k_warps() == 1 || may_share_k) && (!request.shape.output.signals || kernel.rows.is_multiple_of(64))
+}
+
+/// Where K is shared, a stage ends after the tokens that exist. The math still reads past them, also in the last stage.
+pub(super) fn shared_layout(kernel: &Kernel, shape: &GemmShape, stages: u32) -> SharedLayout {
+    let rows = if kernel.k_warps() > 1 && !shape.transposed[0] { shape.m.min(kernel.rows) } else { kernel.rows };
+    let stage_bytes = kernel.portable_stage_bytes(rows);
+    let bytes = (stages - 1) * stage_bytes + kernel.portable_stage_bytes(kernel.rows);
+    SharedLayout { stage_bytes, bytes, ..SharedLayout::default() }
+}
+
+/// As many as fit, or `forced`. Room is left for the next kernel to set up, if that still leaves enough.
+pub(super) fn stages(kernel: &Kernel, request: &Request, gpu: &Gpu, per_sm: u32, forced: Option<u32>) -> Option<u32> {
+    let deepest = |blocks: u32| {
+        let room = (gpu.shared_bytes + BLOCK_OVERHEAD) / blocks - BLOCK_OVERHEAD;
+        let allowed = (2..=MAX_PORTABLE_STAGES).filter(|&stages| forced.is_none_or(|forced| forced == stages));
+        allowed.rev().find(|&stages| shared_layout(kernel, &request.shape, stages).bytes <= room)
+    };
+    let with_room = overlaps(request, gpu).then(|| deepest(kernel.resident)).flatten();
+    with_room.filter(|&stages| stages >= 3).or_else(|| deepest(per_sm))
+}
+
+/// It takes the first tile's rows of weights to be runs of bytes.
+pub(super) fn can_prefetch(shape: &GemmShape) -> bool {
+    shape.grouping.is_none() && shape.runs.is_none() && !shape.transposed[1] && shape.misalignment.is_none()
+}
+
+/// The stages of weights to ask for while the prior kernel runs, and whether the next kernel waits for the last load.
+pub(super) fn head_start(kernel: &Kernel, request: &Request, gpu: &Gpu, blocks: u32) -> (u32, bool) {
+    if !overlaps(request, gpu) || request.shape.m > kernel.rows || !can_prefetch(&request.shape) {
+        return (0, false);
+    }
+    ((PAUSE * gpu.bandwidth / f64::from(blocks * kernel.weight_panel_bytes())).round().min(128.0) as u32, true)
+}
+
+fn overlaps(request: &Request, gpu: &Gpu) -> bool {
+    request.dependent_launch && target_of(gpu).is_some_and(|target| target.has_dependent_launch())
+}
+
+pub(super) fn estimate(plan: &Plan, request: &Request, gpu: &Gpu) -> f64 {
+    let (kernel, shape) = (plan.kernel(), &request.shape);
+    let [matrices, rows, n] = [shape.matrices(), shape.typical_rows(), shape.n].map(f64::from);
+    let share = matrices * shape.row_tiles(kernel.rows) * f64::from(plan.grid.1) / f64::from(request.sms);
+    // The groups' sizes are a guess, and so is how full the last round is.
+    let tiles = if shape.grouping.is_some() { (share + 0.4).max(1.0) } else { share.ceil() };
+    let (outputs, elements) = (f64::from(kernel.rows * kernel.columns), kernel.stage_elements());
+    let steps = f64::from(shape.k.div_ceil(elements).max(1));
+    let kilobytes = f64::from(kernel.portable_stage_bytes(kernel.rows.min(shape.typical_rows()))) / 1024.0;
+    let step = PER_MILLION * outputs * f64::from(elements) / 1e6 + PER_KB * kilobytes;
+    let waits = (steps * STAGE_LATENCY * (1.0 + 1.0 / f64::from(plan.stages - 1)) + PER_TILE) / f64::from(plan.per_sm);
+    let memory = matrices * (rows + n) * shape.k_bytes() / gpu.bandwidth;
+    slowest([tiles * (steps * step + PER_KILO_OUTPUTS * outputs / 1024.0), tiles * waits, memory])
+}
