@@ -87,5 +87,5 @@ def test_run_checks_and_times(command, device, size):
 
 def test_the_command_refuses_bad_sizes(command):
     assert "invalid value 'x'" in run(command, "run", 1, "x", 1, expect=2)
-    assert "GB, but there is room for" in run(command, "run", 10**7, 10**7, 128, expect=1)
+    assert "GB, but there is room for" in run(command, "run", 10**6, 10**6, 128, expect=1)
     assert "largest extent" in run(command, "explain", 2**31, 1, 1, "--gpu", "h100", expect=1)

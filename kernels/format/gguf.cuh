@@ -1,15 +1,17 @@
 // Reads GGUF's blocks of 32 weights from any address in shared memory. Each code is exact in BF16. Of each half of a
-// block, lane c of a quad gets codes 4c to 4c + 3, as two pairs.
+// block, lane c of a quad gets codes 4c to 4c + 3, as the even two and the odd two.
 #pragma once
 #include "format/scales.cuh"
 
-// It also reads the aligned word after them.
-DEVICE u32 load_unaligned_word(u32 from) {
-    return __funnelshift_r(load_shared_word(from & ~3), load_shared_word((from & ~3) + 4), 8 * from);
-}
+// Four bytes that start `skipped` % 4 bytes into an aligned word. It always reads the next word too.
+struct FourBytes {
+    u32 even, odd;  // those two, each at the bottom of 16 bits, and anything above
 
-// Bytes 0 and 1, or 2 and 3, each at the bottom of 16 bits.
-DEVICE u32 spread_pair(u32 word, int pair) { return permute_bytes(word, 0, pair ? 0x4342 : 0x4140); }
+    DEVICE FourBytes(u32 word, u32 skipped) {
+        const u32 low = load_shared_word(word), high = load_shared_word(word + 4);
+        even = __funnelshift_r(low, high, 8 * skipped), odd = even >> 8;
+    }
+};
 
 // An FP16 scale, and 32 signed bytes.
 struct Q8Block {
@@ -19,16 +21,18 @@ struct Q8Block {
 
     DEVICE void load(u32 from, int quad_lane) {
         scale = widen_fp16(load_shared_half(from));
+        from += 2 + 4 * quad_lane;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const u32 word = load_unaligned_word(from + 2 + 4 * quad_lane + 16 * half);
-            pairs[half][0] = widen(spread_pair(word, 0)), pairs[half][1] = widen(spread_pair(word, 1));
+            const FourBytes codes((from & ~3) + 16 * half, from);
+            pairs[half][0] = widen(codes.even), pairs[half][1] = widen(codes.odd);
         }
     }
 
     // 128 plus the low seven bits, less 128, or less 256 if the sign is set.
     static DEVICE u32 widen(u32 codes) {
-        return fma_bf16_pairs((codes & 0x007F007F) | 0x43004300, 0x3F803F80, (codes & 0x00800080) | 0xC300C300);
+        return fma_bf16_pairs(masked_or(codes, 0x007F007F, 0x43004300), 0x3F803F80,
+                              masked_or(codes, 0x00800080, 0xC300C300));
     }
 };
 
@@ -40,12 +44,10 @@ struct Mxfp4Block {
 
     DEVICE void load(u32 from, int quad_lane) {
         scale = widen_short_scale(UE8M0, load_shared_word(from & ~3) >> from % 4 * 8 & 255);
-        const u32 word = load_unaligned_word(from + 1 + 4 * quad_lane);
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            pairs[0][i] = widen((spread_pair(word, i) & 0x000F000F) * 0x1040);
-            pairs[1][i] = widen((spread_pair(word, i) & 0x00F000F0) * 0x104);
-        }
+        from += 1 + 4 * quad_lane;
+        const FourBytes codes(from & ~3, from);
+        pairs[0][0] = widen((codes.even & 0x000F000F) * 0x1040), pairs[0][1] = widen((codes.odd & 0x000F000F) * 0x1040);
+        pairs[1][0] = widen((codes.even & 0x00F000F0) * 0x104), pairs[1][1] = widen((codes.odd & 0x00F000F0) * 0x104);
     }
 
     // A code stands at bits 6 and 12. Its magnitude from one and its sign from the other are 2^126 too small.

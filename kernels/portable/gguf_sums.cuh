@@ -16,13 +16,14 @@ struct GgufSums {
 
     DEVICE GgufSums(const Params&, int warp) : warp(warp) {}
 
-    DEVICE void add(const Params& params, u32 stage) {
+    template <class Meanwhile>
+    DEVICE void add(const Params& params, u32 stage, Meanwhile meanwhile) {
         const int g = lane_index() / 4, c = lane_index() % 4, first = Shape::share_of_k(warp) * BLOCKS;
         u32 rows[2 * DOWN];
 #pragma unroll
         for (int i = 0; i < 2 * DOWN; ++i)
             rows[i] = load_shared_word(stage + Shape::Weights::STARTS + 4 * (Shape::first_weight(warp) + 8 * i + g));
-#pragma unroll 2
+#pragma unroll
         for (int own = 0; own < BLOCKS; ++own) {
             const int block = first + own;
             uint2 columns[ACROSS][2];
@@ -41,17 +42,20 @@ struct GgufSums {
 #pragma unroll
                 for (int j = 0; j < ACROSS; ++j) add_product(values[i][j], top, bottom, columns[j]);
             }
+            if (own == 0) meanwhile();
         }
     }
 
    private:
+    // The even two and the odd two.
     static DEVICE uint2 load_four(u32 from) {
         if constexpr (TOKEN_BYTES == 4) {
             const float4 four = load_shared4(from);
-            return {pack_bf16(four.x, four.y), pack_bf16(four.z, four.w)};
+            return {pack_bf16(four.x, four.z), pack_bf16(four.y, four.w)};
         }
         const float2 pairs = load_shared2(from);
-        return {__float_as_uint(pairs.x), __float_as_uint(pairs.y)};
+        const u32 first = __float_as_uint(pairs.x), second = __float_as_uint(pairs.y);
+        return {permute_bytes(first, second, 0x5410), permute_bytes(first, second, 0x7632)};
     }
 
     static DEVICE void add_product(float (&sums)[4], const Block& top, const Block& bottom, const uint2 (&columns)[2]) {

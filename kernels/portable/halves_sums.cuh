@@ -34,22 +34,22 @@ struct HalvesSums {
     }
 
     // Each run-time choice in turn becomes a constant.
-    template <bool... CHOICES>
-    DEVICE void add(const Params& params, u32 stage) {
+    template <bool... CHOICES, class Meanwhile>
+    DEVICE void add(const Params& params, u32 stage, Meanwhile meanwhile) {
         constexpr int MADE = sizeof...(CHOICES);
         if constexpr (MADE == 3)
-            add_block<CHOICES...>(Shape::tokens_in(params, stage) + token_offset, stage + weight_offset);
+            add_block<CHOICES...>(Shape::tokens_in(params, stage) + token_offset, stage + weight_offset, meanwhile);
         else if (MADE == 0   ? params.a.dtype == FP16
                  : MADE == 1 ? params.staging.a.transposed
                              : params.staging.b.transposed)
-            add<CHOICES..., true>(params, stage);
+            add<CHOICES..., true>(params, stage, meanwhile);
         else
-            add<CHOICES..., false>(params, stage);
+            add<CHOICES..., false>(params, stage, meanwhile);
     }
 
    private:
-    template <bool IS_FP16, bool A_TRANSPOSED, bool B_TRANSPOSED>
-    DEVICE void add_block(u32 tokens, u32 weights) {
+    template <bool IS_FP16, bool A_TRANSPOSED, bool B_TRANSPOSED, class Meanwhile>
+    DEVICE void add_block(u32 tokens, u32 weights, Meanwhile meanwhile) {
 #pragma unroll
         for (int step = 0; step < 4; ++step) {
             int4 columns[Shape::ACROSS / 2];
@@ -67,6 +67,7 @@ struct HalvesSums {
                     IS_FP16 ? mma_fp16(values[i][j], rows, low, high) : mma_bf16(values[i][j], rows, low, high);
                 }
             }
+            if (step == 0) meanwhile();
         }
     }
 };

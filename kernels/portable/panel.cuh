@@ -35,24 +35,17 @@ struct Panel {
         return own_line() * line_stride + own_chunk() * PER_CHUNK * element_stride;
     }
 
+    static DEVICE u32 own_place() { return offset(own_line(), own_chunk()); }
+    // From there to its chunk in a later line.
+    static DEVICE u32 moved(u32 place, int lines) { return (place ^ twist(lines) * 16) + lines * LINE_BYTES; }
+
     // What lies past K becomes zeros. Rows that do not exist may hold anything, since they reach no output.
     template <bool TRANSPOSED>
     static DEVICE void fill(u32 panel, Source source) {
-        const u32 first = panel + offset(own_line(), own_chunk());
         const int bytes = clamped(source.bytes - 16 * own_chunk(), 16), lines = source.lines - own_line();
-        const auto place = [&](int line) { return (first ^ twist(line) * 16) + line * LINE_BYTES; };
-        if (source.piece == CHUNK &&
-            (TRANSPOSED ? source.lines >= LINES && source.bytes % 16 == 0 : source.bytes == LINE_BYTES)) {
-#pragma unroll
-            for (int line = 0; line < LINES; line += LINE_STEP, source.from += LINE_STEP * source.line_stride) {
-                pin(source.from);  // adding takes less than multiplying
-                copy_quad_if(TRANSPOSED ? bytes > 0 : line < lines, place(line), source.from);
-            }
-            return;
-        }
 #pragma unroll 1
         for (int line = 0; line < (TRANSPOSED ? LINES : smaller(lines, LINES)); line += LINE_STEP) {
-            fill_part(place(line), source, line < lines ? bytes : 0);
+            fill_part(moved(panel + own_place(), line), source, line < lines ? bytes : 0);
             source.from += LINE_STEP * source.line_stride;
         }
     }

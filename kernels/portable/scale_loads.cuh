@@ -14,11 +14,22 @@ struct ScaleLoads {
     bool exists = false;
     u64 places = 0;  // a byte for each stage under way, with two bits for where each scale lies in its word
 
+    static DEVICE bool are_simple(const Params& params) { return !Shape::Format::FP4 && params.portable.simple_scales; }
+
     DEVICE void open(const Params& params, const Tile& tile, int k) {
         const int own = threadIdx.x % ALL_ROWS, data_row = own + (is_token() ? tile.m0 : tile.n0 - Shape::ROWS);
-        exists = is_token() ? own < tile.rows : data_row < params.tiling.n;
+        exists = threadIdx.x < THREADS && (is_token() ? own < tile.rows : data_row < params.tiling.n);
         row = scale_row(view_of(params), is_token() ? tile.batch : tile.group, data_row);
         if (are_simple(params)) row += (u32(k) / Shape::BLOCK + threadIdx.x / ALL_ROWS) * view_of(params).column_stride;
+    }
+
+    // Only simple scales go quickly. Then the stage's K must all exist.
+    DEVICE void next_quickly(bool wanted, const Params& params, u32 stage) {
+        if constexpr (!Shape::Format::FP4) {
+            wanted &= are_simple(params);
+            copy_word_async_if(wanted && exists, slot(stage, 1, 0), row);
+            row += wanted ? Shape::DEPTH * view_of(params).column_stride : 0;
+        }
     }
 
     // For the stage that starts at element `k`.
@@ -47,7 +58,6 @@ struct ScaleLoads {
 
     // Once the oldest stage has landed, behind which `younger` are under way.
     DEVICE void widen(const Params& params, u32 stage, int younger) const {
-        if (are_simple(params)) return;
         const ElementType type = view_of(params).dtype;
         if (threadIdx.x >= THREADS || type == FP32) return;
         u32 own = places >> 8 * younger;
@@ -59,7 +69,6 @@ struct ScaleLoads {
     }
 
    private:
-    static DEVICE bool are_simple(const Params& params) { return !Shape::Format::FP4 && params.portable.simple_scales; }
     static DEVICE bool is_token() { return threadIdx.x % ALL_ROWS < Shape::ROWS; }
     static DEVICE const View& view_of(const Params& params) { return is_token() ? params.a_scales : params.b_scales; }
     static DEVICE u32 slot(u32 stage, int parts, int part) {

@@ -31,45 +31,43 @@ struct ScaledSums {
         weight_scale_offset = kept(scales + (Shape::ROWS + weight + lane / 4) * sizeof(float));
     }
 
-    DEVICE void add(const Params& params, u32 stage) {
-        if constexpr (FP4)
-            is_in_eights(params) ? add_block<1, true>(stage) : add_block<1, false>(stage);
-        else
-            params.portable.token_parts == 1 ? add_block<4, false>(stage) : add_block<1, false>(stage);
+    template <class Meanwhile>
+    DEVICE void add(const Params& params, u32 stage, Meanwhile meanwhile) {
+        if (!FP4 && params.portable.token_parts == 1) {
+            const bool is_shared = Shape::K_WARPS == 1 && params.b_scales.row_shift;
+            return is_shared ? add_block<4, false, true>(stage, meanwhile)
+                             : add_block<4, false, false>(stage, meanwhile);
+        }
+        meanwhile();
+        is_in_eights(params) ? add_block<1, FP4, false>(stage, [] {}) : add_block<1, false, false>(stage, [] {});
     }
 
    private:
     // Then lane c of a quad has elements 8c to 8c + 7 of each 32, as plain FP4 lies.
     static DEVICE bool is_in_eights(const Params& params) { return FP4 && params.b.dtype != REPACKED_E2M1; }
 
-    // A part is STEPS of 32 elements.
-    template <int STEPS, bool IN_EIGHTS>
-    DEVICE void add_block(u32 stage) {
+    // A part is STEPS of 32 elements. If SHARED, the tile's weights have one scale.
+    template <int STEPS, bool IN_EIGHTS, bool SHARED, class Meanwhile>
+    DEVICE void add_block(u32 stage, Meanwhile meanwhile) {
         const u32 tokens = stage + token_offset, weights = stage + weight_offset;
         u32 scales = stage;
 #pragma unroll 1
         for (int first = 0; first < 4; first += STEPS, scales += Shape::PART_BYTES) {
-            Codes columns[STEPS][ACROSS][2];
+            typename Shape::Values products = {};
 #pragma unroll
-            for (int step = 0; step < STEPS; ++step)
-                load_tokens<IN_EIGHTS>(columns[step], tokens ^ 32 * (first + step));
-            float2 token_scales[ACROSS];
+            for (int step = 0; step < STEPS; ++step) {
+                Codes columns[ACROSS][2], rows[4];
+                load_tokens<IN_EIGHTS>(columns, tokens ^ 32 * (first + step));
 #pragma unroll
-            for (int j = 0; j < ACROSS; ++j)
-                token_scales[j] = load_shared2(scales + token_scale_offset + 8 * j * sizeof(float));
-#pragma unroll
-            for (int i = 0; i < DOWN; ++i) {
-                float products[ACROSS][4] = {};
-#pragma unroll
-                for (int step = 0; step < STEPS; ++step) {
-                    Codes rows[4];
+                for (int i = 0; i < DOWN; ++i) {
                     load_weights<!IN_EIGHTS>(rows,
                                              (weights ^ (FP4 ? 16 : 32) * (first + step)) + 16 * i * Weights::PITCH);
 #pragma unroll
-                    for (int j = 0; j < ACROSS; ++j) multiply_codes(products[j], rows, columns[step][j]);
+                    for (int j = 0; j < ACROSS; ++j) multiply_codes(products[i][j], rows, columns[j]);
                 }
-                promote(values[i], products, token_scales, scales + weight_scale_offset + 16 * i * sizeof(float));
+                if (step == 0) meanwhile();
             }
+            promote<SHARED>(products, scales);
         }
     }
 
@@ -102,14 +100,22 @@ struct ScaledSums {
         }
     }
 
-    static DEVICE void promote(float (&sums)[ACROSS][4], const float (&products)[ACROSS][4], const float2* token_scales,
-                               u32 weight_scale) {
-        const float of_rows[2] = {load_shared(weight_scale), load_shared(weight_scale + 8 * sizeof(float))};
+    template <bool SHARED>
+    DEVICE void promote(const typename Shape::Values& products, u32 scales) {
+        float of_weights[2 * DOWN];
 #pragma unroll
-        for (int at = 0; at < 4 * ACROSS; ++at) {
-            const int j = at / 4, i = at % 4;
-            sums[j][i] =
-                fmaf(products[j][i], (i % 2 ? token_scales[j].y : token_scales[j].x) * of_rows[i / 2], sums[j][i]);
+        for (int i = 0; i < 2 * DOWN; ++i)
+            of_weights[i] = !SHARED ? load_shared(scales + weight_scale_offset + 8 * i * sizeof(float))
+                            : i     ? of_weights[0]
+                                    : load_shared(scales + Shape::SCALES + Shape::ROWS * sizeof(float));
+#pragma unroll
+        for (int j = 0; j < ACROSS; ++j) {
+            const float2 of_tokens = load_shared2(scales + token_scale_offset + 8 * j * sizeof(float));
+#pragma unroll
+            for (int at = 0; at < 4 * DOWN; ++at) {
+                float& sum = values[at / 4][j][at % 4];
+                sum = fmaf(products[at / 4][j][at % 4], (at % 2 ? of_tokens.y : of_tokens.x) * of_weights[at / 2], sum);
+            }
         }
     }
 };

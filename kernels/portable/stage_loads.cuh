@@ -12,20 +12,34 @@ struct StageLoads {
     typename Shape::Weights weights;
     ScaleLoads<Shape> scales;
     int opened = 0, k = 0, k_end = 0;
+    int last_quick = -1;  // the last k from which a stage can be loaded quickly
+    bool is_quick = false;
 
-    DEVICE bool is_done() const { return k >= k_end && opened == list.count; }
+    DEVICE bool has_slow_scales(const Params& params) const { return SCALED && !scales.are_simple(params); }
 
-    // Each call closes one group of copies, which is empty after the last tile.
-    DEVICE void next(const Params& params, u32 stage) {
+    // The first half of filling a stage: all that takes a branch. Most stages need none of it.
+    DEVICE void begin(const Params& params, u32 stage, bool is_last_list) {
+        is_quick = k <= last_quick;
+        if (is_quick && !has_slow_scales(params)) return;
         if constexpr (SCALED) scales.make_room();
-        if (!is_done()) {
-            int left = k_end - k;
-            if (left <= 0 || list.sums_batches(params)) left = open(afresh(params));
-            weights.next(params.b, params.staging.b.transposed, stage, left);
-            tokens.next(params.a, params.staging.a.transposed, Shape::tokens_in(params, stage), left);
-            if constexpr (SCALED) scales.next(params, stage, k, k_end);
-            k += Shape::ELEMENTS;
-        }
+        int left = k_end - k;
+        if (left <= 0 && opened == list.count) return is_last_list ? let_next_kernel_start() : void();
+        if (left <= 0 || list.sums_batches(params)) left = open(afresh(params));
+        is_quick = k <= last_quick;
+        if constexpr (SCALED)
+            if (!is_quick || has_slow_scales(params)) scales.next(params, stage, k, k_end);
+        if (is_quick) return;
+        weights.next(params.b, params.staging.b.transposed, stage, left);
+        tokens.next(params.a, params.staging.a.transposed, Shape::tokens_in(params, stage), left);
+        k += Shape::ELEMENTS;
+    }
+
+    // The second half, which hides among the math. It closes one group of copies, also after the last tile.
+    DEVICE void end(const Params& params, u32 stage) {
+        weights.next_quickly(is_quick, params.b, params.staging.b.transposed, stage);
+        tokens.next_quickly(is_quick, params.a, params.staging.a.transposed, Shape::tokens_in(params, stage));
+        if constexpr (SCALED) scales.next_quickly(is_quick, params, stage);
+        k += is_quick ? Shape::ELEMENTS : 0;
         close_group_of_copies();
     }
 
@@ -55,9 +69,13 @@ struct StageLoads {
             column = block * Shape::BLOCK, end = params.tiling.k;
         }
         const Staging& staging = params.staging;
-        tokens.open(params.a, staging.a.transposed, params.a.row(tile.batch, tile.m0), tile.rows, column);
-        weights.open(params.b, staging.b.transposed, params.b.row(tile.group, tile.n0), params.tiling.n - tile.n0,
-                     column);
+        const bool are_aligned =
+            tokens.open(params.a, staging.a.transposed, params.a.row(tile.batch, tile.m0), tile.rows, column) &
+            weights.open(params.b, staging.b.transposed, params.b.row(tile.group, tile.n0), params.tiling.n - tile.n0,
+                         column);
+        // In a sum over batches, that is this block at most.
+        const int room = smaller(end - column - weights.READS_PAST, list.sums_batches(params) ? Shape::ELEMENTS : end);
+        last_quick = are_aligned ? k + room - Shape::ELEMENTS : -1;
         if constexpr (SCALED) scales.open(params, tile, k);
         return end - column;
     }

@@ -59,24 +59,39 @@ struct PortableStore {
         return sum;
     }
 
+    // Its row in the tile.
+    static DEVICE int tile_row(int pass, u32 row) {
+        return (row / WARP_ROWS * PASSES + pass) * WARP_ROWS + row % WARP_ROWS;
+    }
+
     DEVICE void finish(int pass) const {
         const u32 thread = 32 * warp + lane_index_afresh(), first = thread / (COLUMNS / 4),
                   column = thread % (COLUMNS / 4) * 4;
-        const auto place = [&](u32 row) {
-            return place_in_tile(tile, params.tiling.n, (row / WARP_ROWS * PASSES + pass) * WARP_ROWS + row % WARP_ROWS,
-                                 column);
-        };
         const Epilogue& out = params.epilogue;
         if (first >= ROWS) return;
-        if (out.plain) {
-#pragma unroll
-            for (u32 below = 0; below < ROWS; below += ROW_STEP) {
-                const float4 quad = total(first + below, column);
-                if (const QuadPlace at = place(first + below); at.count > 0) store_half_quad(out.d, at, true, quad);
-            }
-            return;
-        }
+        if (out.plain)
+            return out.d.dtype == BF16 ? finish_plain<BF16>(pass, first, column)
+                                       : finish_plain<FP16>(pass, first, column);
 #pragma unroll 1
-        for (u32 row = first; row < ROWS; row += ROW_STEP) finish_quad(out, place(row), total(row, column));
+        for (u32 row = first; row < ROWS; row += ROW_STEP)
+            finish_quad(out, place_in_tile(tile, params.tiling.n, tile_row(pass, row), column), total(row, column));
+    }
+
+    template <ElementType TYPE>
+    DEVICE void finish_plain(int pass, u32 first, u32 column) const {
+        static_assert(ROW_STEP <= WARP_ROWS || ROWS <= ROW_STEP);
+        constexpr int TURNS = (ROWS + ROW_STEP - 1) / ROW_STEP;
+        const View& d = params.epilogue.d;
+        const int top = tile_row(pass, first), rows = tile.n0 + column < params.tiling.n ? tile.rows - top : 0;
+        char* to = d.row(tile.batch, tile.m0 + top) + (tile.n0 + column) * sizeof(u16);
+        float4 quads[TURNS];
+#pragma unroll
+        for (int i = 0; i < TURNS; ++i) quads[i] = total(first + i * ROW_STEP, column);
+#pragma unroll
+        for (int i = 0; i < TURNS; ++i) {
+            const int below = tile_row(0, i * ROW_STEP);
+            store_words_if(below < rows, to + below * d.row_stride, pack_halves(TYPE, quads[i].x, quads[i].y),
+                           pack_halves(TYPE, quads[i].z, quads[i].w));
+        }
     }
 };

@@ -46,6 +46,11 @@ DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
     return bytes;
 }
+// In one instruction, which the compiler does not make of two constants.
+DEVICE u32 masked_or(u32 bits, u32 mask, u32 others) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(bits) : "r"(mask), "r"(others));
+    return bits;
+}
 DEVICE float rough_inverse(float value) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;

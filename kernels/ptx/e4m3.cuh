@@ -24,7 +24,9 @@ DEVICE u16 pack_e4m3(float low, float high) {
 DEVICE u32 e4m3_pair_to_fp16(u32 word, bool high = false) {
     if constexpr (HAS_FP8) {
         u32 pair;
-        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(high ? word >> 16 : word)));
+        u16 halves[2];
+        asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));  // unlike a shift, this is free
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[high]));
         return pair;
     }
     // With its fields moved into place, a code is 2^8 too small. Times 36000 only NaN's overflows, which spoils the

@@ -117,6 +117,10 @@ DEVICE void store_word_if(bool wanted, void* to, u32 word) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u32 [%1], %2;}" ::"r"(int(wanted)), "l"(to),
                  "r"(word));
 }
+DEVICE void store_words_if(bool wanted, void* to, u32 first, u32 second) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.u32 [%1], {%2, %3};}" ::"r"(int(wanted)),
+                 "l"(to), "r"(first), "r"(second));
+}
 DEVICE void store_half_if(bool wanted, void* to, u16 half) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u16 [%1], %2;}" ::"r"(int(wanted)), "l"(to),
                  "h"(half));

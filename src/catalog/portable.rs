@@ -3,7 +3,7 @@
 use super::format::{BLOCKS_128, FP4_128, Format};
 use super::kernel::{Family, Kernel};
 
-pub const MAX_PORTABLE_STAGES: u32 = 8;
+pub const MAX_PORTABLE_STAGES: u32 = 6;
 /// The most FP32 tokens that a kernel for GGUF weights rounds itself.
 pub const MOST_ROUNDED_ROWS: u32 = 8;
 const WARPS: u32 = 8;
