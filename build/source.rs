@@ -5,7 +5,6 @@ use crate::catalog::format::{Format, GgufBlocks};
 use crate::catalog::kernel::{Family, Kernel};
 use crate::catalog::memory::{CONTROL_BYTES, MAX_STAGES};
 use crate::catalog::params::LAYOUTS;
-use crate::catalog::portable::MAX_PORTABLE_STAGES;
 use crate::catalog::program::Program;
 use crate::headers::Header;
 
@@ -121,10 +120,11 @@ fn portable_entry(kernel: &Kernel, signature: &str, format: &str) -> String {
         "#include \"portable/portable.cuh\"
          #include \"portable/{header}_sums.cuh\"
          using Shape = PortableShape<{format}, {}>;
-         static_assert(Shape::MAX_STAGES == {MAX_PORTABLE_STAGES} && Shape::ELEMENTS == {} && PORTABLE_THREADS == {});
+         static_assert(Shape::MAX_STAGES == {} && Shape::ELEMENTS == {} && PORTABLE_THREADS == {});
          static_assert(Shape::Weights::BYTES == {} && Shape::Tokens::ROW_BYTES == {});
          {signature}(const __grid_constant__ Params params) {{ run_portable_kernel<Shape, {sums}>(params); }}",
         counts.map(|count| count.to_string()).join(", "),
+        kernel.most_portable_stages(),
         kernel.stage_elements(),
         kernel.threads(),
         kernel.weight_panel_bytes(),

@@ -2,7 +2,7 @@
 // added in FP32.
 #pragma once
 #include "format/gguf.cuh"
-#include "portable/shape.cuh"
+#include "portable/ring.cuh"
 #include "ptx/mma.cuh"
 
 template <class Shape>
@@ -16,8 +16,13 @@ struct GgufSums {
 
     DEVICE GgufSums(const Params&, int warp) : warp(warp) {}
 
-    template <class Meanwhile>
-    DEVICE void add(const Params& params, u32 stage, Meanwhile meanwhile) {
+    DEVICE void add(const Params& params, Ring<Shape>& ring) {
+        do add_stage(params, ring, ring.to_use);
+        while (ring.step_quickly());
+    }
+
+   private:
+    DEVICE void add_stage(const Params& params, Ring<Shape>& ring, u32 stage) {
         const int g = lane_index() / 4, c = lane_index() % 4, first = Shape::share_of_k(warp) * BLOCKS;
         u32 rows[2 * DOWN];
 #pragma unroll
@@ -42,11 +47,10 @@ struct GgufSums {
 #pragma unroll
                 for (int j = 0; j < ACROSS; ++j) add_product(values[i][j], top, bottom, columns[j]);
             }
-            if (own == 0) meanwhile();
+            if (own == 0) ring.end_loads();
         }
     }
 
-   private:
     // The even two and the odd two.
     static DEVICE uint2 load_four(u32 from) {
         if constexpr (TOKEN_BYTES == 4) {

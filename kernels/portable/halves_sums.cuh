@@ -1,6 +1,6 @@
 // A warp's sums for 16-bit operands, which the tensor cores keep all the way.
 #pragma once
-#include "portable/shape.cuh"
+#include "portable/ring.cuh"
 #include "ptx/mma.cuh"
 
 // A warp's squares of 16 rows and 16 elements in a block of K, as ldmatrix reads them.
@@ -34,22 +34,22 @@ struct HalvesSums {
     }
 
     // Each run-time choice in turn becomes a constant.
-    template <bool... CHOICES, class Meanwhile>
-    DEVICE void add(const Params& params, u32 stage, Meanwhile meanwhile) {
+    template <bool... CHOICES>
+    DEVICE void add(const Params& params, Ring<Shape>& ring) {
         constexpr int MADE = sizeof...(CHOICES);
-        if constexpr (MADE == 3)
-            add_block<CHOICES...>(Shape::tokens_in(params, stage) + token_offset, stage + weight_offset, meanwhile);
-        else if (MADE == 0   ? params.a.dtype == FP16
-                 : MADE == 1 ? params.staging.a.transposed
-                             : params.staging.b.transposed)
-            add<CHOICES..., true>(params, stage, meanwhile);
-        else
-            add<CHOICES..., false>(params, stage, meanwhile);
+        if constexpr (MADE == 3) {
+            do add_block<CHOICES...>(params, ring);
+            while (ring.step_quickly());
+        } else {
+            const int choices[] = {params.a.dtype == FP16, params.staging.a.transposed, params.staging.b.transposed};
+            choices[MADE] ? add<CHOICES..., true>(params, ring) : add<CHOICES..., false>(params, ring);
+        }
     }
 
    private:
-    template <bool IS_FP16, bool A_TRANSPOSED, bool B_TRANSPOSED, class Meanwhile>
-    DEVICE void add_block(u32 tokens, u32 weights, Meanwhile meanwhile) {
+    template <bool IS_FP16, bool A_TRANSPOSED, bool B_TRANSPOSED>
+    DEVICE void add_block(const Params& params, Ring<Shape>& ring) {
+        const u32 tokens = Shape::tokens_in(params, ring.to_use) + token_offset, weights = ring.to_use + weight_offset;
 #pragma unroll
         for (int step = 0; step < 4; ++step) {
             int4 columns[Shape::ACROSS / 2];
@@ -67,7 +67,7 @@ struct HalvesSums {
                     IS_FP16 ? mma_fp16(values[i][j], rows, low, high) : mma_bf16(values[i][j], rows, low, high);
                 }
             }
-            if (step == 0) meanwhile();
+            if (step == 0) ring.end_loads();
         }
     }
 };

@@ -2,40 +2,30 @@
 // ring of stages, and all multiply, by mma.sync. The ring stays full from one tile to the next.
 #pragma once
 #include "epilogue/padding.cuh"
-#include "portable/stage_loads.cuh"
+#include "portable/ring.cuh"
 #include "portable/store.cuh"
 
-// Sums::add multiplies a stage, and on the way calls its last argument once.
 template <class Shape, class Sums>
 DEVICE void multiply_list(const Params& params, const TileList<Shape>& list, bool is_last) {
-    const int warp = warp_index(), stages = params.staging.stages;
-    const u32 ring = kept(shared_base()), ring_end = kept(ring + stages * params.portable.stage_bytes);
-    const auto after = [&](u32 stage) {
-        return stage + params.portable.stage_bytes == ring_end ? ring : stage + params.portable.stage_bytes;
-    };
-    StageLoads<Shape> loads{list};
-    if constexpr (SINCE_HOPPER)
-        if (params.staging.prefetch_end && list.count) loads.prefetch_weights(params);
+    const int warp = warp_index();
+    Ring<Shape> ring{params, {list}};
+    ring.loads.get_ready(params);
     wait_for_prior_kernel();
     if (!params.staging.late_trigger) let_next_kernel_start();
-    // The first tile's steps below 0 only fill the ring.
-    u32 to_fill = ring;
-    for (int index = 0, step = 1 - stages; index < list.count; ++index, step = 0) {
+    for (int index = 0; index < list.count; ++index) {
         const int2 run = list.run_of_k(params, index);
         const int steps = larger((run.y - run.x + Shape::ELEMENTS - 1) / Shape::ELEMENTS, 1);
-        const bool has_rows = Shape::first_token(warp) < warp_broadcast(list.own.rows, index);
+        const bool has_work = (Shape::first_token(warp) < warp_broadcast(list.own.rows, index)) &
+                              (Shape::first_weight(warp) < params.tiling.n - warp_broadcast(list.own.n0, index));
         Sums sums(params, warp);
+        // The first tile's first steps only fill the ring.
 #pragma unroll 1
-        for (; step < steps; ++step, to_fill = after(to_fill)) {
-            finish_groups_of_copies<Shape::MAX_STAGES - 2>(stages - 2);
-            if constexpr (Shape::Format::SCALED)
-                if (loads.has_slow_scales(params) && step >= 0) loads.scales.widen(params, after(to_fill), stages - 2);
-            __syncthreads();
-            loads.begin(params, to_fill, is_last);
-            const auto end_loads = [&] { loads.end(params, to_fill); };
-            step >= 0 && has_rows ? sums.add(params, after(to_fill), end_loads) : end_loads();
+        for (ring.steps_left = steps + (index ? 0 : ring.stages - 1); ring.steps_left > 0;) {
+            const bool has_landed = ring.steps_left <= steps;
+            ring.step(has_landed, is_last);
+            has_landed&& has_work ? sums.add(params, ring) : ring.end_loads();
         }
-        PortableStore<Shape>{afresh(params), list.place(index), to_fill, warp}(sums.values);
+        PortableStore<Shape>{afresh(params), list.place(index), ring.to_use, warp}(sums.values);
     }
 }
 

@@ -2,7 +2,7 @@
 // FP32.
 #pragma once
 #include "portable/fragments.cuh"
-#include "portable/shape.cuh"
+#include "portable/ring.cuh"
 
 template <class Shape>
 struct ScaledSums {
@@ -31,15 +31,21 @@ struct ScaledSums {
         weight_scale_offset = kept(scales + (Shape::ROWS + weight + lane / 4) * sizeof(float));
     }
 
-    template <class Meanwhile>
-    DEVICE void add(const Params& params, u32 stage, Meanwhile meanwhile) {
+    DEVICE void add(const Params& params, Ring<Shape>& ring) {
         if (!FP4 && params.portable.token_parts == 1) {
-            const bool is_shared = Shape::K_WARPS == 1 && params.b_scales.row_shift;
-            return is_shared ? add_block<4, false, true>(stage, meanwhile)
-                             : add_block<4, false, false>(stage, meanwhile);
+            const auto end_loads = [&] { ring.end_loads(); };
+            if (Shape::K_WARPS == 1 && params.b_scales.row_shift) {
+                do add_block<4, false, true>(ring.to_use, end_loads);
+                while (ring.step_quickly());
+            } else {
+                do add_block<4, false, false>(ring.to_use, end_loads);
+                while (ring.step_quickly());
+            }
+            return;
         }
-        meanwhile();
-        is_in_eights(params) ? add_block<1, FP4, false>(stage, [] {}) : add_block<1, false, false>(stage, [] {});
+        ring.end_loads();
+        is_in_eights(params) ? add_block<1, FP4, false>(ring.to_use, [] {})
+                             : add_block<1, false, false>(ring.to_use, [] {});
     }
 
    private:

@@ -20,7 +20,7 @@ template <class Format_, int ROWS_, int COLUMNS_, int DEPTH_, int K_WARPS_, int 
 struct PortableShape {
     using Format = Format_;
     static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, DEPTH = DEPTH_, K_WARPS = K_WARPS_;
-    static constexpr int BLOCK = BLOCK_ELEMENTS<Format>, ELEMENTS = DEPTH * BLOCK, MAX_STAGES = 6;
+    static constexpr int BLOCK = BLOCK_ELEMENTS<Format>, ELEMENTS = DEPTH * BLOCK, MAX_STAGES = ROWS > 32 ? 3 : 6;
     static constexpr int TOKEN_WARPS = PORTABLE_THREADS / 32 / K_WARPS / WEIGHT_WARPS;
     // A warp's fragments, of 16 weights and of 8 tokens.
     static constexpr int DOWN = COLUMNS / WEIGHT_WARPS / 16, ACROSS = ROWS / TOKEN_WARPS / 8;
@@ -39,7 +39,10 @@ struct PortableShape {
         return stage + SCALES + DEPTH * PART_BYTES * parts(params);
     }
 
-    static DEVICE int first_weight(int warp) { return warp % WEIGHT_WARPS * DOWN * 16; }
-    static DEVICE int first_token(int warp) { return warp / WEIGHT_WARPS % TOKEN_WARPS * ACROSS * 8; }
+    // Warps w and w + 4 share a tensor core. In a tile that is half empty either way, one of them has work.
+    static DEVICE int first_weight(int warp) { return (TOKEN_WARPS == 4 ? warp / 4 : warp % WEIGHT_WARPS) * DOWN * 16; }
+    static DEVICE int first_token(int warp) {
+        return (TOKEN_WARPS == 4 ? warp + warp / 4 * 2 : warp / WEIGHT_WARPS) % TOKEN_WARPS * ACROSS * 8;
+    }
     static DEVICE int share_of_k(int warp) { return K_WARPS > 1 ? warp / (WEIGHT_WARPS * TOKEN_WARPS) : 0; }
 };

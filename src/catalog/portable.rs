@@ -3,7 +3,6 @@
 use super::format::{BLOCKS_128, FP4_128, Format};
 use super::kernel::{Family, Kernel};
 
-pub const MAX_PORTABLE_STAGES: u32 = 6;
 /// The most FP32 tokens that a kernel for GGUF weights rounds itself.
 pub const MOST_ROUNDED_ROWS: u32 = 8;
 const WARPS: u32 = 8;
@@ -41,6 +40,11 @@ impl Kernel {
     /// The blocks of K in a stage.
     pub fn depth(&self) -> u32 {
         if self.format.is_gguf() && self.rows == 32 { 2 } else { self.k_warps() }
+    }
+
+    /// A large tile's stage takes longer than a load does.
+    pub fn most_portable_stages(&self) -> u32 {
+        if self.rows > 32 { 3 } else { 6 }
     }
 
     pub fn stage_elements(&self) -> u32 {

@@ -162,7 +162,14 @@ impl<'a> Arrangement<'a> {
                 // Equal shares finish together, and leave spare SMs to the next kernel.
                 let rounds = work.div_ceil(capacity);
                 // Groups get the whole card, whatever is expected of them.
-                let clusters = if shape.grouping.is_some() { capacity } else { work.div_ceil(rounds) };
+                // So does a portable kernel, whose tiles on the edge are quicker.
+                let clusters = if self.kernel().family == Family::Portable && shape.grouping.is_none() {
+                    capacity.min(work)
+                } else if shape.grouping.is_some() {
+                    capacity
+                } else {
+                    work.div_ceil(rounds)
+                };
                 self.for_each_depth(clusters * size, per_sm, rounds, visit);
             }
         }
@@ -208,9 +215,7 @@ impl<'a> Arrangement<'a> {
         let all_weights = microseconds(f64::from(shape.batches) * f64::from(shape.n), shape.k_bytes());
         let one_k_block = microseconds(f64::from(blocks * self.kernel().columns), 128.0);
         let is_short = all_weights < 4.0;
-        if self.kernel().family == Family::Portable {
-            portable::head_start(self.kernel(), request, self.gpu, blocks)
-        } else if shape.is_settled && self.cluster == Cluster::Alone {
+        if shape.is_settled && self.cluster == Cluster::Alone {
             (stages, false)
         } else if self.kernel().family == Family::Gated {
             // The second product then asks for its weights as these run out.
@@ -232,10 +237,13 @@ impl<'a> Arrangement<'a> {
     fn plan(&self, blocks: u32, per_sm: u32, stages: u32, shared: SharedLayout) -> Plan {
         let rows = self.kernel().rows.max(64) * self.cluster.tiles().0;
         let band = self.spec.band.unwrap_or(if weights_stay_in_l2(&self.request.shape) { 1 } else { BAND_ROWS / rows });
-        let (early, late_trigger) = self.head_start(blocks, per_sm, stages);
-        let shape = &self.request.shape;
-        let may_prefetch =
-            shape.grouping.is_none() && (self.kernel().family != Family::Portable || portable::can_prefetch(shape));
+        let (kernel, shape) = (self.kernel(), &self.request.shape);
+        let (early, late_trigger) = if kernel.family == Family::Portable {
+            (portable::prefetched_stages(kernel, shape, self.gpu, per_sm, self.spec.early), true)
+        } else {
+            let (early, late_trigger) = self.head_start(blocks, per_sm, stages);
+            (self.spec.early.filter(|_| shape.grouping.is_none()).unwrap_or(early), late_trigger)
+        };
         Plan {
             kernel_index: self.kernel_index,
             cluster: self.cluster,
@@ -249,7 +257,7 @@ impl<'a> Arrangement<'a> {
             } else {
                 band.min(self.grid.0)
             },
-            early: self.spec.early.filter(|_| may_prefetch).unwrap_or(early),
+            early,
             late_trigger: self.spec.late_trigger.map_or(late_trigger, |late| late == 1),
             microseconds: 0.0,
         }

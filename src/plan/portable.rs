@@ -6,7 +6,6 @@ use super::cost::slowest;
 use super::{Plan, Request, target_of};
 use crate::catalog::kernel::Kernel;
 use crate::catalog::memory::SharedLayout;
-use crate::catalog::portable::MAX_PORTABLE_STAGES;
 use crate::problem::GemmShape;
 use crate::types::Gpu;
 
@@ -17,8 +16,8 @@ const PER_KB: f64 = 0.0125;
 const STAGE_LATENCY: f64 = 0.3;
 const PER_TILE: f64 = 0.4;
 const PER_KILO_OUTPUTS: f64 = 0.04;
-/// Of a pause between two kernels, the part that early requests for weights can fill.
-const PAUSE: f64 = 1.5;
+/// Under load.
+const MEMORY_LATENCY: f64 = 2.0;
 
 /// A kernel that shares K among its warps rounds differently, and needs K in one piece.
 pub(super) fn can_run(kernel: &Kernel, request: &Request) -> bool {
@@ -38,24 +37,24 @@ pub(super) fn shared_layout(kernel: &Kernel, shape: &GemmShape, stages: u32) -> 
 pub(super) fn stages(kernel: &Kernel, request: &Request, gpu: &Gpu, per_sm: u32, forced: Option<u32>) -> Option<u32> {
     let deepest = |blocks: u32| {
         let room = (gpu.shared_bytes + BLOCK_OVERHEAD) / blocks - BLOCK_OVERHEAD;
-        let allowed = (2..=MAX_PORTABLE_STAGES).filter(|&stages| forced.is_none_or(|forced| forced == stages));
+        let allowed =
+            (2..=kernel.most_portable_stages()).filter(|&stages| forced.is_none_or(|forced| forced == stages));
         allowed.rev().find(|&stages| shared_layout(kernel, &request.shape, stages).bytes <= room)
     };
     let with_room = overlaps(request, gpu).then(|| deepest(kernel.resident)).flatten();
-    with_room.filter(|&stages| stages >= 3).or_else(|| deepest(per_sm))
+    with_room.filter(|&stages| stages >= 4).or_else(|| deepest(per_sm))
 }
 
-/// It takes the first tile's rows of weights to be runs of bytes.
-pub(super) fn can_prefetch(shape: &GemmShape) -> bool {
-    shape.grouping.is_none() && shape.runs.is_none() && !shape.transposed[1] && shape.misalignment.is_none()
-}
-
-/// The stages of weights to ask for while the prior kernel runs, and whether the next kernel waits for the last load.
-pub(super) fn head_start(kernel: &Kernel, request: &Request, gpu: &Gpu, blocks: u32) -> (u32, bool) {
-    if !overlaps(request, gpu) || request.shape.m > kernel.rows || !can_prefetch(&request.shape) {
-        return (0, false);
-    }
-    ((PAUSE * gpu.bandwidth / f64::from(blocks * kernel.weight_panel_bytes())).round().min(128.0) as u32, true)
+/// The stages of weights that a kernel pulls into L2 ahead of its loads, also before the prior kernel has ended.
+pub(super) fn prefetched_stages(
+    kernel: &Kernel,
+    shape: &GemmShape,
+    gpu: &Gpu,
+    per_sm: u32,
+    forced: Option<u32>,
+) -> u32 {
+    let in_flight = MEMORY_LATENCY * gpu.bandwidth / f64::from(gpu.sms * per_sm * kernel.weight_panel_bytes());
+    if kernel.k_warps() > 1 && !shape.transposed[1] { forced.unwrap_or(in_flight.round() as u32) } else { 0 }
 }
 
 fn overlaps(request: &Request, gpu: &Gpu) -> bool {

@@ -7,7 +7,6 @@ use super::candidates::BLOCK_OVERHEAD;
 use super::*;
 use crate::catalog::format::{BLOCKS_32, BLOCKS_128, FP4_32, FP4_128, Format, GGUF_FP4, GGUF_Q8, ROWS_32, ROWS_128};
 use crate::catalog::memory::{CONTROL_BYTES, MAX_STAGES};
-use crate::catalog::portable::MAX_PORTABLE_STAGES;
 use crate::problem::{Grouping, Output};
 use crate::types::DType;
 
@@ -63,7 +62,7 @@ fn assert_fits_the_card(plan: &Plan, request: &Request, gpu: &Gpu) {
 
 fn assert_follows_the_portable_kernels_rules(plan: &Plan, request: &Request) {
     let (kernel, shared) = (plan.kernel(), plan.shared);
-    assert!((2..=MAX_PORTABLE_STAGES).contains(&plan.stages) && plan.cluster == Cluster::Alone);
+    assert!((2..=kernel.most_portable_stages()).contains(&plan.stages) && plan.cluster == Cluster::Alone);
     assert!(shared.stage_bytes.is_multiple_of(128));
     assert!(shared.stage_bytes >= kernel.portable_stage_bytes(request.shape.m.min(kernel.rows)));
     assert!((plan.stages - 1) * shared.stage_bytes + kernel.portable_stage_bytes(kernel.rows) <= shared.bytes);
