@@ -278,7 +278,7 @@ typedef struct fg_gemm_args {
     struct fg_options options;
     // [M, K]: FG_E4M3 with scales, FG_BF16 or FG_F16.
     struct fg_operand a;
-    // [N, K], of the same type. With FG_E4M3 in A it may be FG_E2M1.
+    // [N, K], of the same type. With FG_E4M3 in A it may be FG_E2M1, and with FG_BF16 either GGUF type.
     struct fg_operand b;
     // The output: [M, N], FG_BF16, FG_F16 or FG_F32. It may share no memory with an input, except as `c`.
     struct fg_tensor d;
@@ -675,7 +675,7 @@ fg_status fg_device_describe(uint32_t device, struct fg_context_info *info);
 fg_status fg_preload(const struct fg_context *context);
 
 // D = A * B^T + bias + C. Every element of D is written, and nothing else. With K = 0 the product is zero.
-// For FG_E4M3, each block of products with one scale is summed by the tensor cores, which on Hopper keep about 13
+// For FG_E4M3, each block of products with one scale is summed by the tensor cores, which may keep only about 13
 // bits; those sums are scaled and added in FP32. 16-bit products are summed in FP32 throughout. The result is rounded
 // once more to D's type. The same call gives the same bits every time.
 //

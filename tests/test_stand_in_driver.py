@@ -214,6 +214,7 @@ def test_an_older_card_says_no_up_front(launches):
 @pytest.mark.parametrize("wanted", ["portable", "portable16"])
 def test_every_card_gets_binaries_that_it_can_run(launches, capability, wanted):
     path = "portable16" if capability < 89 else wanted
+    takes_ptx = capability in (110, 130) or (capability > 90 and path == "portable16")
     code = f"""
         context, options = Context.cuda(), Options(dependent_launch=True)
         assert context.info().path == ferrogemm.device_info().path == "{path}"
@@ -223,7 +224,7 @@ def test_every_card_gets_binaries_that_it_can_run(launches, capability, wanted):
                 assert ferrogemm.explain_gemm(*arguments(0, m, **operands), context=context).path == "{path}"
                 ferrogemm.gemm(*arguments(0, m, **operands), options=options, context=context)
         assert driver.stand_in_maps() == 0
-        assert (driver.stand_in_compiled() > 0) == {capability in (110, 130) or (capability > 90 and wanted != "portable")}
+        assert (driver.stand_in_compiled() > 0) == {takes_ptx}
     """
     found = launches(code, STAND_IN_CAPABILITY=str(capability), FERROGEMM_PATH=wanted)
     assert {launch["dependent"] for launch in found} == {capability >= 90 and path == "portable"}

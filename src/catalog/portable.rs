@@ -62,7 +62,7 @@ impl Kernel {
     pub fn weight_panel_bytes(&self) -> u32 {
         self.columns
             * match self.format {
-                Format::Gguf(blocks) => ((self.stage_elements() / 32 * blocks.bytes() + 30) / 16 | 1) * 16 + 4,
+                Format::Gguf(blocks) => (((self.stage_elements() / 32 * blocks.bytes() + 30) / 16) | 1) * 16 + 4,
                 Format::Fp4 { .. } => self.depth() * 64,
                 _ => self.depth() * 128,
             }

@@ -18,7 +18,7 @@ pub struct fg_gemm_args {
     pub options: fg_options,
     /// [M, K]: FG_E4M3 with scales, FG_BF16 or FG_F16.
     pub a: fg_operand,
-    /// [N, K], of the same type. With FG_E4M3 in A it may be FG_E2M1.
+    /// [N, K], of the same type. With FG_E4M3 in A it may be FG_E2M1, and with FG_BF16 either GGUF type.
     pub b: fg_operand,
     /// The output: [M, N], FG_BF16, FG_F16 or FG_F32. It may share no memory with an input, except as `c`.
     pub d: fg_tensor,
@@ -58,7 +58,7 @@ unsafe fn convert<'a>(args: *const fg_gemm_args) -> Result<Gemm<'a>> {
 }
 
 /// D = A * B^T + bias + C. Every element of D is written, and nothing else. With K = 0 the product is zero.
-/// For FG_E4M3, each block of products with one scale is summed by the tensor cores, which on Hopper keep about 13
+/// For FG_E4M3, each block of products with one scale is summed by the tensor cores, which may keep only about 13
 /// bits; those sums are scaled and added in FP32. 16-bit products are summed in FP32 throughout. The result is rounded
 /// once more to D's type. The same call gives the same bits every time.
 ///

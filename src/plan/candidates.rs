@@ -161,14 +161,11 @@ impl<'a> Arrangement<'a> {
             if fits && is_needed && self.spec.per_sm.is_none_or(|wanted| wanted == per_sm) {
                 // Equal shares finish together, and leave spare SMs to the next kernel.
                 let rounds = work.div_ceil(capacity);
-                // Groups get the whole card, whatever is expected of them.
-                // So does a portable kernel, whose tiles on the edge are quicker.
-                let clusters = if self.kernel().family == Family::Portable && shape.grouping.is_none() {
-                    capacity.min(work)
-                } else if shape.grouping.is_some() {
-                    capacity
-                } else {
-                    work.div_ceil(rounds)
+                // Groups get the whole card, whatever is expected of them. A portable kernel's tiles are not equal.
+                let clusters = match (shape.grouping, self.kernel().family) {
+                    (Some(_), _) => capacity,
+                    (None, Family::Portable) => capacity.min(work),
+                    (None, _) => work.div_ceil(rounds),
                 };
                 self.for_each_depth(clusters * size, per_sm, rounds, visit);
             }

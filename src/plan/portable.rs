@@ -1,4 +1,4 @@
-//! What the planner needs to know of the portable kernels. Times are in microseconds. The constants are from an H200, and
+//! What the planner needs to know of the portable kernels. Times are in microseconds. The constants are from an H100, and
 //! only rank the forms on other cards.
 
 use super::candidates::BLOCK_OVERHEAD;
@@ -10,12 +10,12 @@ use crate::problem::GemmShape;
 use crate::types::Gpu;
 
 /// An SM's time for a million multiplications, and for each KB that it loads and expands.
-const PER_MILLION: f64 = 0.36;
-const PER_KB: f64 = 0.0125;
+const PER_MILLION: f64 = 0.46;
+const PER_KB: f64 = 0.016;
 /// What a stage takes of a block's time, though another block can use the SM meanwhile.
-const STAGE_LATENCY: f64 = 0.3;
-const PER_TILE: f64 = 0.4;
-const PER_KILO_OUTPUTS: f64 = 0.04;
+const STAGE_LATENCY: f64 = 0.4;
+const PER_TILE: f64 = 0.7;
+const PER_KILO_OUTPUTS: f64 = 0.075;
 /// Under load.
 const MEMORY_LATENCY: f64 = 2.0;
 
@@ -73,5 +73,5 @@ pub(super) fn estimate(plan: &Plan, request: &Request, gpu: &Gpu) -> f64 {
     let step = PER_MILLION * outputs * f64::from(elements) / 1e6 + PER_KB * kilobytes;
     let waits = (steps * STAGE_LATENCY * (1.0 + 1.0 / f64::from(plan.stages - 1)) + PER_TILE) / f64::from(plan.per_sm);
     let memory = matrices * (rows + n) * shape.k_bytes() / gpu.bandwidth;
-    slowest([tiles * (steps * step + PER_KILO_OUTPUTS * outputs / 1024.0), tiles * waits, memory])
+    slowest([tiles * (steps * step + PER_TILE + PER_KILO_OUTPUTS * outputs / 1024.0), tiles * waits, memory])
 }

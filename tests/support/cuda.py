@@ -153,7 +153,11 @@ def capture(stream):
 
 @functools.cache
 def _late_copy_kernel():
-    return create("cuModuleGetFunction", create("cuModuleLoadData", _LATE_COPY), b"late_copy")
+    major, code = ctypes.c_int(), _LATE_COPY
+    call("cuDeviceGetAttribute", byref(major), 75, 0)
+    if major.value < 9:
+        code = code.replace(b"sm_90", b"sm_80").replace(b"griddepcontrol.launch_dependents;", b"")
+    return create("cuModuleGetFunction", create("cuModuleLoadData", code), b"late_copy")
 
 
 def late_copy(stream, to=0, source=0, size=0, *, milliseconds, blocks=1, shared_bytes=0):
