@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support import cuda
 from support.formats import E4M3_VALUES, decode, encode
+from support.layers import blank, floats
 from support.memory import Placed, aligned_column_major, backwards, column_major, padded, row_major
 from support.products import cdiv
 
@@ -214,3 +215,11 @@ def test_offsets_past_four_gibibytes(gpu, block_rows):
         ferrogemm.quantize(Tensor(values, DType.BF16, (rows, k), device=gpu), output)
         last_rows = cuda.download(np.empty((2, k), np.uint8), data + (rows - 2) * k)
     assert (E4M3_VALUES[last_rows] == [[0], [448]]).all()
+
+
+def test_every_code_dequantises_to_its_own_bits(device):
+    codes, scale = Placed(device, np.arange(256, dtype=np.uint8)[None], DType.E4M3), floats(device, [[1]])
+    values, exists = blank(device, (1, 256)), ~np.isnan(E4M3_VALUES)
+    ferrogemm.dequantize(Operand(codes.tensor, scale.tensor, 1, 256), values.tensor)
+    assert np.array_equal(values.bits()[0, exists], encode(E4M3_VALUES[exists], DType.F32))
+    assert np.isnan(values.values()[0, ~exists]).all()

@@ -214,7 +214,7 @@ def test_an_older_card_says_no_up_front(launches):
 @pytest.mark.parametrize("wanted", ["portable", "portable16"])
 def test_every_card_gets_binaries_that_it_can_run(launches, capability, wanted):
     path = "portable16" if capability < 89 else wanted
-    takes_ptx = capability in (110, 130) or (capability > 90 and path == "portable16")
+    takes_ptx = capability in (87, 110, 130) or (capability > 90 and path == "portable16")
     code = f"""
         context, options = Context.cuda(), Options(dependent_launch=True)
         assert context.info().path == ferrogemm.device_info().path == "{path}"
@@ -228,6 +228,16 @@ def test_every_card_gets_binaries_that_it_can_run(launches, capability, wanted):
     """
     found = launches(code, STAND_IN_CAPABILITY=str(capability), FERROGEMM_PATH=wanted)
     assert {launch["dependent"] for launch in found} == {capability >= 90 and path == "portable"}
+
+
+def test_ptx_is_refused_where_the_driver_is_too_old_for_it(launches):
+    code = """
+        with pytest.raises(ferrogemm.UnsupportedError, match="needs a driver for CUDA 12.9, not 12.4"):
+            Context.cuda(path="portable16")
+        assert driver.stand_in_held() == 0
+        ferrogemm.gemm(*arguments(0))
+    """
+    assert len(launches(code, STAND_IN_CAPABILITY="120", STAND_IN_OLD_DRIVER="1")) == 1
 
 
 def test_the_option_outranks_the_variable_which_must_name_a_path(launches):

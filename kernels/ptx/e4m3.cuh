@@ -31,7 +31,7 @@ DEVICE u32 e4m3_pair_to_fp16(u32 word, bool high = false) {
     }
     // With its fields moved into place, a code is 2^8 too small. Times 36000 only NaN's overflows, which spoils the
     // sum.
-    constexpr u32 TIMES_256 = 0x5C005C00, TIMES_36000 = 0x78657865;
+    constexpr u32 TIMES_256 = 0x5C005C00, TIMES_36000 = 0x78657865, MINUS_0 = 0x80008000;
     const u32 small = permute_bytes(word, 0, high ? 0xB3A2 : 0x9180) << 7 & 0xBF80BF80;
-    return fma_fp16_pairs(fma_fp16_pairs(small, TIMES_36000, 0), 0, fma_fp16_pairs(small, TIMES_256, 0x80008000));
+    return fma_fp16_pairs(fma_fp16_pairs(small, TIMES_36000, MINUS_0), 0, fma_fp16_pairs(small, TIMES_256, MINUS_0));
 }

@@ -2,17 +2,17 @@
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
-    /// Also for 8.6 and 8.7, and for the 16-bit form on 8.9.
+    /// Also for 8.6, and for the 16-bit form on 8.9.
     Sm80,
     Sm89,
     Sm90,
     /// The 16-bit form: what `Sm80` has, in Hopper's code.
     Sm90AsSm80,
-    /// For 10.x.
+    /// Also for 10.3.
     Sm100,
     /// For 12.x.
     Sm120,
-    /// The 16-bit form on anything after Hopper, which the driver compiles.
+    /// The 16-bit form on Jetson and on anything after Hopper, which the driver compiles.
     PtxOfSm80,
     /// For the cards that none of the others serves.
     PtxOfSm100,
@@ -23,19 +23,24 @@ impl Target {
     #[allow(dead_code, reason = "for the build script")]
     pub const COMPILED: [Self; 6] = [Self::Sm80, Self::Sm89, Self::Sm90, Self::Sm90AsSm80, Self::Sm100, Self::Sm120];
 
-    /// A cubin runs on the later minor versions of its own major one. `None` for a card that is too old.
+    /// A cubin runs on the later minor versions of its own major one, except on Jetson. `None` for a card that is too old.
     pub fn of_card(capability: (u32, u32), is_16_bit: bool) -> Option<Self> {
         Some(match (capability, is_16_bit) {
             ((..8, _), _) => return None,
+            ((8, 7), _) => Self::PtxOfSm80,
             ((8, ..9), _) | ((8, _), true) => Self::Sm80,
             ((8, _), false) => Self::Sm89,
             ((9, _), false) => Self::Sm90,
             ((9, _), true) => Self::Sm90AsSm80,
             (_, true) => Self::PtxOfSm80,
-            ((10, _), _) => Self::Sm100,
+            ((10, 0 | 3), _) => Self::Sm100,
             ((12, _), _) => Self::Sm120,
             _ => Self::PtxOfSm100,
         })
+    }
+
+    pub fn is_ptx(self) -> bool {
+        matches!(self, Self::PtxOfSm80 | Self::PtxOfSm100)
     }
 
     /// As in kernels/base.cuh.

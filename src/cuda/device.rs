@@ -20,6 +20,9 @@ use crate::types::{Error, ErrorKind, Gpu, MAX_CLUSTER, Path, Result, unsupported
 /// Each program's cubin or PTX for each target, compressed; none without the `kernels` feature.
 static IMAGES: &[(&str, Target, &[u8])] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
 
+/// Unlike a cubin, PTX needs a driver as new as its compiler.
+const PTX_DRIVER: (u32, u32) = (12, 9);
+
 pub(crate) struct Device {
     pub(super) driver: &'static Driver,
     pub ordinal: u32,
@@ -42,6 +45,12 @@ impl Device {
         }
         let (driver, handle) = find(ordinal)?;
         let (gpu, mut context) = (describe(driver, handle)?.on_path(path)?, ptr::null_mut());
+        if target_of(&gpu).is_some_and(Target::is_ptx) && driver.version()? < PTX_DRIVER {
+            let ((major, minor), name) = (driver.version()?, &gpu.name);
+            return Err(unsupported!(
+                "{name} takes these kernels as PTX, which needs a driver for CUDA 12.9, not {major}.{minor}"
+            ));
+        }
         // SAFETY: the pointer is to a local, and `drop` releases the context.
         unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut context, handle))? };
         let loaded = programs().map(|_| OnceCell::new()).collect();

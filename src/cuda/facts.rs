@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUdevice_attribute::{self, *};
 use super::driver::{Driver, call};
 use crate::types::{Error, ErrorKind, Gpu, Result, invalid};
 
-/// For a GPU that shares the host's memory, and reports no clock for it.
+/// In case a GPU reports no clock for its memory.
 const LEAST_BANDWIDTH: f64 = 1e5;
 
 pub(crate) fn find(ordinal: u32) -> Result<(&'static Driver, CUdevice)> {
@@ -41,6 +41,8 @@ pub(crate) fn describe(driver: &Driver, handle: CUdevice) -> Result<Gpu> {
         attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
         attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
     );
-    let bandwidth = (2.0 * kilohertz * bus_bytes / 1e3).max(LEAST_BANDWIDTH);
+    // A DGX Spark states its rate of transfers as the clock.
+    let transfers_per_clock = if capability == (12, 1) { 1.0 } else { 2.0 };
+    let bandwidth = (transfers_per_clock * kilohertz * bus_bytes / 1e3).max(LEAST_BANDWIDTH);
     Ok(Gpu::new(name, capability, sms, attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?, bandwidth))
 }

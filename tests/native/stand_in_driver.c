@@ -1,6 +1,6 @@
 // A libcuda.so.1 with two GPUs that runs nothing. It checks the rules that the real one documents, and prints each
 // launch. STAND_IN_CAPABILITY sets the cards' compute capability, and STAND_IN_FAIL names a function that fails.
-// With STAND_IN_FREED, no memory is a GPU's.
+// With STAND_IN_FREED, no memory is a GPU's, and with STAND_IN_OLD_DRIVER it is for CUDA 12.4.
 // The bits of an address from 40 up are 1 + its GPU, or 0 for the host.
 #include <stdint.h>
 #include <stdio.h>
@@ -38,7 +38,7 @@ static int shared_bytes(void) {
     return capability() == 80 ? 166912 : capability() / 10 == 9 || capability() / 10 == 10 ? 232448 : 101376;
 }
 
-// A cubin runs on later minor versions, and PTX on anything later.
+// A cubin runs on later minor versions, except on Jetson, and PTX on anything later.
 static int can_run(const char* image) {
     if (memcmp(image, "\177ELF", 4) != 0) {
         const char* target = strstr(image, ".target sm_");
@@ -46,14 +46,14 @@ static int can_run(const char* image) {
     }
     // The ELF flags hold the architecture: in their first byte up to ABI version 7, and then in their second.
     const int architecture = (unsigned char)image[48 + (image[8] > 7)];
-    return architecture / 10 == capability() / 10 && architecture <= capability();
+    return capability() != 87 && architecture / 10 == capability() / 10 && architecture <= capability();
 }
 
 int cuInit(void) {
     MAY_FAIL;
     return 0;
 }
-int cuDriverGetVersion(int* version) { return *version = 12040, 0; }
+int cuDriverGetVersion(int* version) { return *version = getenv("STAND_IN_OLD_DRIVER") ? 12040 : 12090, 0; }
 int cuGetErrorName(int code, const char** name) {
     return code == FROM_A_LATER_DRIVER ? INVALID_VALUE : (*name = "CUDA_ERROR", 0);
 }
