@@ -24,7 +24,7 @@ def test_every_depth_of_the_ring(gpu, kernel):
     types = {"a_scales": DType.BF16, "b_scales": DType.UE8M0}
     product = Product(gpu, 3 if "_16x" in kernel else 140, 260, 2208, types=types, **KERNEL_FORMATS[format_of(kernel)])
     product.check(kernel=f"{kernel},stages=2,early=3", sm_budget=2, dependent_launch=True)
-    for stages in range(3, 7):
+    for stages in range(3, 6):
         try:
             product.check(kernel=f"{kernel},stages={stages}", sm_budget=2)
         except UnsupportedError:  # the card has no room for more

@@ -16,6 +16,8 @@ struct PlainLoads {
     int copies = 0, rows = 0;
     Piece piece = CHUNK;
 
+    static DEVICE int row_bytes(int elements) { return elements * BITS / 8; }
+
     DEVICE bool open(const View& view, bool transposed, const char* first_row, int live_rows, int k) {
         transposed &= MAY_BE_TRANSPOSED;
         const i64 line_stride = transposed ? view.column_stride : view.row_stride;
@@ -49,14 +51,6 @@ struct PlainLoads {
         from += wanted ? along : 0;
     }
 
-    // Of the stage that is so far ahead. The operand is not transposed.
-    DEVICE void prefetch(bool wanted, const View& view, int ahead) const {
-        const char* chunk = from + ahead * ROW_BYTES;
-#pragma unroll
-        for (int i = 0; i < COPIES; ++i, chunk += Rows::LINE_STEP * view.row_stride)
-            prefetch_to_l2_if(wanted && i < copies, chunk);
-    }
-
     // `left` elements remain of K.
     DEVICE void next(const View& view, bool transposed, u32 panel, int left) {
         const Source source = {from, view.row_stride, view.column_stride, rows, smaller(left, ELEMENTS) * BITS / 8,
@@ -80,6 +74,8 @@ struct BlockLoads {
     const char* from = nullptr;
     int needed = 0;  // of the row's bytes from this thread's first chunk on, if the row is aligned
 
+    static DEVICE int row_bytes(int elements) { return elements / 32 * Block::BYTES; }
+
     DEVICE bool open(const View& view, bool, const char* first_row, int live_rows, int) {
         from = first_row + own_row() * view.row_stride, needed = own_row() < live_rows ? ROW_BYTES - first() : -16;
         return true;
@@ -91,14 +87,6 @@ struct BlockLoads {
         for (int at = 0; at < 16 * CHUNKS; at += 16 * PER_ROW)
             copy_quad_if(at < end, panel + own_row() * PITCH + first() + at, from + (first() - start) + at);
         if (wanted) note_start(panel);
-    }
-
-    // Every other chunk, which is one in each sector.
-    DEVICE void prefetch(bool wanted, const View&, int ahead) const {
-        const char* chunk = from + (ahead * ROW_BYTES + 2 * first());
-#pragma unroll
-        for (int at = 0; at < ROW_BYTES; at += 32 * PER_ROW)
-            prefetch_to_l2_if(wanted && at + first() < needed, chunk + at);
     }
 
     DEVICE void next(const View&, bool, u32 panel, int left) {

@@ -9,7 +9,8 @@ template <class Shape, class Sums>
 DEVICE void multiply_list(const Params& params, const TileList<Shape>& list, bool is_last) {
     const int warp = warp_index();
     Ring<Shape> ring{params, {list}};
-    ring.loads.get_ready(params);
+    if constexpr (SINCE_HOPPER)
+        if (params.staging.prefetch_end && list.count) ring.loads.prefetch_weights(params);
     wait_for_prior_kernel();
     if (!params.staging.late_trigger) let_next_kernel_start();
     for (int index = 0; index < list.count; ++index) {

@@ -20,7 +20,7 @@ template <class Format_, int ROWS_, int COLUMNS_, int DEPTH_, int K_WARPS_, int 
 struct PortableShape {
     using Format = Format_;
     static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, DEPTH = DEPTH_, K_WARPS = K_WARPS_;
-    static constexpr int BLOCK = BLOCK_ELEMENTS<Format>, ELEMENTS = DEPTH * BLOCK, MAX_STAGES = ROWS > 32 ? 3 : 6;
+    static constexpr int BLOCK = BLOCK_ELEMENTS<Format>, ELEMENTS = DEPTH * BLOCK, MAX_STAGES = ROWS > 32 ? 3 : 5;
     static constexpr int TOKEN_WARPS = PORTABLE_THREADS / 32 / K_WARPS / WEIGHT_WARPS;
     // A warp's fragments, of 16 weights and of 8 tokens.
     static constexpr int DOWN = COLUMNS / WEIGHT_WARPS / 16, ACROSS = ROWS / TOKEN_WARPS / 8;

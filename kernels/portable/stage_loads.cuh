@@ -6,7 +6,7 @@
 
 template <class Shape>
 struct StageLoads {
-    static constexpr bool SCALED = Shape::Format::SCALED, PREFETCHES = Shape::K_WARPS > 1;
+    static constexpr bool SCALED = Shape::Format::SCALED;
     const TileList<Shape>& list;
     typename Shape::Tokens tokens;
     typename Shape::Weights weights;
@@ -19,9 +19,15 @@ struct StageLoads {
 
     DEVICE bool goes_on_quickly(const Params& params) const { return k <= last_quick && !has_slow_scales(params); }
 
-    // It reads nothing, and L2 stays coherent, so it may run while the prior kernel still writes.
-    DEVICE void get_ready(const Params& params) {
-        if (PREFETCHES && list.count && params.staging.prefetch_end && params.tiling.k_blocks) open(afresh(params), 0);
+    // Memory would idle between two kernels. L2 stays coherent, so this is safe even if the prior one writes B.
+    DEVICE void prefetch_weights(const Params& params) const {
+        const Tile tile = list.place(0);
+        const int row = tile.n0 + threadIdx.x,
+                  depth = smaller(params.staging.prefetch_end * Shape::ELEMENTS, params.tiling.k);
+        const char* from = params.b.row(tile.group, row);
+        const int skipped = -u64(from) % 16, bytes = (Shape::Weights::row_bytes(depth) - skipped) & ~15;
+        if (threadIdx.x < Shape::COLUMNS && row < params.tiling.n && bytes > 0)
+            prefetch_run_to_l2(from + skipped, bytes);
     }
 
     // The first half of filling a stage: all that takes a branch. Most stages need none of it.
@@ -31,7 +37,7 @@ struct StageLoads {
         if constexpr (SCALED) scales.make_room();
         int left = k_end - k;
         if (left <= 0 && opened == list.count) return is_last_list ? let_next_kernel_start() : void();
-        if (left <= 0 || list.sums_batches(params)) left = open(afresh(params), 1);
+        if (left <= 0 || list.sums_batches(params)) left = open(afresh(params));
         is_quick = k <= last_quick;
         if constexpr (SCALED)
             if (!is_quick || has_slow_scales(params)) scales.next(params, stage, k, k_end);
@@ -43,7 +49,6 @@ struct StageLoads {
 
     // The second half, which hides among the math. It closes one group of copies, also after the last tile.
     DEVICE void end(const Params& params, u32 stage) {
-        if constexpr (PREFETCHES) prefetch(params, params.staging.prefetch_end);
         weights.next_quickly(is_quick, params.b, params.staging.b.transposed, stage);
         tokens.next_quickly(is_quick, params.a, params.staging.a.transposed, Shape::tokens_in(params, stage));
         if constexpr (SCALED) scales.next_quickly(is_quick, params, stage);
@@ -52,14 +57,8 @@ struct StageLoads {
     }
 
    private:
-    // An SM's copies under way must fit its L1, which is too small to cover the latency of fast memory.
-    DEVICE void prefetch(const Params& params, int ahead) const {
-        const bool exists = params.staging.prefetch_end && k + ahead * Shape::ELEMENTS <= last_quick;
-        weights.prefetch(exists, params.b, ahead);
-    }
-
     // The next tile, or in a sum over batches the next block. It returns the elements that remain of the rows.
-    DEVICE int open(const Params& params, int first_prefetched) {
+    DEVICE int open(const Params& params) {
         if (k >= k_end) {
             const int2 run = list.run_of_k(params, opened++);
             k = run.x, k_end = run.y;
@@ -80,9 +79,6 @@ struct StageLoads {
         const int room = smaller(end - column - weights.READS_PAST, list.sums_batches(params) ? Shape::ELEMENTS : end);
         last_quick = are_aligned ? k + room - Shape::ELEMENTS : -1;
         if constexpr (SCALED) scales.open(params, tile, k);
-#pragma unroll 1
-        for (int ahead = first_prefetched; PREFETCHES && ahead < params.staging.prefetch_end; ++ahead)
-            prefetch(params, ahead);
         return end - column;
     }
 };

@@ -209,7 +209,8 @@ DEVICE uint2 load_and_fetch_ahead(const void* from) {
 DEVICE void add_and_release(int* counter, int amount) {
     asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
 }
-DEVICE void prefetch_to_l2_if(bool wanted, const void* address) {
-    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p prefetch.global.L2 [%1];}" ::"r"(int(wanted)), "l"(address));
+// Both are multiples of 16.
+DEVICE void prefetch_run_to_l2(const void* address, u32 bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

@@ -44,7 +44,7 @@ impl Kernel {
 
     /// A large tile's stage takes longer than a load does.
     pub fn most_portable_stages(&self) -> u32 {
-        if self.rows > 32 { 3 } else { 6 }
+        if self.rows > 32 { 3 } else { 5 }
     }
 
     pub fn stage_elements(&self) -> u32 {

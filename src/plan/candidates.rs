@@ -175,7 +175,7 @@ impl<'a> Arrangement<'a> {
     fn for_each_depth(&self, blocks: u32, per_sm: u32, rounds: u32, visit: &mut impl FnMut(Plan)) {
         let (kernel, splits) = (self.kernel(), self.cluster.splits());
         if kernel.family == Family::Portable {
-            if let Some(stages) = portable::stages(kernel, self.request, self.gpu, per_sm, self.spec.stages) {
+            if let Some(stages) = portable::stages(kernel, &self.request.shape, self.gpu, per_sm, self.spec.stages) {
                 visit(self.plan(blocks, per_sm, stages, portable::shared_layout(kernel, &self.request.shape, stages)));
             }
             return;
@@ -232,15 +232,16 @@ impl<'a> Arrangement<'a> {
     }
 
     fn plan(&self, blocks: u32, per_sm: u32, stages: u32, shared: SharedLayout) -> Plan {
-        let rows = self.kernel().rows.max(64) * self.cluster.tiles().0;
-        let band = self.spec.band.unwrap_or(if weights_stay_in_l2(&self.request.shape) { 1 } else { BAND_ROWS / rows });
         let (kernel, shape) = (self.kernel(), &self.request.shape);
-        let (early, late_trigger) = if kernel.family == Family::Portable {
-            (portable::prefetched_stages(kernel, shape, self.gpu, per_sm, self.spec.early), true)
+        let (band, (early, late_trigger)) = if kernel.family == Family::Portable {
+            (portable::band(kernel, self.gpu), portable::head_start(kernel, self.request, per_sm, self.spec.early))
         } else {
             let (early, late_trigger) = self.head_start(blocks, per_sm, stages);
-            (self.spec.early.filter(|_| shape.grouping.is_none()).unwrap_or(early), late_trigger)
+            let early = self.spec.early.filter(|_| shape.grouping.is_none()).unwrap_or(early);
+            let rows = kernel.rows.max(64) * self.cluster.tiles().0;
+            (if weights_stay_in_l2(shape) { 1 } else { BAND_ROWS / rows }, (early, late_trigger))
         };
+        let band = self.spec.band.unwrap_or(band);
         Plan {
             kernel_index: self.kernel_index,
             cluster: self.cluster,

@@ -3,7 +3,7 @@
 
 use super::candidates::BLOCK_OVERHEAD;
 use super::cost::slowest;
-use super::{Plan, Request, target_of};
+use super::{Plan, Request};
 use crate::catalog::kernel::Kernel;
 use crate::catalog::memory::SharedLayout;
 use crate::problem::GemmShape;
@@ -16,8 +16,10 @@ const PER_KB: f64 = 0.016;
 const STAGE_LATENCY: f64 = 0.4;
 const PER_TILE: f64 = 0.7;
 const PER_KILO_OUTPUTS: f64 = 0.075;
-/// Under load.
-const MEMORY_LATENCY: f64 = 2.0;
+/// Of weights, while the prior kernel ends.
+const EARLY_STAGES: u32 = 4;
+/// In bytes a microsecond for each SM.
+const FAST_MEMORY: f64 = 2e4;
 
 /// A kernel that shares K among its warps rounds differently, and needs K in one piece.
 pub(super) fn can_run(kernel: &Kernel, request: &Request) -> bool {
@@ -33,32 +35,29 @@ pub(super) fn shared_layout(kernel: &Kernel, shape: &GemmShape, stages: u32) -> 
     SharedLayout { stage_bytes, bytes, ..SharedLayout::default() }
 }
 
-/// As many as fit, or `forced`. Room is left for the next kernel to set up, if that still leaves enough.
-pub(super) fn stages(kernel: &Kernel, request: &Request, gpu: &Gpu, per_sm: u32, forced: Option<u32>) -> Option<u32> {
-    let deepest = |blocks: u32| {
-        let room = (gpu.shared_bytes + BLOCK_OVERHEAD) / blocks - BLOCK_OVERHEAD;
-        let allowed =
-            (2..=kernel.most_portable_stages()).filter(|&stages| forced.is_none_or(|forced| forced == stages));
-        allowed.rev().find(|&stages| shared_layout(kernel, &request.shape, stages).bytes <= room)
-    };
-    let with_room = overlaps(request, gpu).then(|| deepest(kernel.resident)).flatten();
-    with_room.filter(|&stages| stages >= 4).or_else(|| deepest(per_sm))
+/// As many as fit, or `forced`. Two blocks on an SM do best with three each.
+pub(super) fn stages(kernel: &Kernel, shape: &GemmShape, gpu: &Gpu, per_sm: u32, forced: Option<u32>) -> Option<u32> {
+    let room = (gpu.shared_bytes + BLOCK_OVERHEAD) / per_sm - BLOCK_OVERHEAD;
+    let is_wanted = |&stages: &u32| forced.map_or(per_sm == 1 || stages <= 3, |forced| forced == stages);
+    (2..=kernel.most_portable_stages())
+        .filter(is_wanted)
+        .rfind(|&stages| shared_layout(kernel, shape, stages).bytes <= room)
 }
 
-/// The stages of weights that a kernel pulls into L2 ahead of its loads, also before the prior kernel has ended.
-pub(super) fn prefetched_stages(
-    kernel: &Kernel,
-    shape: &GemmShape,
-    gpu: &Gpu,
-    per_sm: u32,
-    forced: Option<u32>,
-) -> u32 {
-    let in_flight = MEMORY_LATENCY * gpu.bandwidth / f64::from(gpu.sms * per_sm * kernel.weight_panel_bytes());
-    if kernel.k_warps() > 1 && !shape.transposed[1] { forced.unwrap_or(in_flight.round() as u32) } else { 0 }
+/// The stages of weights to ask for while the prior kernel runs, and whether the next kernel waits for the last load.
+pub(super) fn head_start(kernel: &Kernel, request: &Request, per_sm: u32, forced: Option<u32>) -> (u32, bool) {
+    let shape = &request.shape;
+    // The kernel takes the first tile's rows of weights to be runs of bytes.
+    if shape.grouping.is_some() || shape.runs.is_some() || shape.transposed[1] || shape.misalignment.is_some() {
+        return (0, false);
+    }
+    let streams = request.dependent_launch && shape.m <= kernel.rows && kernel.k_warps() > 1;
+    (forced.unwrap_or(if streams && per_sm == 1 && !shape.format.is_gguf() { EARLY_STAGES } else { 0 }), streams)
 }
 
-fn overlaps(request: &Request, gpu: &Gpu) -> bool {
-    request.dependent_launch && target_of(gpu).is_some_and(|target| target.has_dependent_launch())
+/// A square of tiles reads least from memory. But a high band keeps the quick tiles of the last column for the last round.
+pub(super) fn band(kernel: &Kernel, gpu: &Gpu) -> u32 {
+    if gpu.bandwidth / f64::from(gpu.sms) > FAST_MEMORY { 4096 / kernel.rows.max(64) } else { gpu.sms.isqrt() }
 }
 
 pub(super) fn estimate(plan: &Plan, request: &Request, gpu: &Gpu) -> f64 {

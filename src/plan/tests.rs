@@ -43,7 +43,7 @@ prop_compose! {
         let transposed = transposed.map(|wanted| wanted && format == Format::Halves);
         let shape = GemmShape { output, transposed, grouping, ..GemmShape::dense(format, [batches, m, n, k]) };
         let fused = if grouping.is_some() { Fusion::Gating { apart: n % 2 == 0, quantises: false } } else { Fusion::Quantiser };
-        let fused = GemmShape { fusion: fused, output: Output::aligned(dtype), ..shape };
+        let fused = GemmShape { m: if grouping.is_some() { m } else { m.min(16) }, fusion: fused, output: Output::aligned(dtype), ..shape };
         let options = Options { sm_budget, batch_invariant, dependent_launch, constant_weights, ..Options::default() };
         let [plain, fused] = [shape, fused].map(|shape| Request::new(shape, &options, &gpu));
         let has_kernel = KERNELS.iter().any(|kernel| candidates::can_run(kernel, &fused, &gpu));
