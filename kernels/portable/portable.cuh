@@ -24,7 +24,10 @@ DEVICE void multiply_list(const Params& params, const TileList<Shape>& list, boo
         for (ring.steps_left = steps + (index ? 0 : ring.stages - 1); ring.steps_left > 0;) {
             const bool has_landed = ring.steps_left <= steps;
             ring.step(has_landed, is_last);
-            has_landed&& has_work ? sums.add(params, ring) : ring.end_loads();
+            if (has_landed && has_work)
+                sums.add(params, ring);
+            else
+                ring.end_loads();
         }
         PortableStore<Shape>{afresh(params), list.place(index), ring.to_use, warp}(sums.values);
     }

@@ -10,7 +10,7 @@ struct ScaledSums {
     static constexpr bool FP4 = Shape::Format::FP4;
     using Tokens = typename Shape::Tokens::Rows;
     using Weights = typename Shape::Weights::Rows;
-    // Where the instruction is emulated, that shows only with more than a few tokens.
+    // Emulating the instruction costs little with a few tokens, so Hopper runs it there as the other cards do.
     using Codes = FourCodes<Shape::K_WARPS == 1 ? FP8_MMA_IS_NATIVE : HAS_FP8>;
     static_assert(Shape::DEPTH == Shape::K_WARPS);
     // Of this lane's first, in a stage.

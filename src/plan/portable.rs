@@ -1,5 +1,5 @@
-//! What the planner needs to know of the portable kernels. Times are in microseconds. The constants are from an H100, and
-//! only rank the forms on other cards.
+//! What the planner needs to know of the portable kernels. Times are in microseconds. The constants are set by hand
+//! from times on an H100, and only rank the forms on other cards.
 
 use super::candidates::BLOCK_OVERHEAD;
 use super::cost::slowest;
