@@ -1,0 +1,93 @@
+"""The products of a model, from its Hugging Face config.json."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .shapes import BenchError, Shape
+from .tables import read_text
+
+# Up to this many rows an expert, engines use the masked layout.
+_MOST_MASKED_ROWS = 64
+
+
+class _Config:
+    def __init__(self, values: dict[str, Any], ranks: int) -> None:
+        self.values, self.ranks = values, ranks
+
+    def get(self, *names: str) -> int:
+        """The first of these that it has, or 0."""
+        for name in names:
+            if (value := self.values.get(name)) is None:
+                continue
+            if type(value) is not int or value < 0:
+                raise BenchError(f"{name} is {value!r}, but must be a whole number")
+            return value
+        return 0
+
+    def need(self, *names: str) -> int:
+        if value := self.get(*names):
+            return value
+        raise BenchError(f"it has no {names[0]}")
+
+    def share(self, *names: str) -> int:
+        """What one rank has of it."""
+        if (whole := self.need(*names)) % self.ranks:
+            raise BenchError(f"{names[0]} is {whole}, which {self.ranks} ranks cannot share")
+        return whole // self.ranks
+
+
+def read_model(path: Path, ranks: int, tokens: list[int]) -> list[Shape]:
+    """One rank's FP8 products under tensor parallelism, for each count of tokens."""
+    text = read_text(path)
+    try:
+        values = json.loads(text)
+        if not isinstance(values, dict) or not isinstance(values := values.get("text_config", values), dict):
+            raise BenchError("it is not a JSON object")
+        config = _Config(values, ranks)
+        layers = [*_attention(config), *_dense_mlp(config)]
+        dense = [Shape(m, n, k, suite="layers", name=name) for name, n, k in layers for m in tokens]
+        return dense + [shape for m in tokens for shape in _experts(config, m)]
+    except (BenchError, ValueError) as error:
+        raise BenchError(f"{path}: {error}") from None
+
+
+def _attention(config: _Config) -> Iterator[tuple[str, int, int]]:
+    width, heads = config.need("hidden_size"), config.share("num_attention_heads")
+    if kv_rank := config.get("kv_lora_rank"):
+        plain, rotary, value = map(config.need, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+        q_rank = config.get("q_lora_rank")
+        yield "q_a and kv_a" if q_rank else "kv_a", q_rank + kv_rank + rotary, width
+        yield "q_b" if q_rank else "q", heads * (plain + rotary), q_rank or width
+        yield "kv_b", heads * (plain + value), kv_rank
+        yield "o", width, heads * value
+        return
+    size = config.get("head_dim") or width // (heads * config.ranks)
+    # With more ranks than such heads, each rank has a copy of one.
+    kv_names = "num_key_value_heads", "num_attention_heads"
+    kv_heads = config.share(*kv_names) if config.need(*kv_names) > config.ranks else 1
+    yield "qkv", (heads + 2 * kv_heads) * size, width
+    yield "o", width, heads * size
+
+
+def _expert_count(config: _Config) -> int:
+    return config.get("n_routed_experts", "num_local_experts", "num_experts")
+
+
+def _dense_mlp(config: _Config) -> Iterator[tuple[str, int, int]]:
+    if not _expert_count(config) or config.get("first_k_dense_replace"):
+        yield "gate_up", 2 * config.share("intermediate_size"), config.need("hidden_size")
+        yield "down", config.need("hidden_size"), config.share("intermediate_size")
+
+
+def _experts(config: _Config, tokens: int) -> Iterator[Shape]:
+    if not (experts := _expert_count(config)):
+        return
+    width, inner = config.need("hidden_size"), config.share("moe_intermediate_size", "intermediate_size")
+    choices = tokens * config.need("num_experts_per_tok", "experts_per_token")
+    groups = min(experts, choices)
+    rows = round(choices / groups)
+    op = "masked" if rows <= _MOST_MASKED_ROWS else "contiguous"
+    for name, n, k in ("gate_up", 2 * inner, width), ("down", width, inner):
+        yield Shape(rows, n, k, op, groups, "experts", f"{name}, {tokens} tokens")

@@ -1,0 +1,131 @@
+"""Checks and times every entrant on a shape."""
+
+import datetime
+import importlib
+import importlib.metadata
+import math
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import ferrogemm
+
+from .cases import BF16, FP8, Case, make_case
+from .clock import Clock
+from .results import Result, Setting
+from .shapes import BenchError, Shape
+
+# Inputs rotate through this much, so that no call finds them in L2.
+_ROTATED_BYTES = 200e6
+_MOST_SETS = 64
+# BF16 output alone is off by 1.7e-3, and a single value by up to 3.9e-3.
+_TOLERANCE = 4e-3
+
+
+class Race:
+    def __init__(self, device: int, mode: str, say: Callable[[str], None]) -> None:
+        self.device, self.mode, self.on_gpu = device, mode, device != ferrogemm.CPU
+        self.info = ferrogemm.device_info(device) if self.on_gpu else ferrogemm.Context.cpu().info()
+        if self.info.path == "none":
+            raise BenchError(f"ferrogemm has no kernels for {self.info.name}")
+        if self.on_gpu:
+            if not torch.cuda.is_available():
+                raise BenchError("this build of torch cannot use the GPU")
+            torch.cuda.set_device(device)
+            torch.set_default_device("cuda")
+        self.options = ferrogemm.Options(dependent_launch=True, constant_weights=mode == "constant-weights")
+        self.clock = Clock(self.on_gpu, mode == "isolated")
+        self.deep_gemm = _find_deep_gemm(say) if self.on_gpu else None
+
+    def check_room(self, shapes: list[Shape]) -> None:
+        in_host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") // 2
+        room = torch.cuda.mem_get_info()[0] if self.on_gpu else in_host
+        for shape in shapes:
+            if (needed := shape.most_bytes() + _ROTATED_BYTES) > room:
+                raise BenchError(f"{shape} needs {needed / 1e9:,.1f} GB, but {self.info.name} has {room / 1e9:,.1f}")
+
+    def measure_setting(self) -> Setting:
+        side = 8192 if self.on_gpu else 256
+        large, a, one = torch.randn(8 * side * side), torch.randn(side, side, dtype=BF16), torch.ones(())
+        b, has_fp8 = (a * 100).clamp(-448, 448).to(FP8), self.info.compute_capability >= (8, 9)
+        in_fp8 = partial(torch._scaled_mm, b, b.T, one, one, out_dtype=BF16, use_fast_accum=True)
+        product = in_fp8 if has_fp8 else partial(torch.mm, a, a.T)
+        times = Clock(self.on_gpu, isolated=False).microseconds({"read": [large.sum], "math": [product]}, 4)
+        # Without FP8, twice the rate of BF16 stands in.
+        tflops = 2 * side**3 / times["math"] / 1e6 * (1 if has_fp8 else 2)
+        versions = f"ferrogemm {ferrogemm.__version__}, torch {torch.__version__}"
+        if self.deep_gemm:
+            package = importlib.metadata.packages_distributions().get("deep_gemm")
+            versions += f", {package[0]} {importlib.metadata.version(package[0])}" if package else ", deep_gemm"
+        driver, today = _driver_version() if self.on_gpu else "none", datetime.date.today().isoformat()
+        return Setting(self.info.name, driver, versions, today, self.mode, large.nbytes / times["read"] / 1e3, tflops)
+
+    def run(self, shape: Shape) -> Result:
+        torch.manual_seed(0)
+        torch.cuda.empty_cache()  # or what earlier shapes left would count as taken
+        try:
+            first = make_case(shape)
+            plan = first.explain(options=self.options)
+        except ferrogemm.Error as error:
+            return Result(shape, 1, 1, notes=f"ferrogemm refused it: {error}")
+        sets = min(_MOST_SETS, 1 + int(_ROTATED_BYTES // first.bytes)) if self.on_gpu else 1
+        if self.on_gpu:
+            sets = min(sets, max(1, torch.cuda.mem_get_info()[0] // shape.most_bytes()))
+        cases = [first, *(make_case(shape) for _ in range(sets - 1))]
+        notes, entrants = [plan.text.splitlines()[-1]] * plan.slow, {}
+        for name, call in self._entrants(first).items():
+            if fault := _fault_of(call, first, accumulates=shape.op == "wgrad"):
+                notes.append(f"{name} {fault}.")
+            else:
+                entrants[name] = [partial(call, case) for case in cases]
+        least = 1 if not self.on_gpu else 4 if first.flops > 1e11 else 24
+        times = self.clock.microseconds(dict(entrants), sets * -(-least // sets))
+        if (with_pdl := times.pop("deep_gemm_pdl", math.inf)) < times.get("deep_gemm", math.inf):
+            times["deep_gemm"] = with_pdl
+        return Result(shape, first.flops, first.bytes, plan.path, plan.kernel, plan.slow, " ".join(notes), times)
+
+    def _entrants(self, example: Case) -> dict[str, Callable[[Case], Any]]:
+        entrants: dict[str, Callable[[Case], Any]] = {"ferrogemm": lambda case: case.ours(options=self.options)}
+        if self.deep_gemm:
+            entrants |= {
+                name: partial(_call_deep_gemm, self.deep_gemm, "pdl" in name) for name in ("deep_gemm", "deep_gemm_pdl")
+            }
+        if self.on_gpu and example.cublaslt:
+            entrants["cublaslt"] = lambda case: case.cublaslt and case.cublaslt()
+        return entrants
+
+
+def _call_deep_gemm(library: Any, dependent_launch: bool, case: Case) -> Any:
+    library.set_pdl(dependent_launch)
+    return case.deep_gemm(library)
+
+
+def _fault_of(call: Callable[[Case], Any], case: Case, accumulates: bool) -> str:
+    case.output.fill_(0 if accumulates else math.nan)
+    try:
+        returned = call(case)
+    except Exception as error:  # a rival may refuse a shape in any way
+        return f"failed: {str(error).strip().partition(chr(10))[0][:160]}"
+    distance = case.error(returned if isinstance(returned, torch.Tensor) else case.output)
+    return "" if distance < _TOLERANCE else f"was wrong by {distance:.1e}"
+
+
+def _find_deep_gemm(say: Callable[[str], None]) -> Any:
+    try:
+        library = importlib.import_module("deep_gemm")
+    except Exception as error:  # it loads compiled code as it is imported
+        return say(f"DeepGEMM is no entrant: {error}")
+    if hasattr(library, "set_constant_weights"):
+        return say("DeepGEMM is no entrant: deep_gemm is ferrogemm's own here")
+    return library
+
+
+def _driver_version() -> str:
+    stated = Path("/proc/driver/nvidia/version")
+    found = re.search(r"\b\d{3}(\.\d+)+", stated.read_text()) if stated.exists() else None
+    return found[0] if found else "unknown"

@@ -1,0 +1,48 @@
+"""What is timed."""
+
+from dataclasses import dataclass
+
+OPERATIONS = ("dense", "wgrad", "bf16", "contiguous", "masked", "mqa", "paged")
+LARGEST_SIZE = 1 << 30
+
+
+class BenchError(Exception):
+    """Something that the user can put right."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """With groups, `m` is a group's mean rows. For the indexer, the sizes are heads, queries, keys and head size."""
+
+    m: int
+    n: int
+    k: int
+    op: str = "dense"
+    groups: int = 1
+    suite: str = "shapes"
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        if self.op not in OPERATIONS:
+            raise BenchError(f"op is {self.op!r}, but must be one of {', '.join(OPERATIONS)}")
+        for column in ("groups", "m", "n", "k"):
+            if not 1 <= getattr(self, column) <= LARGEST_SIZE:
+                raise BenchError(f"{column} is {getattr(self, column)}, but must be from 1 to 2^30")
+        if self.groups > 1 and self.op in ("dense", "wgrad", "bf16"):
+            raise BenchError(f"groups is {self.groups}, but {self.op} has none; set op to contiguous or masked")
+        if self.op == "mqa" and self.m > self.n:
+            raise BenchError(f"m is {self.m} queries, but they are the last of only {self.n} keys")
+
+    def __str__(self) -> str:
+        sizes = f"{self.m}x{self.n}x{self.k}"
+        return f"{self.op} {self.groups} of {sizes}" if self.groups > 1 else f"{self.op} {sizes}"
+
+    def most_bytes(self) -> int:
+        """An upper bound on one set of inputs and outputs, with the FP32 copies that making and checking it takes."""
+        m, n, k = (size + 128 for size in (self.m, self.n, self.k))
+        if self.op in ("mqa", "paged"):
+            return (
+                16 * (m * self.groups * k + n * k * (self.m if self.op == "paged" else 1) + self.groups * n) + 8 * m * n
+            )
+        rows = m if self.groups == 1 else 2 * m * self.groups
+        return 16 * (rows * k + n * k + m * n) + 2 * self.groups * n * k + 2 * rows * n
