@@ -9,7 +9,7 @@ VENV := $(CURDIR)/.venv
 C_FAMILY = $(shell find kernels include examples tests tools -regex '.*\.\(c\|h\|cpp\|hpp\|cuh\)' ! -name ferrogemm.h)
 
 .PRECIOUS: $(VENV)/bin/pip
-.PHONY: build run test test-torch lint format header report install wheel nvrtc
+.PHONY: build run test test-torch lint format header report result-pages install wheel nvrtc
 
 build: nvrtc
 	cargo build --release --locked
@@ -46,11 +46,13 @@ format: $(VENV)/requirements-dev.txt
 header: nvrtc
 	FERROGEMM_WRITE_HEADER=1 cargo test --release --locked --test header
 
-# Times this machine's card into results/, and brings the docs up to date.
-report: export PYTHONPATH = $(CURDIR)/bindings/python
+# Times this machine's card into results/.
 report: build $(VENV)/requirements-torch.txt
-	$(VENV)/bin/python -m ferrogemm.bench --out results
-	$(VENV)/bin/python tools/publish_results.py
+	PYTHONPATH=$(CURDIR)/bindings/python $(VENV)/bin/python -m ferrogemm.bench --out results
+	$(MAKE) result-pages
+
+result-pages: build
+	PYTHONPATH=$(CURDIR)/bindings/python $(PYTHON) tools/publish_results.py
 
 # It builds only if need be, so that `make && sudo make install` does not build as root.
 install: $(if $(and $(filter 0,$(shell id -u)),$(SUDO_USER),$(wildcard $(RELEASE)/ferrogemm)),,build)

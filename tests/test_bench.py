@@ -2,9 +2,12 @@
 
 import csv
 import shutil
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import pytest
@@ -28,7 +31,7 @@ ferrogemm 0.1.0,2026-12-25,chained,4000,1000
 
 def result(name, ours, theirs=None, **fields):
     times = {entrant: time for entrant, time in (("ferrogemm", ours), ("deep_gemm", theirs)) if time}
-    return Result(Shape(1, 8, 16, name=name), 1e9, 2e7, microseconds=times, **fields)
+    return Result(Shape(1, 8, 16, name=name), 10**9, 2 * 10**7, microseconds=times, **fields)
 
 
 def bench(*arguments, **keywords):
@@ -131,7 +134,37 @@ def test_a_rival_is_timed_only_if_it_is_right(shape):
         deep_gemm.set_pdl(False)
     race.deep_gemm = Idle()
     found = race.run(shape)
-    assert (set(found.microseconds), "deep_gemm was wrong by" in found.notes) == ({"ferrogemm"}, True)
+    assert (set(found.microseconds), "deep_gemm failed: it was wrong by" in found.notes) == ({"ferrogemm"}, True)
+
+
+def test_a_rival_without_dependent_launch_that_fails_while_it_is_recorded_gets_a_note():
+    pytest.importorskip("torch")
+    from ferrogemm.bench.race import Race  # noqa: PLC0415
+
+    race = Race(CPU, "chained", print)
+    race.deep_gemm = SimpleNamespace(fp8_gemm_nt=deep_gemm.fp8_gemm_nt)
+    assert set(race.run(SMALL[0]).microseconds) == {"ferrogemm", "deep_gemm"}
+    race.clock.record = Mock(side_effect=[lambda: None, RuntimeError("not in a graph")])
+    found = race.run(SMALL[0])
+    assert (set(found.microseconds), found.notes) == ({"ferrogemm"}, "deep_gemm failed: not in a graph.")
+
+
+def test_a_run_that_is_killed_keeps_its_times_apart_from_a_whole_run(tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "cpu.csv").write_text("whole")
+    arguments = "--device", "cpu", "--out", tmp_path, "--sweep", "128", "128", "--m", *["1"] * 500
+    with subprocess.Popen([sys.executable, "-m", "ferrogemm.bench", *arguments], stderr=subprocess.PIPE) as process:
+        next(line for line in process.stderr if line.startswith(b"[2/"))
+        process.kill()
+    assert len(Run.read(tmp_path / "cpu-partial.csv").results) >= 2
+    assert (tmp_path / "cpu.csv").read_text() == "whole"
+
+
+def test_a_shape_that_could_not_run_has_no_figures(tmp_path):
+    failed = Run(SETTING, [Result(Shape(1, 8, 16), notes="why")])
+    (tmp_path / "run.csv").write_text(failed.to_csv())
+    assert Run.read(tmp_path / "run.csv") == failed
+    assert "| shapes | dense 1x8x16 | **failed** | why |" in render(failed, "r")["r.md"]
 
 
 @pytest.mark.parametrize(
@@ -139,12 +172,13 @@ def test_a_rival_is_timed_only_if_it_is_right(shape):
     [
         (("--sweep", 4096000, 7168000), "dense 1x4096000x7168000 needs"),
         (("--suites", "decod"), "the suites are decode, "),
+        (("--sweep", 8, 16, "--m", "1,128"), "--m takes counts without commas"),
         (("--tp", 2), "--tp goes with --model"),
         (("--shapes", "/no/such.csv"), "No such file"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_is_written(arguments, message, tmp_path):
-    if "--sweep" in arguments:
+    if "needs" in message:
         pytest.importorskip("torch")
     assert message in bench(*arguments, "--device", "cpu", "--out", tmp_path / "out", expect=2)
     assert not (tmp_path / "out").exists()

@@ -1,20 +1,22 @@
 """The shapes that ferrogemm.bench reads from tables and from models."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from ferrogemm import bench
-from ferrogemm.bench.models import read_model
+from ferrogemm.bench.models import KNOWN_TYPES, read_model
 from ferrogemm.bench.shapes import BenchError, Shape
 from ferrogemm.bench.tables import read_shapes
 
 DEEPSEEK_V3 = {"hidden_size": 7168, "num_attention_heads": 128, "intermediate_size": 18432, "first_k_dense_replace": 3}
 DEEPSEEK_V3 |= {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
 DEEPSEEK_V3 |= {"v_head_dim": 128, "n_routed_experts": 256, "moe_intermediate_size": 2048, "num_experts_per_tok": 8}
+DEEPSEEK_V3 |= {"n_shared_experts": 1, "model_type": "deepseek_v3"}
 QWEN3_32B = {"hidden_size": 5120, "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}
-QWEN3_32B |= {"intermediate_size": 25600}
+QWEN3_32B |= {"intermediate_size": 25600, "model_type": "qwen3"}
 
 
 @pytest.fixture
@@ -33,6 +35,7 @@ def saved(tmp_path):
         "m,n,k\n1,4096,7168\n16,576,128\n",
         "\ufeffM;N;K\r\n1;4,096;7 168\r\n;;\r\n16;576,0;128",
         "Our shapes, as of May\n\nK\tremark\t N \tM\n7168\tslow, sadly\t4096.0\t1\n\n128\t\t576\t16\n\n",
+        ",m,n,k,calls\n0,1,4096,7168,61\n1,16,576,128,3\n",
         '"m", "n", "k",\n1, "4,096", 7168,\n"m","n","k",\n16, 576, 128,\n',
     ],
 )
@@ -44,7 +47,9 @@ def test_a_table_as_people_save_it(saved, text):
     ("text", "message"),
     [
         ("title\nm,n,k\n\n1,4,096,7168", "line 4: it has 4 fields, but the header has 3"),
-        ("m,n,k,name\n1,4,096,7168", "line 2: k is '096'"),
+        ("m,n,k,remark\n1,4,096,7168", "line 2: k is '096'"),
+        ("m,n,k,name\n1,4096,7,168", "line 2: .* a comma may have cut a size in two"),
+        ("m,n,k,\n1,24,576,1536", "line 2: .* a comma may have cut a size in two"),
         ("m;n;k\n1;4.096;128", "line 2: n is '4.096', but must be a whole number"),
         ("m,n,k\n1,8,8\n1,8", "line 3: k is ''"),
         ("m,n,k\n0,8,8", "line 2: m is 0, but must be from 1"),
@@ -70,11 +75,13 @@ def test_the_built_in_suites():
     shapes = read_shapes(Path(bench.__file__).with_name("suites.csv"))
     assert Shape(4, 7168, 2048, "masked", 32, "masked") in shapes
     assert len(set(shapes)) == len(shapes) == 98
+    assert max(shape.most_bytes() for shape in shapes) < 7e9
 
 
 def test_a_model_with_latent_attention_and_experts(saved):
-    shapes = read_model(saved(json.dumps(DEEPSEEK_V3)), 8, [1, 4096])
+    shapes = read_model(saved(json.dumps(DEEPSEEK_V3)), 8, [1, 4096], pytest.fail)
     layers = [(2112, 7168), (3072, 1536), (4096, 512), (7168, 2048), (4608, 7168), (7168, 2304)]
+    layers += [(512, 7168), (7168, 256)]
     assert [(shape.n, shape.k) for shape in shapes if shape.op == "dense" and shape.m == 1] == layers
     experts = [str(shape) for shape in shapes if shape.suite == "experts"]
     assert experts[::3] == ["masked 8 of 1x512x7168", "contiguous 256 of 128x7168x256"]
@@ -82,9 +89,30 @@ def test_a_model_with_latent_attention_and_experts(saved):
 
 @pytest.mark.parametrize(("ranks", "qkv"), [(1, 10240), (16, 768)])
 def test_a_dense_model_whose_ranks_may_outnumber_its_kv_heads(saved, ranks, qkv):
-    shapes = read_model(saved(json.dumps({"text_config": QWEN3_32B})), ranks, [1])
+    shapes = read_model(saved(json.dumps({"text_config": QWEN3_32B})), ranks, [1], pytest.fail)
     expected = [(qkv, 5120), (5120, 8192 // ranks), (51200 // ranks, 5120), (5120, 25600 // ranks)]
     assert [(shape.n, shape.k) for shape in shapes] == expected
+
+
+@pytest.mark.parametrize("kind", sorted(KNOWN_TYPES))
+def test_a_known_model_has_the_weights_of_its_last_layer_in_transformers(saved, kind):
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    sizes = {"num_experts_per_tok": 6} if kind == "deepseek_v2" else {}
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    with torch.device("meta"):
+        layer = transformers.AutoModel.from_config(config).layers[-1]
+    skipped = re.compile(r"indexer|compressor|_hc|gate\.|router|bias")
+    theirs = [weight for name, weight in layer.named_parameters() if weight.dim() > 1 and not skipped.search(name)]
+    shapes = read_model(saved(config.to_json_string(use_diff=False)), 1, [4096], pytest.fail)
+    has_experts = any(shape.groups > 1 for shape in shapes)
+    ours = [shape for shape in shapes if not (has_experts and shape.name in ("gate_up", "down"))]
+    assert sum(shape.groups * shape.n * shape.k for shape in ours) == sum(weight.numel() for weight in theirs)
+
+
+def test_an_unknown_model_is_called_a_guess(saved):
+    said = []
+    assert read_model(saved(json.dumps(QWEN3_32B | {"model_type": "new"})), 1, [1], said.append)
+    assert "model_type new is not known" in said[0]
 
 
 @pytest.mark.parametrize(
@@ -99,4 +127,4 @@ def test_a_dense_model_whose_ranks_may_outnumber_its_kv_heads(saved, ranks, qkv)
 )
 def test_a_bad_model(saved, text, message):
     with pytest.raises(BenchError, match=message):
-        read_model(saved(text), 3, [1])
+        read_model(saved(text), 3, [1], print)

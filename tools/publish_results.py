@@ -5,9 +5,11 @@ usage: publish_results.py [CHECKOUT]
 
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 from ferrogemm.bench.report import escape, render, summary
 from ferrogemm.bench.results import Run
+from ferrogemm.bench.shapes import BenchError
 
 START, END = "<!-- tools/publish_results.py writes from here -->", "<!-- to here -->"
 
@@ -21,11 +23,14 @@ def publish(checkout: Path) -> None:
     for path, run in runs.items():
         for name, text in render(run, path.stem).items():
             path.with_name(name).write_text(text, encoding="utf-8")
-        link = f"[Every shape, with charts](../results/{path.stem}.md)"
+        link = f"[Every shape, with charts](../results/{quote(path.stem)}.md)"
         lines += [f"### {escape(run.setting.card)}", "", *summary(run), "", link, ""]
     section = [before + START, "", *(lines or ["No card has a result file yet.", ""]), END + after]
     page.write_text("\n".join(section), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    publish(Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parents[1])
+    try:
+        publish(Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parents[1])
+    except BenchError as error:
+        sys.exit(str(error))

@@ -43,11 +43,13 @@ def _say(text: str) -> None:
 def _shapes(args: argparse.Namespace) -> list[Shape]:
     if (args.tp and not args.model) or (args.m and not (args.model or args.sweep)):
         raise BenchError("--tp goes with --model, and --m with --model or --sweep")
+    if any("," in text for text in args.m or ()):
+        raise BenchError("--m takes counts without commas, such as --m 1 128 4096")
     tokens = [read_size("--m", text) for text in args.m or ()]
     if args.model:
         if not (ranks := read_size("--tp", args.tp or "1")):
             raise BenchError("--tp is 0, but must be 1 or more")
-        return read_model(args.model, ranks, tokens or _MODEL_TOKENS)
+        return read_model(args.model, ranks, tokens or _MODEL_TOKENS, _say)
     if args.sweep:
         n, k = (read_size("--sweep", text) for text in args.sweep)
         return [Shape(m, n, k, suite="sweep") for m in tokens or _SWEEP_TOKENS]
@@ -70,18 +72,14 @@ def _measure(args: argparse.Namespace) -> Run:
     race.check_room(shapes)
     _make_folder(args.out)
     run = Run(race.measure_setting(), [])
-    try:
-        for number, shape in enumerate(shapes, 1):
-            run.results.append(result := race.run(shape))
-            times = ", ".join(f"{name} {time:.1f} µs" for name, time in result.microseconds.items())
-            _say(f"[{number}/{len(shapes)}] {shape}: {times} {result.notes}".rstrip())
-    except BaseException:
-        # What was measured is kept, but does not replace a whole run.
-        if run.results:
-            name = f"{_stem(run)}-partial.csv"
-            _write(args.out, {name: run.to_csv()})
-            _say(f"The first {len(run.results)} shapes are in {args.out / name}")
-        raise
+    # However the run ends, what was measured is kept, but does not replace a whole run.
+    partial = f"{_stem(run)}-partial.csv"
+    for number, shape in enumerate(shapes, 1):
+        run.results.append(result := race.run(shape))
+        _write(args.out, {partial: run.to_csv()})
+        times = ", ".join(f"{name} {time:.1f} µs" for name, time in result.microseconds.items())
+        _say(f"[{number}/{len(shapes)}] {shape}: {times} {result.notes}".rstrip())
+    (args.out / partial).replace(args.out / f"{_stem(run)}.csv")
     return run
 
 
@@ -108,7 +106,7 @@ def main() -> int:
     try:
         run = Run.read(args.results) if args.results else _measure(args)
         _make_folder(args.out)
-        _write(args.out, ({} if args.results else {f"{_stem(run)}.csv": run.to_csv()}) | render(run, _stem(run)))
+        _write(args.out, render(run, _stem(run)))
     except (BenchError, ferrogemm.Error, OSError) as error:
         hint = "; --device cpu times the CPU context" if isinstance(error, ferrogemm.NoDeviceError) else ""
         _say(f"ferrogemm.bench: {error}{hint}")

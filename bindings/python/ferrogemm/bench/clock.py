@@ -19,10 +19,9 @@ class Clock:
         self.on_gpu, self.isolated, self.tick = on_gpu, isolated, torch.zeros(1)
         self.stream = torch.cuda.Stream() if on_gpu else None
 
-    def microseconds(self, entrants: dict[str, Sequence[Call]], repeats: int) -> dict[str, float]:
-        """For one call of each. An entrant's calls take turns, `repeats` of them in all."""
-        idle: dict[str, Sequence[Call]] = {"": [lambda: None]} if self.isolated else {}
-        replays = {name: self._record(calls, repeats) for name, calls in (entrants | idle).items()}
+    def microseconds(self, recordings: dict[str, Call], repeats: int) -> dict[str, float]:
+        """For one call of each recording, which holds `repeats` calls."""
+        replays = recordings | ({"": self.record([lambda: None], repeats)} if self.isolated else {})
         once = {name: self._milliseconds(replay, 2) for name, replay in replays.items()}
         # Long calls meet the power limit, which takes time to settle.
         round_ms = 80 if self.on_gpu and max(once.values(), default=0) / repeats > 0.03 else 12
@@ -35,7 +34,9 @@ class Clock:
         pause = medians.pop("", 0.0)
         return {name: max(median - pause, 0.01) for name, median in medians.items()}
 
-    def _record(self, calls: Sequence[Call], repeats: int) -> Call:
+    def record(self, calls: Sequence[Call], repeats: int) -> Call:
+        """The calls take turns, `repeats` of them in all."""
+
         def run() -> None:
             for call in itertools.islice(itertools.cycle(calls), repeats):
                 call()

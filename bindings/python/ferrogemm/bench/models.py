@@ -1,7 +1,7 @@
 """The products of a model, from its Hugging Face config.json."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ from .tables import read_text
 
 # Up to this many rows an expert, engines use the masked layout.
 _MOST_MASKED_ROWS = 64
+KNOWN_TYPES = {"deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "gemma3_text", "glm4_moe", "gpt_oss"}
+KNOWN_TYPES |= {"llama", "minimax_m2", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
 
 
 class _Config:
@@ -38,7 +40,7 @@ class _Config:
         return whole // self.ranks
 
 
-def read_model(path: Path, ranks: int, tokens: list[int]) -> list[Shape]:
+def read_model(path: Path, ranks: int, tokens: list[int], say: Callable[[str], None]) -> list[Shape]:
     """One rank's FP8 products under tensor parallelism, for each count of tokens."""
     text = read_text(path)
     try:
@@ -46,7 +48,9 @@ def read_model(path: Path, ranks: int, tokens: list[int]) -> list[Shape]:
         if not isinstance(values, dict) or not isinstance(values := values.get("text_config", values), dict):
             raise BenchError("it is not a JSON object")
         config = _Config(values, ranks)
-        layers = [*_attention(config), *_dense_mlp(config)]
+        layers = [*_attention(config), *_dense_mlp(config), *_shared_expert(config)]
+        if (kind := str(values.get("model_type"))) not in KNOWN_TYPES:
+            say(f"The model_type {kind} is not known, so its layers are a guess. If they are wrong, use --shapes.")
         dense = [Shape(m, n, k, suite="layers", name=name) for name, n, k in layers for m in tokens]
         return dense + [shape for m in tokens for shape in _experts(config, m)]
     except (BenchError, ValueError) as error:
@@ -62,6 +66,13 @@ def _attention(config: _Config) -> Iterator[tuple[str, int, int]]:
         yield "q_b" if q_rank else "q", heads * (plain + rotary), q_rank or width
         yield "kv_b", heads * (plain + value), kv_rank
         yield "o", width, heads * value
+        return
+    if o_rank := config.get("o_lora_rank"):
+        q_rank, size, groups = config.need("q_lora_rank"), config.need("head_dim"), config.share("o_groups")
+        yield "q_a and kv", q_rank + size, width
+        yield "q_b", heads * size, q_rank
+        yield "o_a, as one product", groups * o_rank, heads * size // groups
+        yield "o_b", width, groups * o_rank
         return
     size = config.get("head_dim") or width // (heads * config.ranks)
     # With more ranks than such heads, each rank has a copy of one.
@@ -79,6 +90,17 @@ def _dense_mlp(config: _Config) -> Iterator[tuple[str, int, int]]:
     if not _expert_count(config) or config.get("first_k_dense_replace"):
         yield "gate_up", 2 * config.share("intermediate_size"), config.need("hidden_size")
         yield "down", config.need("hidden_size"), config.share("intermediate_size")
+
+
+def _shared_expert(config: _Config) -> Iterator[tuple[str, int, int]]:
+    if count := config.get("n_shared_experts"):
+        inner = count * config.share("moe_intermediate_size")
+    elif config.get("shared_expert_intermediate_size"):
+        inner = config.share("shared_expert_intermediate_size")
+    else:
+        return
+    yield "shared gate_up", 2 * inner, config.need("hidden_size")
+    yield "shared down", config.need("hidden_size"), inner
 
 
 def _experts(config: _Config, tokens: int) -> Iterator[Shape]:

@@ -40,7 +40,9 @@ class Race:
             torch.set_default_device("cuda")
         self.options = ferrogemm.Options(dependent_launch=True, constant_weights=mode == "constant-weights")
         self.clock = Clock(self.on_gpu, mode == "isolated")
-        self.deep_gemm = _find_deep_gemm(say) if self.on_gpu else None
+        # Elsewhere the rivals lack FP32 block scales, and DeepGEMM traps on them.
+        self.on_hopper = self.info.compute_capability == (9, 0)
+        self.deep_gemm = _find_deep_gemm(say) if self.on_hopper else None
 
     def check_room(self, shapes: list[Shape]) -> None:
         in_host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") // 2
@@ -55,7 +57,8 @@ class Race:
         b, has_fp8 = (a * 100).clamp(-448, 448).to(FP8), self.info.compute_capability >= (8, 9)
         in_fp8 = partial(torch._scaled_mm, b, b.T, one, one, out_dtype=BF16, use_fast_accum=True)
         product = in_fp8 if has_fp8 else partial(torch.mm, a, a.T)
-        times = Clock(self.on_gpu, isolated=False).microseconds({"read": [large.sum], "math": [product]}, 4)
+        clock = Clock(self.on_gpu, isolated=False)
+        times = clock.microseconds({"read": clock.record([large.sum], 4), "math": clock.record([product], 4)}, 4)
         # Without FP8, twice the rate of BF16 stands in.
         tflops = 2 * side**3 / times["math"] / 1e6 * (1 if has_fp8 else 2)
         versions = f"ferrogemm {ferrogemm.__version__}, torch {torch.__version__}"
@@ -63,39 +66,54 @@ class Race:
             package = importlib.metadata.packages_distributions().get("deep_gemm")
             versions += f", {package[0]} {importlib.metadata.version(package[0])}" if package else ", deep_gemm"
         driver, today = _driver_version() if self.on_gpu else "none", datetime.date.today().isoformat()
-        return Setting(self.info.name, driver, versions, today, self.mode, large.nbytes / times["read"] / 1e3, tflops)
+        forced = self.on_gpu and os.environ.get("FERROGEMM_PATH")
+        card = f"{self.info.name}, forced to {self.info.path}" if forced else self.info.name
+        return Setting(card, driver, versions, today, self.mode, large.nbytes / times["read"] / 1e3, tflops)
 
     def run(self, shape: Shape) -> Result:
         torch.manual_seed(0)
         torch.cuda.empty_cache()  # or what earlier shapes left would count as taken
         try:
-            first = make_case(shape)
-            plan = first.explain(options=self.options)
-        except ferrogemm.Error as error:
-            return Result(shape, 1, 1, notes=f"ferrogemm refused it: {error}")
-        sets = min(_MOST_SETS, 1 + int(_ROTATED_BYTES // first.bytes)) if self.on_gpu else 1
-        if self.on_gpu:
-            sets = min(sets, max(1, torch.cuda.mem_get_info()[0] // shape.most_bytes()))
-        cases = [first, *(make_case(shape) for _ in range(sets - 1))]
-        notes, entrants = [plan.text.splitlines()[-1]] * plan.slow, {}
-        for name, call in self._entrants(first).items():
-            if fault := _fault_of(call, first, accumulates=shape.op == "wgrad"):
-                notes.append(f"{name} {fault}.")
-            else:
-                entrants[name] = [partial(call, case) for case in cases]
+            return self._run(shape)
+        except (ferrogemm.InvalidArgumentError, ferrogemm.UnsupportedError, torch.OutOfMemoryError) as error:
+            return Result(shape, notes=f"It could not run: {_first_line(error)}")
+        except RuntimeError as error:  # after a fault, the GPU runs nothing more
+            raise BenchError(f"{shape}: {_first_line(error)}") from None
+
+    def _run(self, shape: Shape) -> Result:
+        first = make_case(shape)
+        plan = first.explain(options=self.options)
+        cases = [first, *(make_case(shape) for _ in range(self._count_sets(shape, first) - 1))]
         least = 1 if not self.on_gpu else 4 if first.flops > 1e11 else 24
-        times = self.clock.microseconds(dict(entrants), sets * -(-least // sets))
+        repeats, recordings = len(cases) * -(-least // len(cases)), {}
+        notes = [plan.text.splitlines()[-1]] * plan.slow
+        if self.on_gpu and len(cases) * first.bytes < torch.cuda.get_device_properties().L2_cache_size:
+            notes.append("Its inputs stay in L2.")
+        for name, call in self._entrants(shape, first).items():
+            try:
+                _check(call, first, accumulates=shape.op == "wgrad")
+                recordings[name] = self.clock.record([partial(call, case) for case in cases], repeats)
+            except Exception as error:  # a rival may refuse a shape in any way
+                notes.append(f"{name} failed: {_first_line(error)}.")
+        times = self.clock.microseconds(recordings, repeats)
         if (with_pdl := times.pop("deep_gemm_pdl", math.inf)) < times.get("deep_gemm", math.inf):
             times["deep_gemm"] = with_pdl
         return Result(shape, first.flops, first.bytes, plan.path, plan.kernel, plan.slow, " ".join(notes), times)
 
-    def _entrants(self, example: Case) -> dict[str, Callable[[Case], Any]]:
+    def _count_sets(self, shape: Shape, example: Case) -> int:
+        if not self.on_gpu:
+            return 1
+        fitting: int = torch.cuda.mem_get_info()[0] // shape.most_bytes()
+        return 1 + min(_MOST_SETS - 1, int(_ROTATED_BYTES // example.bytes), fitting)
+
+    def _entrants(self, shape: Shape, example: Case) -> dict[str, Callable[[Case], Any]]:
         entrants: dict[str, Callable[[Case], Any]] = {"ferrogemm": lambda case: case.ours(options=self.options)}
-        if self.deep_gemm:
-            entrants |= {
-                name: partial(_call_deep_gemm, self.deep_gemm, "pdl" in name) for name in ("deep_gemm", "deep_gemm_pdl")
-            }
-        if self.on_gpu and example.cublaslt:
+        if hasattr(self.deep_gemm, "set_pdl"):
+            entrants["deep_gemm"] = partial(_call_deep_gemm, self.deep_gemm, False)
+            entrants["deep_gemm_pdl"] = partial(_call_deep_gemm, self.deep_gemm, True)
+        elif self.deep_gemm:
+            entrants["deep_gemm"] = lambda case: case.deep_gemm(self.deep_gemm)
+        if example.cublaslt and (self.on_gpu if shape.op == "bf16" else self.on_hopper):
             entrants["cublaslt"] = lambda case: case.cublaslt and case.cublaslt()
         return entrants
 
@@ -105,14 +123,15 @@ def _call_deep_gemm(library: Any, dependent_launch: bool, case: Case) -> Any:
     return case.deep_gemm(library)
 
 
-def _fault_of(call: Callable[[Case], Any], case: Case, accumulates: bool) -> str:
+def _check(call: Callable[[Case], Any], case: Case, accumulates: bool) -> None:
     case.output.fill_(0 if accumulates else math.nan)
-    try:
-        returned = call(case)
-    except Exception as error:  # a rival may refuse a shape in any way
-        return f"failed: {str(error).strip().partition(chr(10))[0][:160]}"
-    distance = case.error(returned if isinstance(returned, torch.Tensor) else case.output)
-    return "" if distance < _TOLERANCE else f"was wrong by {distance:.1e}"
+    returned = call(case)
+    if (distance := case.error(returned if isinstance(returned, torch.Tensor) else case.output)) >= _TOLERANCE:
+        raise BenchError(f"it was wrong by {distance:.1e}")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:160]
 
 
 def _find_deep_gemm(say: Callable[[str], None]) -> Any:

@@ -36,8 +36,8 @@ class Result:
     """An entrant that failed or was wrong has no time, and `notes` says why."""
 
     shape: Shape
-    flops: float
-    bytes: float
+    flops: int = 0
+    bytes: int = 0
     path: str = ""
     kernel: str = ""
     slow: bool = False
@@ -57,7 +57,7 @@ class Result:
         """The least microseconds that the card allows, and what sets them."""
         math_us = self.flops / setting.fp8_tflops / 1e6 * (2 if self.shape.op == "bf16" else 1)
         least, bound = max((self.bytes / setting.read_gb_per_s / 1e3, "memory"), (math_us, "math"))
-        return least, bound if least > _LAUNCH_US else "launch"
+        return least, bound if least > _LAUNCH_US else "launch" if least else ""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,12 @@ class Run:
         shape = {name: getattr(result.shape, name) for name in ("suite", "name", "op", "groups", "m", "n", "k")}
         times = {f"{entrant}_us": result.microseconds.get(entrant) for entrant in ("ferrogemm", *RIVALS)}
         plan = {"bound": result.floor(self.setting)[1], "slow": int(result.slow), "path": result.path}
-        rest = {"kernel": result.kernel, "notes": result.notes, "flops": int(result.flops), "bytes": int(result.bytes)}
+        rest = {
+            "kernel": result.kernel,
+            "notes": result.notes,
+            "flops": result.flops or None,
+            "bytes": result.bytes or None,
+        }
         first = {"format_version": FORMAT_VERSION}
         return {**first, **shape, **times, **self.figures(result), **plan, **rest, **dataclasses.asdict(self.setting)}
 
@@ -133,4 +138,5 @@ def _parse(row: dict[str, str]) -> tuple[Setting, Result]:
     shape = Shape(m, n, k, row["op"], groups, row["suite"], row["name"])
     times = {entrant: number(f"{entrant}_us") for entrant in ("ferrogemm", *RIVALS) if row[f"{entrant}_us"]}
     plan = row["path"], row["kernel"], row["slow"] == "1"
-    return setting, Result(shape, number("flops"), number("bytes"), *plan, row["notes"], times)
+    flops, size = (int(number(name)) if row[name] else 0 for name in ("flops", "bytes"))
+    return setting, Result(shape, flops, size, *plan, row["notes"], times)

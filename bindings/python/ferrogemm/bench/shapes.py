@@ -39,10 +39,11 @@ class Shape:
 
     def most_bytes(self) -> int:
         """An upper bound on one set of inputs and outputs, with the FP32 copies that making and checking it takes."""
-        m, n, k = (size + 128 for size in (self.m, self.n, self.k))
-        if self.op in ("mqa", "paged"):
-            return (
-                16 * (m * self.groups * k + n * k * (self.m if self.op == "paged" else 1) + self.groups * n) + 8 * m * n
-            )
-        rows = m if self.groups == 1 else 2 * m * self.groups
-        return 16 * (rows * k + n * k + m * n) + 2 * self.groups * n * k + 2 * rows * n
+        m, n, k = self.m + 128, self.n + 128, self.k + -self.k % 128
+        if self.op == "mqa":
+            return 16 * (m * self.groups * k + n * k + self.groups * n + m * n)
+        if self.op == "paged":
+            return 16 * (self.m * (self.groups * k + n * k + n) + self.groups * n)
+        # The rows that a group has room for, and the most that it fills.
+        room, rows = (2 * m, 4 * m // 3) if self.op in ("contiguous", "masked") else (m, m)
+        return self.groups * (room * (4 * k + 2 * n) + n * k * 9 // 8) + 16 * (rows * k + n * k + rows * n)
