@@ -59,9 +59,7 @@ def test_every_token_may_pick_the_same_experts(device):
 
 
 def test_skipped_choices_add_nothing_whatever_their_weights(device):
-    layer = Layer(
-        device,
-    )
+    layer = Layer(device)
     layer.ids[:4] = [-1, 2**32 + 1, -(2**63)]
     layer.placed["weights"] = floats(device, np.where((layer.ids >= 0) & (layer.ids < 5), layer.shares, np.nan))
     found = layer.run(biased=True)
@@ -70,12 +68,7 @@ def test_skipped_choices_add_nothing_whatever_their_weights(device):
 
 
 def test_an_expert_map_picks_the_experts_here(device):
-    layer, table = (
-        Layer(
-            device,
-        ),
-        np.array([4, -1, 0, 99, 2]),
-    )
+    layer, table = Layer(device), np.array([4, -1, 0, 99, 2])
     expert_map = integers(device, table)
     found = layer.run(expert_map=expert_map.tensor, options=INVARIANT)
     layer.ids = np.append(table, -1)[layer.ids]
@@ -83,9 +76,7 @@ def test_an_expert_map_picks_the_experts_here(device):
 
 
 def test_a_nan_stays_in_its_token(device):
-    layer = Layer(
-        device,
-    )
+    layer = Layer(device)
     layer.ids[:], layer.x[3, 7] = 1, np.nan
     layer.placed["tokens"] = floats(device, layer.x)
     assert np.isnan(layer.run(activation=GPT_OSS)).sum(1).tolist() == [160 * (token == 3) for token in range(9)]

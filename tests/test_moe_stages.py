@@ -27,8 +27,7 @@ def test_the_stages_give_the_layers_bits(device):
     ferrogemm.quantize(given["tokens"], tokens)
     ferrogemm.moe_route(given["ids"], offsets.tensor, sources.tensor, places.tensor)
     first = {"sources": sources.tensor, "gate_up_bias": given["gate_up_bias"], "activation": GPT_OSS}
-    functions = ferrogemm.moe_gate_up, ferrogemm.explain_moe_gate_up
-    with_workspace(device, *functions, tokens, given["gate_up"], offsets.tensor, hidden, **first)
+    gate_up_stage(device, tokens, given["gate_up"], offsets.tensor, hidden, **first)
     ferrogemm.grouped_gemm(hidden, given["down"], results.tensor, offsets=offsets.tensor, bias=given["down_bias"])
     layer.output.poison()
     ferrogemm.moe_combine(results.tensor, places.tensor, given["output"], weights=given["weights"])

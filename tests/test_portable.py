@@ -1,12 +1,10 @@
 """The portable kernels: their ring of stages, their ways to load, and their binaries for cards that are not here."""
 
-import shutil
-import struct
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
+from support.cubins import instructions_in, newest_cubin
 from support.formats import E4M3_VALUES
 from support.groups import Grouped, ids_of
 from support.memory import backwards, column_major, every_other, padded
@@ -89,19 +87,11 @@ def test_what_the_portable_path_refuses():
         Context.model("spark", path="fast")
 
 
-def opcodes_in(cubin):
-    code = cubin.read_bytes()
-    return Counter(low & 0xFFF for low, _ in struct.iter_unpack("<QQ", code[: len(code) // 16 * 16]))
-
-
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_90a", "sm_100", "sm_120"])
 def test_each_target_multiplies_on_its_own_tensor_cores(target):
-    command = shutil.which("ferrogemm") or pytest.skip("the ferrogemm command is not on PATH")
-    built = list(Path(command).parent.glob(f"build/ferrogemm-*/out/portable_logits.{target}.cubin"))
-    folder = max(built or pytest.skip("no build folder"), key=lambda cubin: cubin.stat().st_mtime).parent
-    cubins = list(folder.glob(f"portable_*.{target}.cubin"))
+    cubins = list(newest_cubin("portable_logits", target).parent.glob(f"portable_*.{target}.cubin"))
     assert len(cubins) >= 7
     for cubin in cubins:
         is_fp8 = target in ("sm_89", "sm_120") and not any(word in cubin.name for word in ("16bit", "gguf"))
-        counts = opcodes_in(cubin)
+        counts = Counter(low & 0xFFF for low, _ in instructions_in(cubin))
         assert (counts[FP8_MMA] >= 4, counts[FP16_MMA] >= 4) == (is_fp8, not is_fp8), cubin.name

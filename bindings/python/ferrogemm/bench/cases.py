@@ -41,9 +41,10 @@ def make_case(shape: Shape) -> Case:
 def _quantized(rows: int, k: int, block_rows: int = 1, batch: tuple[int, ...] = ()) -> tuple[Any, Any]:
     """Scales of single rows are column-major, as DeepGEMM needs them."""
     data, down, across = torch.empty(*batch, rows, k, dtype=FP8), -(-rows // block_rows), -(-k // 128)
-    scales = torch.empty(*batch, down, across)
     if block_rows == 1:
-        scales = torch.empty(*batch, across, down + -down % 4).mT[..., :down, :]
+        scales = torch.empty(*batch, across, ferrogemm.tma_aligned_size(down, 4)).mT[..., :down, :]
+    else:
+        scales = torch.empty(*batch, down, across)
     for index in itertools.product(*map(range, batch)):
         ferrogemm.quantize(torch.randn(rows, k, dtype=BF16), ferrogemm.Operand(data[index], scales[index], block_rows))
     return data, scales

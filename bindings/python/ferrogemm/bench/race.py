@@ -29,7 +29,7 @@ _TOLERANCE = 4e-3
 
 class Race:
     def __init__(self, device: int, mode: str, say: Callable[[str], None]) -> None:
-        self.device, self.mode, self.on_gpu = device, mode, device != ferrogemm.CPU
+        self.mode, self.on_gpu = mode, device != ferrogemm.CPU
         self.info = ferrogemm.device_info(device) if self.on_gpu else ferrogemm.Context.cpu().info()
         if self.info.path == "none":
             raise BenchError(f"ferrogemm has no kernels for {self.info.name}")

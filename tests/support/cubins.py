@@ -1,0 +1,19 @@
+"""Reads the compiled kernels that the build leaves beside the command."""
+
+import shutil
+import struct
+from pathlib import Path
+
+import pytest
+
+
+def newest_cubin(kernel, target):
+    command = shutil.which("ferrogemm") or pytest.skip("the ferrogemm command is not on PATH")
+    built = list(Path(command).parent.glob(f"build/ferrogemm-*/out/{kernel}.{target}.cubin"))
+    return max(built or pytest.skip("no build folder"), key=lambda cubin: cubin.stat().st_mtime)
+
+
+def instructions_in(cubin):
+    """The low and the high word of each."""
+    code = cubin.read_bytes()
+    return struct.iter_unpack("<QQ", code[: len(code) // 16 * 16])
