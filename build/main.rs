@@ -11,6 +11,7 @@ mod catalog {
     pub mod portable;
     pub mod program;
     pub mod target;
+    pub mod variant;
 }
 mod cache;
 mod headers;

@@ -10,7 +10,9 @@ use crate::headers::Header;
 
 pub fn entry_point(program: Program) -> String {
     match program {
-        Program::Product(kernel) => product_entry(&kernel),
+        Program::Product(kernel, variant) => {
+            format!("#define VARIANT {}\n{}", variant.names().1, product_entry(&kernel, &program.name()))
+        }
         Program::Auxiliary(kernel) => auxiliary_entry(kernel),
     }
 }
@@ -71,12 +73,9 @@ fn auxiliary_entry(kernel: Auxiliary) -> String {
     )
 }
 
-fn product_entry(kernel: &Kernel) -> String {
-    let signature = format!(
-        "extern \"C\" __global__ __launch_bounds__({}, {}) void fg_{kernel}",
-        kernel.threads(),
-        kernel.resident
-    );
+fn product_entry(kernel: &Kernel, name: &str) -> String {
+    let signature =
+        format!("extern \"C\" __global__ __launch_bounds__({}, {}) void fg_{name}", kernel.threads(), kernel.resident);
     let (warpgroups, width) = (kernel.warpgroups(), kernel.mma_width());
     let format = match kernel.format {
         Format::Scaled { weight_rows, block_k } => format!("ScaledE4m3<{weight_rows}, {block_k}>"),

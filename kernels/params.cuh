@@ -1,6 +1,6 @@
 // The launch parameters. src/catalog/params.rs mirrors them, and the build compares every offset.
 #pragma once
-#include "base.cuh"
+#include "variant.cuh"
 
 enum ElementType : int { FP32, BF16, FP16, UE8M0, UE8M0X4, E4M3, E2M1, INT32, INT64, REPACKED_E2M1 };
 
@@ -33,12 +33,16 @@ struct Divisor {
 // takes its columns backwards, to start on the weights that are still in L2.
 struct Tiling {
     int m, n, k, k_blocks;
-    int cluster_rows, cluster_columns, splits;
-    int sharing_blocks;               // that load for each other: 2 with multicast, else 1
+    Usually<int, 1, VARIANT == LEAN_SPLIT> cluster_rows, cluster_columns;
+    Usually<int, 1, LEAN && VARIANT != LEAN_SPLIT> splits;
+    Usually<int, 1, VARIANT == LEAN_SPLIT> sharing_blocks;  // that load for each other: 2 with multicast, else 1
     int split_blocks, longer_splits;  // the first `longer_splits` runs have one block more
     u32 split_reciprocal, work, full_bands, last_column;
-    int summed_blocks;  // in a sum over batches, the K blocks of them all; `k_blocks` is then those of a partial sum
+    // In a sum over batches, the K blocks of them all; `k_blocks` is then those of a partial sum.
+    UsuallyZero summed_blocks;
     Divisor blocks_in_batch, per_batch, per_band, band_height, last_band_height, clusters;
+
+    DEVICE bool is_split() const { return VARIANT == LEAN_SPLIT || splits > 1; }
 };
 
 enum GroupKind : int { UNGROUPED, ROW_IDS, ENDS, OFFSETS, COUNTS, SIZES };
@@ -51,8 +55,9 @@ enum Listing : int { UNLISTED, SEGMENTS, CHOICES, LONG_CHOICES };
 struct Groups {
     const char* layout;  // 32-bit integers
     i64 stride;
-    GroupKind kind;
-    int count, zero_padding;
+    Usually<GroupKind, UNGROUPED, KNOWN_DENSE> kind;
+    int count;
+    Usually<int, 0, KNOWN_DENSE> zero_padding;
     Divisor alignment;
     Listing listing;
     int listed;   // the length of such a list, up to 32
@@ -64,29 +69,32 @@ enum StoreKind : int { BY_QUADS, OVERLAPPED, STAGED };
 
 // Columns of D and C that the product skips: `width` of them, `right` columns before the end of each period.
 struct Gaps {
-    int width, right;
+    UsuallyZero width;
+    int right;
     Divisor period;
 
     DEVICE int place(int column) const { return width ? column + period.quotient(column + right) * width : column; }
 };
 
 struct Epilogue {
-    int plain;  // 16-bit output with aligned rows, no gaps, and nothing to add
-    StoreKind store;
+    Usually<int, 1> plain;  // 16-bit output with aligned rows, no gaps, and nothing to add
+    Usually<StoreKind, VARIANT == LEAN_SPLIT ? BY_QUADS : OVERLAPPED> store;
     int* signal;  // null, or a counter for each 64 rows of each batch
     Gaps gaps;
     int vector;       // four neighbouring columns are one aligned access in D, C and the bias
-    int adds_early;   // in a wide split: the first block adds C and the bias to its share, and the stores are plain
+    UsuallyZero adds_early;   // in a wide split: the first block adds C and the bias to its share, and the stores are plain
     int adds_to_d;    // C is D, and is left to TMA's FP32 reduction
     int batch_mask;   // all ones if D's tensor map has a batch axis, else 0
     View d, c, bias;  // an absent view has a null base
+
+    DEVICE ElementType type() const { return LEAN ? BF16 : d.dtype; }
 };
 
 // Of an operand's tensor maps.
 struct Boxes {
     int rows;        // a tile's height, or half of it where two blocks may share the operand
     int short_rows;  // the height of the short box; 0 if there is none
-    int transposed;  // a box is then a chunk of 64 x 64
+    UsuallyZero transposed;  // a box is then a chunk of 64 x 64
     int batched;     // the maps have a batch axis
 };
 
@@ -97,7 +105,7 @@ struct Staging {
     int slab_bytes;    // of the scratch, for each warp of a wide kernel
     int early_blocks;  // K blocks of constant weights loaded before the prior kernel ends
     int prefetch_end;  // those after them, up to this one, are pulled into L2 meanwhile
-    int prefetches_c;
+    UsuallyZero prefetches_c;
     int late_trigger;  // the next kernel may start once the last load is issued, not at once
     Boxes a, b;
     int scale_quads;  // the scales of single rows lie side by side, aligned to 16 bytes

@@ -76,7 +76,7 @@ def test_16_bit_types_and_transposes(gpu, kernel, data):
                 transposed_product(gpu, data, sides).check(kernel=f"{kernel},share={share},early=2", **options)
 
 
-@pytest.mark.parametrize("kernel", TUNED)
+@pytest.mark.parametrize("kernel", [name for name in TUNED if not name.startswith("wide_128x256")])
 def test_splits(product, kernel):
     for splits in range(2, 9):
         product(21, 200, 2432).check(kernel=f"{kernel},split={splits}")

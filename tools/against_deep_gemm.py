@@ -6,56 +6,30 @@ A time is the median of five interleaved rounds from a CUDA graph, over inputs t
 better of dependent launch off and on. The exit status is 1 if any result differs.
 """
 
-import statistics
 import sys
-from typing import Any
+from functools import partial
 
 import deep_gemm
 import torch
 from rival_cases import CASES, Case
 
 from ferrogemm import deep_gemm as ours
+from ferrogemm.bench.clock import Clock
 from ferrogemm.deep_gemm.testing import calc_diff
 
-ROTATE_BYTES, ROUNDS, ROUND_MS = 200e6, 5, 20
+ROTATE_BYTES = 200e6
 # Two correct 16-bit results differ by about 1e-6 if they round differently.
 LARGEST_DIFF = 1e-5
 
 
-def capture(copies: list[Case], library: Any, calls: int) -> Any:
-    graph = torch.cuda.CUDAGraph()
-    for case in copies:
-        case.call(library)
-    graph.capture_begin()
-    for index in range(calls):
-        copies[index % len(copies)].call(library)
-    graph.capture_end()
-    return graph
-
-
-def replay_ms(graph: Any, times: int) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    for _ in range(times):
-        graph.replay()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / times
-
-
 def microseconds(copies: list[Case]) -> tuple[float, float]:
     """DeepGEMM's, and ours."""
-    calls, graphs = len(copies) * -(-6 // len(copies)), []
-    for library, dependent in ((deep_gemm, False), (deep_gemm, True), (ours, True)):
+    clock, calls, recordings = Clock(on_gpu=True, isolated=False), len(copies) * -(-6 // len(copies)), {}
+    for name, library, dependent in (("plain", deep_gemm, False), ("dependent", deep_gemm, True), ("ours", ours, True)):
         library.set_pdl(dependent)
-        graphs.append(capture(copies, library, calls))
-    repeats = [max(1, round(ROUND_MS / replay_ms(graph, 1))) for graph in graphs]
-    samples: list[list[float]] = [[] for _ in graphs]
-    for turn in range(ROUNDS * len(graphs)):
-        index = (turn + turn // len(graphs)) % len(graphs)
-        samples[index].append(replay_ms(graphs[index], repeats[index]) * 1e3 / calls)
-    plain, dependent_time, our_time = map(statistics.median, samples)
-    return min(plain, dependent_time), our_time
+        recordings[name] = clock.record([partial(case.call, library) for case in copies], calls)
+    times = clock.microseconds(recordings, calls)
+    return min(times["plain"], times["dependent"]), times["ours"]
 
 
 def main() -> int:

@@ -5,9 +5,10 @@ import statistics
 from typing import Any
 
 import torch
-from time_plans import ROTATE_BYTES, Pool, microseconds
+from time_plans import ROTATE_BYTES, microseconds, rotating_cases
 
 import ferrogemm
+from ferrogemm.bench.shapes import Shape
 
 OPTIONS = ferrogemm.Options(dependent_launch=True)
 # N and K of DeepSeek-V3's layers.
@@ -25,8 +26,8 @@ def q8_cases(m: int, n: int, k: int) -> list[tuple[Any, Any, Any]]:
     return [case() for _ in range(1 + int(ROTATE_BYTES // (n * k)))]
 
 
-def time_fp8(cases: list[Any], options: ferrogemm.Options = OPTIONS) -> float:
-    return microseconds(cases, lambda case: ferrogemm.gemm(*case, options=options))
+def time_fp8(m: int, n: int, k: int) -> float:
+    return microseconds(rotating_cases(Shape(m, n, k)), lambda case: case.ours(options=OPTIONS))
 
 
 def time_q8(cases: list[Any], options: ferrogemm.Options = OPTIONS) -> float:
@@ -37,19 +38,19 @@ def time_q8(cases: list[Any], options: ferrogemm.Options = OPTIONS) -> float:
 def main() -> None:
     os.environ.setdefault("FERROGEMM_PATH", "portable")
     print(ferrogemm.device_info())
-    pool, large = Pool(), torch.randn(1 << 29, device="cuda")
+    large = torch.randn(1 << 29, device="cuda")
     large.sum()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         bandwidth = large.nbytes / microseconds([large], torch.sum)
         print(f"read bandwidth: {bandwidth / 1e6:.2f} TB/s")
         for m, n, k in [(m, n, k) for m in (1, 16) for n, k in LARGE]:
-            times = {"FP8": (1, time_fp8(pool.cases(m, n, k))), "Q8_0": (34 / 32, time_q8(q8_cases(m, n, k)))}
+            times = {"FP8": (1, time_fp8(m, n, k)), "Q8_0": (34 / 32, time_q8(q8_cases(m, n, k)))}
             for name, (size, time) in times.items():
                 print(f"{name} {m}x{n}x{k}: {time:.1f} us, {size * n * k / time / bandwidth:.0%} of read bandwidth")
         rates: dict[str, list[float]] = {"FP8": [], "Q8_0": []}
         for n, k in PREFILL:
-            rates["FP8"].append(2 * 4096 * n * k / time_fp8(pool.cases(4096, n, k)[:2]) / 1e6)
+            rates["FP8"].append(2 * 4096 * n * k / time_fp8(4096, n, k) / 1e6)
             rates["Q8_0"].append(2 * 4096 * n * k / time_q8(q8_cases(4096, n, k)[:2]) / 1e6)
         for name, each in rates.items():
             print(f"{name}, M = 4096: {statistics.geometric_mean(each):.0f} TFLOP/s, from {list(map(round, each))}")

@@ -1,7 +1,7 @@
 //! Fits the planner's cost model. docs/development.md gives the whole procedure.
 //!
-//!     tune list GPU < shapes.txt > plans.txt     lines of `M N K` become lines of `M N K kernel`
-//!     tune fit GPU < times.txt                   from lines of `M N K kernel microseconds`, prints new constants
+//!     tune list GPU < shapes.txt > plans.txt     adds a kernel to each line of `op groups M N K`
+//!     tune fit GPU < times.txt                   from such lines with their microseconds, prints new constants
 //!     tune judge GPU < times.txt                 compares the planner's choices with the best times
 
 use std::collections::BTreeMap;
@@ -11,8 +11,10 @@ use ferrogemm::tuning::{Candidate, Case, constants};
 
 /// Plans that the present model puts further behind its best are not worth timing.
 const WORTH_TIMING: f64 = 1.4;
-const MOST_PLANS: usize = 50;
-const STEPS: i32 = 500;
+const MOST_PLANS: usize = 80;
+const STEPS: i32 = 1200;
+/// A step of the fit looks at one shape in this many.
+const BATCHES: usize = 23;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -26,7 +28,7 @@ impl Shape {
         self.timed.iter().map(|(_, time)| *time).fold(f64::INFINITY, f64::min)
     }
 
-    /// Mostly the time lost by following the estimates, smoothed so that it has a gradient; partly their error, which
+    /// Mostly the time lost by following the estimates, smoothed so that it has a gradient, and large losses most; partly their error, which
     /// keeps them sane for plans that were not timed.
     fn loss(&self, values: &[f64]) -> f64 {
         let best = self.best();
@@ -35,10 +37,11 @@ impl Shape {
             let estimate = self.case.estimate(candidate, values);
             let weight = (best / estimate).powi(60);
             weights += weight;
-            regret += weight * (time / best - 1.0);
+            let lost = time / best - 1.0;
+            regret += weight * (lost + 10.0 * lost * lost);
             squares += ((estimate - time) / (estimate + time) * 2.0).powi(2);
         }
-        regret / weights + 1.5 * squares / self.timed.len() as f64
+        regret / weights + 1.0 * squares / self.timed.len() as f64
     }
 }
 
@@ -49,11 +52,11 @@ fn main() -> Result<()> {
     for line in std::io::stdin().lines() {
         let line = line?;
         let fields: Vec<&str> = line.split_whitespace().collect();
-        let [m, n, k, rest @ ..] = fields.as_slice() else {
-            return Err(format!("{line:?} does not start with M N K").into());
+        let [operation, groups, m, n, k, rest @ ..] = fields.as_slice() else {
+            return Err(format!("{line:?} does not start with op groups M N K").into());
         };
-        let size = [m.parse()?, n.parse()?, k.parse()?];
-        let shape = shapes.entry(size).or_insert(Shape { case: Case::new(gpu, size)?, timed: Vec::new() });
+        let case = Case::new(gpu, operation, [groups.parse()?, m.parse()?, n.parse()?, k.parse()?])?;
+        let shape = shapes.entry(fields[..5].join(" ")).or_insert(Shape { case, timed: Vec::new() });
         if let [kernel, time] = rest {
             shape.timed.push((shape.case.forced(kernel)?, time.parse()?));
         }
@@ -71,25 +74,30 @@ fn present_values() -> Vec<f64> {
     constants().into_iter().map(|(_, value)| value).collect()
 }
 
-fn list(shapes: &BTreeMap<[u32; 3], Shape>) {
+fn list(shapes: &BTreeMap<String, Shape>) {
     let values = present_values();
-    for ([m, n, k], Shape { case, .. }) in shapes {
+    for (size, Shape { case, .. }) in shapes {
         let mut plans: Vec<_> =
             case.candidates().into_iter().map(|plan| (case.estimate(&plan, &values), plan)).collect();
         plans.sort_by(|a, b| a.0.total_cmp(&b.0));
         for (_, plan) in plans.iter().take_while(|(estimate, _)| *estimate < WORTH_TIMING * plans[0].0).take(MOST_PLANS)
         {
-            println!("{m} {n} {k} {plan}");
+            println!("{size} {plan}");
         }
     }
 }
 
 /// Adam on the constants' logarithms, which keeps them positive, with gradients by finite differences.
-fn fit(shapes: &BTreeMap<[u32; 3], Shape>) {
-    let loss = |values: &[f64]| shapes.values().map(|shape| shape.loss(values)).sum::<f64>() / shapes.len() as f64;
+fn fit(shapes: &BTreeMap<String, Shape>) {
+    let mean_loss = |shapes: &[&Shape], values: &[f64]| {
+        shapes.iter().map(|shape| shape.loss(values)).sum::<f64>() / shapes.len().max(1) as f64
+    };
+    let all: Vec<_> = shapes.values().collect();
     let mut values = present_values();
     let mut moments = vec![(0.0, 0.0); values.len()];
     for step in 1..=STEPS {
+        let batch: Vec<_> = all.iter().copied().skip(step as usize % BATCHES).step_by(BATCHES).collect();
+        let loss = |values: &[f64]| mean_loss(&batch, values);
         let (start, here) = (values.clone(), loss(&values));
         for (index, (mean, square)) in moments.iter_mut().enumerate() {
             let mut nudged = start.clone();
@@ -101,22 +109,23 @@ fn fit(shapes: &BTreeMap<[u32; 3], Shape>) {
             values[index] *= (-0.03 * direction * f64::from(STEPS - step) / f64::from(STEPS)).exp();
         }
     }
-    eprintln!("loss {:.4} -> {:.4}", loss(&present_values()), loss(&values));
+    eprintln!("loss {:.4} -> {:.4}", mean_loss(&all, &present_values()), mean_loss(&all, &values));
     for ((name, _), value) in constants().into_iter().zip(values) {
         println!("{name} = {:?},", format!("{value:.2e}").parse().unwrap_or(value));
     }
 }
 
-fn judge(shapes: &BTreeMap<[u32; 3], Shape>) -> Result<()> {
+fn judge(shapes: &BTreeMap<String, Shape>) -> Result<()> {
     let mut ratios = Vec::new();
     for (size, shape) in shapes {
         let chosen = shape.case.chosen()?.to_string();
         match shape.timed.iter().find(|(plan, _)| plan.to_string() == chosen) {
             Some((_, time)) => {
                 ratios.push(time / shape.best());
-                println!("{size:?} {chosen}: {time} us, {:.3} of the best", time / shape.best());
+                let (best, _) = shape.timed.iter().min_by(|a, b| a.1.total_cmp(&b.1)).ok_or("nothing was timed")?;
+                println!("{size} {chosen}: {time} us, {:.3} of {best}", time / shape.best());
             }
-            None => println!("{size:?} {chosen}: not timed"),
+            None => println!("{size} {chosen}: not timed"),
         }
     }
     let (mean, worst) = (ratios.iter().sum::<f64>() / ratios.len() as f64, ratios.iter().copied().fold(0.0, f64::max));

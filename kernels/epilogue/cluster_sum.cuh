@@ -12,16 +12,26 @@ struct ClusterSum {
     int splits, rank;
     u32 reciprocal;  // of `splits`, in 16 fractional bits
 
-    DEVICE int expected_bytes() const { return round_down(FRAGMENTS - rank + splits - 1) * FRAGMENT_BYTES; }
+    // The mailbox is full after the other blocks' bytes, and this block's warps.
+    DEVICE void init_barrier() const {
+        const u32 owned = (FRAGMENTS - rank + splits - 1) * reciprocal >> 16;
+        barrier_init(barrier, 1 + WARPS);
+        barrier_arrive_expecting(barrier, owned * (splits - 1) * FRAGMENT_BYTES);
+    }
 
     // Every block's mailbox must be ready. It is used once, so a split launch has one tile for each cluster.
     DEVICE void exchange(int warp, const float* sum) const {
 #pragma unroll
         for (int i = 0; i < FRAGMENTS_PER_WARP; ++i) {
             const u32 fragment = i * WARPS + warp, first = round_down(fragment);
-            send_to_peer(in_peer(slot(first + rank), fragment - first), sum + 4 * i,
-                         in_peer(barrier, fragment - first));
+            // The way between SMs is narrow, even to a block's own.
+            if (fragment - first == rank)
+                store_shared4(slot(fragment), sum + 4 * i);
+            else
+                send_to_peer(in_peer(slot(first + rank), fragment - first), sum + 4 * i,
+                             in_peer(barrier, fragment - first));
         }
+        arrive_for_warp(barrier);
         barrier_wait_for_peers(barrier, 0);
     }
 

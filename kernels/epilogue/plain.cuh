@@ -15,7 +15,7 @@ struct PlainStore {
         const int row = lane / 4, column = tile.n0 + lane % 4 * 2;
         const View& d = params.epilogue.d;
         origin = d.row(tile.batch, tile.m0 + row) + column * sizeof(u16);
-        row_stride = d.row_stride, dtype = d.dtype;
+        row_stride = d.row_stride, dtype = params.epilogue.type();
         rows = tile.rows - row, columns = params.tiling.n - column;
         pin(origin);
     }

@@ -50,6 +50,9 @@ struct SlabStore {
         int slot = 0;
         const int lane = lane_index_afresh(), row = lane / 4, swizzle = row * ROW_BYTES / 128 * 16;
         const u32 own = staging + row * ROW_BYTES + lane % 2 * 8;
+        // Of two rows that the swizzle puts in the same banks, one takes its fragments in another order.
+        constexpr int FLIP = FRAGMENTS / 2;
+        const bool flips = row & 2 / FLIP;
         wait_until_free();
 #pragma unroll
         for (int box = 0; box < PIECES * WIDTH / FLOAT_BOX_COLUMNS; ++box) {
@@ -62,9 +65,11 @@ struct SlabStore {
                     wait_until_free();
             }
 #pragma unroll
-            for (int i = 0; i < FRAGMENTS; ++i, sum += 4) {
-                const u32 at = own + slot + ((32 * i + (lane & 2) * 8) ^ swizzle);
-                store_shared2(at, sum[0], sum[1]), store_shared2(at + 8 * ROW_BYTES, sum[2], sum[3]);
+            for (int i = 0; i < FRAGMENTS; ++i) {
+                const float* fragments = sum + 4 * box * FRAGMENTS;
+                const auto value = [&](int j) { return flips ? fragments[4 * (i ^ FLIP) + j] : fragments[4 * i + j]; };
+                const u32 at = own + slot + ((32 * i + (lane & 2) * 8) ^ swizzle ^ (flips ? 32 * FLIP : 0));
+                store_shared2(at, value(0), value(1)), store_shared2(at + 8 * ROW_BYTES, value(2), value(3));
             }
             fence_for_tma();
             __syncwarp();

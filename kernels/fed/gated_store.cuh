@@ -56,7 +56,7 @@ struct GatedStore {
     static DEVICE u32 full() { return shared_base() + control::MAILBOX_FULL; }
     static DEVICE u32 free() { return shared_base() + control::MAILBOXES_FREE; }
     DEVICE u32 mailbox() const { return shared_base() + params.staging.scratch_offset; }
-    DEVICE int splits() const { return MAY_SPLIT ? params.tiling.splits : 1; }
+    DEVICE int splits() const { return MAY_SPLIT ? int(params.tiling.splits) : 1; }
     DEVICE int rank() const { return MAY_SPLIT ? cluster_rank() : 0; }
 
     DEVICE void post(const float* sums, int live, int lane) const {

@@ -24,7 +24,7 @@ struct ProductStore {
             else
                 finish_transposed_fragment(params, tile, row_of(index), column_of(source_warp, index), fragment);
         };
-        if (params.tiling.splits > 1) {
+        if (params.tiling.is_split()) {
             const Sum total = cluster_sum_of<Sum>(params);
             wait_until_mailboxes_are_free(params);
             total.exchange(warp, sums);

@@ -7,7 +7,7 @@ struct FedShape {
     using Format = Format_;
     static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, MATH_WARPS = MATH_WARPS_, FEEDERS = 5;
     static constexpr int SLABS = COLUMNS / (16 * MATH_WARPS);
-    static constexpr bool GATED = GATED_;
+    static constexpr bool GATED = GATED_, STORES_BY_TMA = false;
     // With more rows, quantising them again for each tile would cost more than a launch. A gated kernel quantises one.
     static constexpr bool MAY_QUANTIZE = Format::SCALED && ROWS <= (GATED ? 32 : 16);
     // See Fp4Sums.

@@ -8,7 +8,7 @@ struct HalfProduct {
     int variant;
 
     DEVICE HalfProduct(const Params& params, Boxes left, Boxes right)
-        : variant(left.transposed | right.transposed << 1 | (params.a.dtype == FP16) << 2) {}
+        : variant(left.transposed | right.transposed << 1 | (!LEAN && params.a.dtype == FP16) << 2) {}
 
     // A transposed operand comes in chunks of 64 rows, so other widths never are.
     template <int N>

@@ -104,14 +104,14 @@ struct Narrow : TileShape<Format, TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS> {
 
     DEVICE void store(const Tile& tile, const PlainStore& plain) const {
         const Sum total = cluster_sum_of<Sum>(params);
-        if (total.splits == 1 && params.epilogue.plain) {
+        if (!params.tiling.is_split() && params.epilogue.plain) {
 #pragma unroll
             for (int i = 0; i < FRAGMENTS; ++i)
                 plain.transposed_fragment(8 * i, 16 * warp,
                                           {sum[4 * i], sum[4 * i + 1], sum[4 * i + 2], sum[4 * i + 3]});
             return;
         }
-        if (total.splits > 1)
+        if (params.tiling.is_split())
             total.exchange(warp, sum);
         else
             total.keep(warp, sum);

@@ -22,7 +22,7 @@ struct TileShape {
     static constexpr int PART_SCALE_BYTES = (ROWS + round_up(SCALE_RUNS, 4)) * sizeof(float);
     static constexpr int SCALE_BYTES = Format::PARTS * PART_SCALE_BYTES;
     static constexpr int FEEDERS = 0;
-    static constexpr bool GATED = false, TOKENS_BY_TMA = true;
+    static constexpr bool GATED = false, TOKENS_BY_TMA = true, STORES_BY_TMA = false;
 };
 
 namespace control {
@@ -96,13 +96,8 @@ struct StageRing {
     }
 };
 
-DEVICE void arrive_for_warp(u32 barrier) {
-    __syncwarp();
-    if (lane_index() == 0) barrier_arrive(barrier);
-}
-
 DEVICE bool all_scales_are_fp32(const Params& params) {
-    return params.a_scales.dtype == FP32 && params.b_scales.dtype == FP32;
+    return LEAN || (params.a_scales.dtype == FP32 && params.b_scales.dtype == FP32);
 }
 
 // A stage is full after the operand warp, the copies of each lane of the scale warp, and that warp's own stores. In

@@ -16,9 +16,9 @@ DEVICE u32 unread_shared_word() { return shared_base() + control::UNREAD; }
 
 template <class Sum>
 DEVICE Sum cluster_sum_of(const Params& params) {
-    const int splits = params.tiling.splits;
-    return {shared_base() + params.staging.scratch_offset, shared_base() + control::MAILBOX_FULL, splits,
-            splits > 1 ? cluster_rank() : 0, params.tiling.split_reciprocal};
+    const Tiling& t = params.tiling;
+    return {shared_base() + params.staging.scratch_offset, shared_base() + control::MAILBOX_FULL, t.splits,
+            t.is_split() ? cluster_rank() : 0, t.split_reciprocal};
 }
 
 // A mailbox that lies over the ring is free only once all of its block's warps have finished multiplying.
@@ -53,11 +53,10 @@ DEVICE void init_other_barriers(const Params& params) {
     if (Math::FEEDERS) barrier_init(shared_base() + control::FEEDING, Math::FEEDERS);
     if constexpr (Math::GATED) {
         Math::Store::init_barriers(params);
-    } else if (params.tiling.splits > 1) {
+    } else if (params.tiling.is_split()) {
         const auto sum = cluster_sum_of<typename Math::Sum>(params);
         barrier_init(shared_base() + control::MAILBOXES_FREE, Math::MATH_WARPS * sum.splits);
-        barrier_init(sum.barrier, 1);
-        barrier_arrive_expecting(sum.barrier, sum.expected_bytes());
+        sum.init_barrier();
         barrier_init_fence();
     }
 }
@@ -66,7 +65,7 @@ DEVICE void init_other_barriers(const Params& params) {
 DEVICE void open_block(const Params& params) {
     block_sync();
     if (params.tiling.sharing_blocks > 1) cluster_arrive(), cluster_wait();
-    if (params.tiling.splits > 1) cluster_arrive();
+    if (params.tiling.is_split()) cluster_arrive();
 }
 
 template <class Math>
@@ -99,7 +98,7 @@ DEVICE void run_helper(const Maps& maps, const Params& params, int helper) {
             if (Math::TOKENS_BY_TMA) prefetch_map(maps.a.full_box);
             if (params.staging.b.short_rows) prefetch_map(maps.b.short_box);
             if (params.staging.a.short_rows) prefetch_map(maps.a.short_box);
-            if (params.epilogue.store != BY_QUADS) prefetch_map(maps.d);
+            if (Math::STORES_BY_TMA && params.epilogue.store != BY_QUADS) prefetch_map(maps.d);
         }
         open_block(params);
         load_operands<Math>(&maps, params);
@@ -118,14 +117,14 @@ DEVICE void run_helper(const Maps& maps, const Params& params, int helper) {
         if (params.groups.zero_padding) wait_for_prior_kernel(), zero_padding(params);
     }
     // A warp that arrives and then exits without waiting hangs the barrier.
-    if (params.tiling.splits > 1) cluster_wait();
+    if (params.tiling.is_split()) cluster_wait();
 }
 
 template <class Math>
 DEVICE void run_math(const Maps& maps, const Params& params, int warp) {
     if (elect_one()) init_stage_barriers<Math>(params, warp);
     open_block(params);
-    if (params.tiling.splits > 1) cluster_wait();
+    if (params.tiling.is_split()) cluster_wait();
     if constexpr (Math::MATH_REGISTERS > 0) claim_registers<Math::MATH_REGISTERS>();
     wait_for_prior_kernel();
     Math::multiply_tiles(maps, params, warp);

@@ -13,7 +13,7 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
     // A tile's first and last steps are different code.
     static constexpr int MIN_K_BLOCKS = 2, MATH_REGISTERS = MATH_REGISTERS_, HELPER_REGISTERS = HELPER_REGISTERS_;
     static constexpr int SLAB = 64;
-    static constexpr bool MAY_SHARE = true;
+    static constexpr bool MAY_SHARE = VARIANT != LEAN_SPLIT, STORES_BY_TMA = true;
     // A warpgroup that scales its sums takes as long alone as beside another. So with only one slab of live rows, the
     // two take a piece each. Each then sees the tile shifted so that its piece is the last.
     static constexpr bool MAY_HALVE = Format::SCALED && WARPGROUPS == 2 && PIECES == 2 && WIDTH % Shape::SCALE_RUN == 0;
@@ -45,7 +45,7 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
             if (next.k_blocks && uniform(next.rows) > fewest_rows()) {
                 multiply_tile<false>();
                 if (!last_piece_unstored) store_at_once();
-                sums.retire(params.epilogue.d.dtype);
+                sums.retire(params.epilogue.type());
                 continue;
             }
             leave_tile();
@@ -60,7 +60,7 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
 
     // With no more than these, the tile is halved, or this warpgroup has nothing to do.
     DEVICE int fewest_rows() const {
-        if (params.tiling.splits > 1) return -1;
+        if (params.tiling.is_split()) return -1;
         return MAY_HALVE && params.epilogue.store == OVERLAPPED ? 64 : warp / 4 * 64;
     }
 

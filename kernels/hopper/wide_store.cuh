@@ -10,6 +10,8 @@
 template <class Shape, int WIDTH, class Sum>
 struct WideStore {
     static constexpr int PIECES = Shape::COLUMNS / WIDTH;
+    // As Kernel::may_split.
+    static constexpr bool MAY_SPLIT = Shape::ROWS * Shape::COLUMNS < 128 * 256;
     const Maps& maps;
     const Params& params;
     const int warp;
@@ -23,7 +25,7 @@ struct WideStore {
         const Corner corner = {tile.n0 + index * WIDTH, tile.m0 + 16 * warp, tile.batch};
         const int rows = uniform(tile.rows) - 16 * warp;
         if (rows <= 0) return;
-        slab.stage(params.epilogue.d.dtype, sums, index);
+        slab.stage(params.epilogue.type(), sums, index);
         if (tma_clips(rows))
             slab.by_tma(maps.d, params, corner);
         else
@@ -47,7 +49,7 @@ struct WideStore {
         const bool is_staged =
             out.store == STAGED && (out.d.dtype != FP32 || tma_clips(uniform(tile.rows) - 16 * warp));
         if (is_staged || (out.adds_early && cluster_rank() == 0)) add_addends(tile, sums);
-        if (params.tiling.splits > 1) return cluster_sum(tile, sums);
+        if (MAY_SPLIT && params.tiling.is_split()) return cluster_sum(tile, sums);
         if (is_staged)
             staged(tile, sums);
         else

@@ -21,6 +21,11 @@ struct ScaledSums {
     // A stage's few scales are read a step ahead, or ptxas puts a multiply that waits for them between two wgmmas.
     static constexpr bool READS_AHEAD = Format::PARTS == 1 && RUN > 1;
 
+    // A scale for each column is read before the product starts, for the same reason. Where the registers allow, it is
+    // multiplied by the token's while the product runs.
+    static constexpr bool READS_FIRST = Format::PARTS == 1 && RUN == 1,
+                          COMBINES_FIRST = READS_FIRST && Shape::COLUMNS / 2 + 2 * VALUES <= 192;
+
     struct Scales {
         float token[2], weight[RUN > 1 ? Shape::SCALE_RUNS : WIDTH / 4];
     };
@@ -43,18 +48,22 @@ struct ScaledSums {
         for (int part = 0; part < Format::PARTS; ++part) {
             float block[VALUES];
             const int along_k = part * PART_K / DESCRIPTOR_UNIT;
+            if constexpr (READS_FIRST) current = read(at, part, piece), __syncwarp();
             start_e4m3_product<WIDTH, PART_K>(block, at.tokens + along_k,
                                               at.weights + piece * WIDTH * ROW_UNITS + along_k);
             if (part == 0) started();
-            if constexpr (!READS_AHEAD) current = read(at, part, piece);
+            if constexpr (!READS_AHEAD && !READS_FIRST) current = read(at, part, piece);
+            float scales[VALUES];
+#pragma unroll
+            for (int i = 0; i < VALUES; ++i)
+                if (COMBINES_FIRST) scales[i] = scale_of(piece, i), pin<1>(scales + i);
             if (part == Format::PARTS - 1) last_started();
             finish_product<WIDTH>(block);
             if (part == Format::PARTS - 1) finished();
 #pragma unroll
             for (int i = 0; i < VALUES; ++i) {
                 float& sum = values[piece * VALUES + i];
-                const float weight = current.weight[RUN > 1 ? (piece * WIDTH + i / 4 * 8) / RUN : i / 4 * 2 + i % 2];
-                sum = fmaf(block[i], current.token[i / 2 % 2] * weight, FIRST && part == 0 ? 0.0f : sum);
+                sum = fmaf(block[i], COMBINES_FIRST ? scales[i] : scale_of(piece, i), FIRST && part == 0 ? 0.0f : sum);
                 // Else the compiler delays these past the next barrier wait, and spills.
                 pin<1>(&sum);
             }
@@ -65,6 +74,10 @@ struct ScaledSums {
     DEVICE const float* retired() const { return values; }
 
    private:
+    DEVICE float scale_of(int piece, int i) const {
+        return current.token[i / 2 % 2] * current.weight[RUN > 1 ? (piece * WIDTH + i / 4 * 8) / RUN : i / 4 * 2 + i % 2];
+    }
+
     DEVICE Scales read(StagePlace at, int part, int piece) const {
         Scales found;
         const u32 tokens = at.token_scales + part * Shape::PART_SCALE_BYTES,

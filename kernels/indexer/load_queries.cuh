@@ -5,32 +5,46 @@
 #include "indexer/memory.cuh"
 #include "indexer/tasks.cuh"
 
+// Most heads are rectified by x + |x|, and the rest by max, which takes another pipe.
+DEVICE constexpr bool doubles_its_dots(int head) { return head % 4 > 0; }
+
+// Each lane names a head, or null for zeros. Neighbouring lanes copy one head's chunks, since every block of a request
+// reads the same heads, and many small requests for them would fall behind the keys.
+DEVICE void copy_heads(const Indexer& p, const char* own_from, u32 own_to) {
+    const int chunks = p.head_bytes / 16, shift = lowest_bit(chunks), chunk = lane_index() & (chunks - 1);
+#pragma unroll 4
+    for (int i = 0; i < chunks; ++i) {
+        const int owner = (32 * i + lane_index()) >> shift;
+        const char* from = (const char*)__shfl_sync(ALL_LANES, u64(own_from), owner);
+        const u32 to = warp_broadcast(own_to, owner) ^ 16 * chunk;
+        from ? copy_quad_async(to, from + 16 * chunk, 16) : store_shared_words(to, {});
+    }
+}
+
 // wgmma gives a thread columns 2c and 2c + 1 of every eight. In this order they are a run of heads of one query, so
 // that little is left to add across threads.
 template <class Shape>
 DEVICE void stage_queries(const Indexer& p, const typename Shape::QuerySlot& slot, int request, int first_row) {
     constexpr int COLUMNS = Shape::COLUMNS, HEADS = Shape::HEADS;
     const int last_chunk = p.head_bytes / 16 - 1;
-    float weights[COLUMNS / 32];
+    u32 weights[COLUMNS / 32];
 #pragma unroll
     for (int i = 0; i < COLUMNS / 32; ++i) {
         const int own = 32 * i + lane_index(), row = first_row + own / HEADS, head = own % HEADS;
         const int within = own % (COLUMNS / 4), column = within / 2 * 8 + own / (COLUMNS / 4) * 2 + within % 2;
-        const bool live = row < p.rows && head < p.heads;
-        const char* from = p.queries.row(request, row) + head * p.queries.column_stride;
-        const u32 offset = column * p.head_bytes, to = slot.queries() + (offset ^ (offset / 128 & last_chunk) * 16);
-#pragma unroll 2
-        for (int chunk = 0; chunk <= last_chunk; ++chunk)
-            live ? copy_quad_async(to ^ 16 * chunk, from + 16 * chunk, 16) : store_shared_words(to ^ 16 * chunk, {});
+        const bool live = row < p.rows && head < p.heads, is_fp32 = p.weights.dtype == FP32;
         const char* weight = p.weights.row(request, row) + head * p.weights.column_stride;
-        weights[i] = !live                     ? 0
-                     : p.weights.dtype == FP32 ? *(const float*)weight
-                                               : widen_half(p.weights.dtype, *(const u16*)weight);
+        weights[i] = load_word_or_half(live && is_fp32, live && !is_fp32, weight);
+        const u32 offset = column * p.head_bytes;
+        copy_heads(p, live ? p.queries.row(request, row) + head * p.queries.column_stride : nullptr,
+                   slot.queries() + (offset ^ (offset / 128 & last_chunk) * 16));
     }
-    // Halved, since the math warps rectify by x + |x|.
 #pragma unroll
-    for (int i = 0; i < COLUMNS / 32; ++i)
-        store_shared(slot.notes() + Shape::NOTE_WEIGHTS + 4 * (32 * i + lane_index()), 0.5f * weights[i]);
+    for (int i = 0; i < COLUMNS / 32; ++i) {
+        const float weight = p.weights.dtype == FP32 ? __uint_as_float(weights[i]) : widen_half(p.weights.dtype, weights[i]);
+        store_shared(slot.notes() + Shape::NOTE_WEIGHTS + 4 * (32 * i + lane_index()),
+                     doubles_its_dots(lane_index()) ? 0.5f * weight : weight);
+    }
 }
 
 template <class Shape>
@@ -40,14 +54,14 @@ DEVICE void load_queries(const Indexer& p, int warpgroup) {
     const auto hand_over = [&](int4 task) {
         if (lane_index() == 0) store_shared_words(slot.notes(), task);
         finish_async_copies(), fence_for_tma();
-        __syncwarp();
-        if (lane_index() == 0) barrier_arrive(slot.full());
+        arrive_for_warp(slot.full());
         slot.advance(WARPGROUPS);
     };
     for_each_task(p, blockIdx.x, gridDim.x, [&](const Task& task) {
-        const int first_row = task.first_row + (p.shares_keys ? warpgroup * QUERIES : 0);
+        const int first_query = p.shares_keys ? warpgroup * QUERIES : 0, first_row = task.first_row + first_query;
         const int rows = clamped(p.rows - first_row, QUERIES);
-        const Window own = window_of(p, task.request, lane_index() < rows ? first_row + lane_index() : p.rows);
+        const auto own_part = [&](int part) { return warp_broadcast(part, first_query + lane_index()); };
+        const Window own = {own_part(task.window.begin), own_part(task.window.end), own_part(task.window.origin)};
         if (task.slabs) {
             slot.wait_until_empty();
             if (rows) stage_queries<Shape>(p, slot, task.request, first_row);

@@ -7,6 +7,12 @@
 #include "indexer/load_queries.cuh"
 #include "ptx/wgmma.cuh"
 
+DEVICE float max_or_nan(float a, float b) {
+    float larger;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+    return larger;
+}
+
 template <class Shape>
 struct Logits {
     static constexpr int COLUMNS = Shape::COLUMNS, HEADS = Shape::HEADS, WARPGROUPS = Shape::WARPGROUPS;
@@ -30,7 +36,8 @@ struct Logits {
     float weights[OWN];
     Target targets[QUERIES];
 
-    template <int HEAD_BYTES>
+    // The usual case, with FP32 logits, gets a loop without the other types' stores.
+    template <int HEAD_BYTES, bool ONLY_FP32 = false>
     DEVICE void run() {
         for (typename Shape::QuerySlot slot{warp / 4};; slot.advance(WARPGROUPS)) {
             slot.wait_until_full();
@@ -39,18 +46,13 @@ struct Logits {
             if (!slabs) return;
             open_task(slot.notes(), (task.x + slab) * SLAB_KEYS + own_key);
 #pragma unroll 1
-            for (; slab < slabs; slab += step, ring.advance(step)) {
-                ring.wait_until_full();
-                has_queries ? multiply<HEAD_BYTES>(descriptor_start(slot.queries())) : release(ring.empty());
-            }
+            for (; slab < (has_queries ? slabs : 0); slab += step, ring.advance(step))
+                ring.wait_until_full(), multiply<HEAD_BYTES, ONLY_FP32>(descriptor_start(slot.queries()));
+#pragma unroll 1
+            for (; slab < slabs; slab += step, ring.advance(step)) ring.wait_until_full(), arrive_for_warp(ring.empty());
             slab -= slabs;
-            release(slot.empty());
+            arrive_for_warp(slot.empty());
         }
-    }
-
-    DEVICE void release(u32 barrier) const {
-        __syncwarp();
-        if (lane == 0) barrier_arrive(barrier);
     }
 
     DEVICE void open_task(u32 notes, int key) {
@@ -68,7 +70,7 @@ struct Logits {
         }
     }
 
-    template <int HEAD_BYTES>
+    template <int HEAD_BYTES, bool ONLY_FP32>
     DEVICE void multiply(u32 queries) {
         const u32 keys = descriptor_start(ring.keys()),
                   own_scale = ring.scales() + 4 * (p.box_keys > 16 ? own_key : own_key + own_key / 16 * 16);
@@ -85,7 +87,8 @@ struct Logits {
         for (int i = 0; i < COLUMNS / 2; ++i) {
             const int column = i / 4 * 2 + i % 2;
             float& run = runs[i / 2 % 2][column / 16];
-            run = fmaf(dots[i] + fabsf(dots[i]), weights[column], column % 16 ? run : 0.0f);
+            const float rectified = doubles_its_dots(column) ? dots[i] + fabsf(dots[i]) : max_or_nan(dots[i], 0);
+            run = fmaf(rectified, weights[column], column % 16 ? run : 0.0f);
         }
 #pragma unroll
         for (int q = 0; q < QUERIES; ++q) {
@@ -93,22 +96,23 @@ struct Logits {
                 return OWN / 16 > QUERIES ? runs[key][0] + runs[key][OWN / 16 - 1] : runs[key][q];
             };
             if constexpr (LANES == 1) {
-                store(targets[q], 0, total(0) * scales[0]), store(targets[q], 8, total(1) * scales[1]);
+                store<ONLY_FP32>(targets[q], 0, total(0) * scales[0]), store<ONLY_FP32>(targets[q], 8, total(1) * scales[1]);
             } else {
                 const float upper = total(0), lower = total(1);
                 float sum = (lane % 2 ? lower : upper) + __shfl_xor_sync(ALL_LANES, lane % 2 ? upper : lower, 1);
                 if (LANES == 4) sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-                store(targets[q], 0, sum * scales[0]);
+                store<ONLY_FP32>(targets[q], 0, sum * scales[0]);
             }
             targets[q].place += step * SLAB_KEYS, targets[q].address += p.logit_step;
         }
     }
 
+    template <bool ONLY_FP32>
     DEVICE void store(const Target& target, int key, float logit) const {
         const bool wanted = u32(target.place + key) < u32(target.count);
         char* to = target.address + key * p.logits.column_stride;
-        store_word_if(wanted && p.logits.dtype == FP32, to, __float_as_uint(logit));
-        store_half_if(wanted && p.logits.dtype != FP32, to, pack_halves(p.logits.dtype, logit, logit));
+        store_word_if(wanted && (ONLY_FP32 || p.logits.dtype == FP32), to, __float_as_uint(logit));
+        if (!ONLY_FP32) store_half_if(wanted && p.logits.dtype != FP32, to, pack_halves(p.logits.dtype, logit, logit));
     }
 };
 
@@ -132,6 +136,7 @@ DEVICE void indexer_logits(const Indexer& params, const IndexerMaps& maps) {
     if (warp < MATH_WARPS) {
         Logits<Shape> logits{params, warp};
         const int size = params.head_bytes;
+        if (size == 128 && params.logits.dtype == FP32) return logits.template run<128, true>();
         size == 128 ? logits.template run<128>() : size == 64 ? logits.template run<64>() : logits.template run<32>();
     } else if (warp == MATH_WARPS) {
         load_keys<Shape>(params, maps);

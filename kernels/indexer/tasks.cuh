@@ -15,6 +15,7 @@ struct Task {
     int request, first_row;
     int first_slab, slabs;
     int fill_begin, fill_end;  // columns in which to write -inf outside the windows
+    Window window;             // of the query with the lane's number
 };
 
 struct Cut {
@@ -35,11 +36,16 @@ DEVICE Window window_of(const Indexer& p, int request, int row) {
     return {begin, larger(clamped(end, limit), begin), origin};
 }
 
-DEVICE Cut cut_of(const Indexer& p, int index) {
-    if (index == 0 || index == p.items) return {index ? p.requests : 0, 0};
-    const int request = clamped(integer_at(p.schedule, 0, index), p.requests);
-    const int segment = clamped(integer_at(p.schedule, 0, index, 1), (1 << 30) / SEGMENT_KEYS);
-    return {request, request < p.requests ? segment * (SEGMENT_KEYS / SLAB_KEYS) : 0};
+// Those at the two ends of an item. Each lane reads one word of them, so that they cost one trip to memory.
+DEVICE void read_cuts(const Indexer& p, int item, Cut& from, Cut& to) {
+    const int word = integer_at(p.schedule, 0, item + lane_index() / 2 % 2, lane_index() % 2);
+    const auto cut = [&](int end) {
+        const int stated = clamped(warp_broadcast(word, 2 * end), p.requests);
+        const int segment = clamped(warp_broadcast(word, 2 * end + 1), (1 << 30) / SEGMENT_KEYS);
+        const int request = item + end == 0 ? 0 : item + end == p.items ? p.requests : stated;
+        return Cut{request, item + end > 0 && request < p.requests ? segment * (SEGMENT_KEYS / SLAB_KEYS) : 0};
+    };
+    from = cut(0), to = cut(1);
 }
 
 // Narrows [begin, end) to one of the equal parts.
@@ -55,8 +61,8 @@ DEVICE void for_each_task(const Indexer& p, u32 block, u32 blocks, Visit visit) 
     for (u32 index = block; index < p.items * p.parts.value; index += blocks) {
         u32 part = index;
         const int item = p.parts.take_from(part);
-        const Cut from = p.schedule.base ? cut_of(p, item) : Cut{-1, 0},
-                  to = p.schedule.base ? cut_of(p, item + 1) : from;
+        Cut from = {-1, 0}, to = from;
+        if (p.schedule.base) read_cuts(p, item, from, to);
         const int unit_end = p.schedule.base ? (to.request + (to.slab > 0)) * in_request : item + 1;
 #pragma unroll 1
         for (int unit = p.schedule.base ? from.request * in_request : item; unit < unit_end; ++unit) {
@@ -70,7 +76,7 @@ DEVICE void for_each_task(const Indexer& p, u32 block, u32 blocks, Visit visit) 
             if (request == to.request) end = smaller(end, to.slab);
             int fill_begin = 0, fill_end = p.fill && lowest == 0 ? p.width : 0;
             take_part(p.parts, part, begin, end), take_part(p.parts, part, fill_begin, fill_end);
-            const Task task = {request, first_row, begin, larger(end - begin, 0), fill_begin, fill_end};
+            const Task task = {request, first_row, begin, larger(end - begin, 0), fill_begin, fill_end, own};
             if ((begin < end || fill_begin < fill_end) && !visit(task)) return;
         }
     }

@@ -27,7 +27,7 @@ struct PortableLogits {
 
     DEVICE void run(const Task& task) const {
         const int warp = warp_index(), rows = smaller(p.rows - task.first_row, p.unit_rows);
-        const Window own = window_of(p, task.request, lane_index() < rows ? task.first_row + lane_index() : p.rows);
+        const Window own = task.window;
         if (task.slabs) stage_queries(task, rows);
         const int end = (task.first_slab + task.slabs) * SLAB_KEYS;
 #pragma unroll 1

@@ -1,6 +1,6 @@
 // mbarrier, by shared address.
 #pragma once
-#include "base.cuh"
+#include "ptx/thread.cuh"
 
 DEVICE void barrier_init(u32 barrier, u32 arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -8,6 +8,10 @@ DEVICE void barrier_init(u32 barrier, u32 arrivals) {
 DEVICE void barrier_init_fence() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 DEVICE void barrier_arrive(u32 barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+DEVICE void arrive_for_warp(u32 barrier) {
+    __syncwarp();
+    if (lane_index() == 0) barrier_arrive(barrier);
 }
 // For a buffer that TMA refills. An arrival can overtake an ordinary load from it that is still under way, so this one
 // depends on the loaded value. Every grid here has one row, which the compiler cannot know.

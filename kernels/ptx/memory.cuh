@@ -187,6 +187,16 @@ DEVICE u32 load_half_or_byte(bool half, bool byte, const void* from) {
         : "memory");
     return bits;
 }
+DEVICE u32 load_word_or_half(bool word, bool half, const void* from) {
+    u32 bits = 0;
+    asm volatile(
+        "{.reg .pred p, q; setp.ne.b32 p, %1, 0; setp.ne.b32 q, %2, 0;"
+        " @p ld.global.u32 %0, [%3]; @q ld.global.u16 %0, [%3];}"
+        : "+r"(bits)
+        : "r"(int(word)), "r"(int(half)), "l"(from)
+        : "memory");
+    return bits;
+}
 // L2 fetches the 256 bytes around these sixteen.
 DEVICE uint4 load_and_fetch_ahead(const void* from) {
     uint4 v;

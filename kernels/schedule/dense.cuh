@@ -4,7 +4,7 @@
 #include "schedule/tile.cuh"
 
 DEVICE void take_share_of_k(Tile& tile, const Tiling& t, int rank) {
-    const int split = t.splits > 1 ? rank : 0;
+    const int split = t.is_split() ? rank : 0;
     tile.k_begin = split * t.split_blocks + smaller(split, t.longer_splits);
     tile.k_blocks = t.split_blocks + (split < t.longer_splits);
 }

@@ -22,7 +22,7 @@ DEVICE void place_in_k_group(Tile& tile, const Tiling& t, const KGroup& group) {
 template <class Format, int SLAB, int SLABS, int COLUMNS, class Visit>
 DEVICE void for_each_tile(const Params& params, Worker worker, Visit visit) {
     const Tiling& t = params.tiling;
-    if (params.groups.kind != UNGROUPED) {
+    if (VARIANT == LEAN_GROUPED || params.groups.kind != UNGROUPED) {
         params.groups.settled ? see_earlier_writes() : wait_for_prior_kernel();
         GroupedSchedule<SLAB, SLABS, COLUMNS>{t, params.groups, worker}.for_each_tile(visit);
         return finish_async_copies();

@@ -9,6 +9,7 @@ pub(crate) mod params;
 pub(crate) mod portable;
 pub(crate) mod program;
 pub(crate) mod target;
+pub(crate) mod variant;
 
 /// The name of every GPU kernel for products, each of which [`Options::kernel`](crate::Options) can force.
 pub fn kernel_names() -> Vec<String> {

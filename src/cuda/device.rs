@@ -14,6 +14,7 @@ use crate::catalog::auxiliary::{AUXILIARY_STATIC_BYTES, Auxiliary};
 use crate::catalog::kernel::{Family, KERNELS};
 use crate::catalog::program::Program;
 use crate::catalog::target::Target;
+use crate::catalog::variant::Variant;
 use crate::plan::target_of;
 use crate::types::{Error, ErrorKind, Gpu, MAX_CLUSTER, Path, Result, unsupported};
 
@@ -29,7 +30,7 @@ pub(crate) struct Device {
     pub gpu: Gpu,
     handle: CUdevice,
     context: CUcontext,
-    /// By a kernel's place in the catalogue, and then the auxiliary ones.
+    /// In the order of `programs`.
     loaded: Box<[OnceCell<(CUmodule, CUfunction)>]>,
 }
 
@@ -63,8 +64,10 @@ impl Device {
 
     pub fn preload(&self) -> Result<()> {
         let _current = self.make_current()?;
-        let mut runnable =
-            programs().enumerate().filter(|(_, program)| self.gpu.is_hopper() || !program.needs_hopper());
+        let exists = |program| !matches!(program, Program::Product(kernel, variant) if !kernel.has(variant));
+        let mut runnable = programs()
+            .enumerate()
+            .filter(|&(_, program)| exists(program) && (self.gpu.is_hopper() || !program.needs_hopper()));
         runnable.try_for_each(|(index, _)| self.function(index).map(drop))
     }
 
@@ -82,8 +85,18 @@ impl Device {
         Ok(Some(Pushed(self.driver)))
     }
 
+    pub(super) fn product_function(&self, kernel_index: usize, variant: Variant) -> Result<CUfunction> {
+        self.function(kernel_index * Variant::ALL.len() + variant as usize)
+    }
+
+    pub(super) fn auxiliary_function(&self, kernel: Auxiliary) -> Result<CUfunction> {
+        self.function(
+            KERNELS.len() * Variant::ALL.len() + Auxiliary::all().take_while(|other| *other != kernel).count(),
+        )
+    }
+
     /// Loads the kernel on first use. Our context must be current.
-    pub(super) fn function(&self, index: usize) -> Result<CUfunction> {
+    fn function(&self, index: usize) -> Result<CUfunction> {
         let load = || self.outside_capture(|| self.load(programs().nth(index).expect("the index is a kernel's")));
         Ok(self.loaded[index].get_or_try_init(load)?.1)
     }
@@ -106,7 +119,7 @@ impl Device {
     fn load(&self, program: Program) -> Result<(CUmodule, CUfunction)> {
         let (kernel, driver) = (program.name(), self.driver);
         let (most_shared, has_stages) = match program {
-            Program::Product(_) => (self.gpu.shared_bytes, true),
+            Program::Product(..) => (self.gpu.shared_bytes, true),
             Program::Auxiliary(kernel) => {
                 (kernel.shared_bytes().min(self.gpu.shared_bytes - AUXILIARY_STATIC_BYTES), program.needs_hopper())
             }
@@ -146,7 +159,7 @@ impl Device {
     fn count_clusters(&self) -> Result<[u32; MAX_CLUSTER as usize + 1]> {
         let _current = self.make_current()?;
         let index = KERNELS.iter().position(|kernel| kernel.family == Family::Narrow).unwrap_or_default();
-        let function = self.function(index)?;
+        let function = self.product_function(index, Variant::General)?;
         let mut counts = self.gpu.clusters;
         for size in 2..=MAX_CLUSTER {
             // All of the shared memory, so that each block takes a whole SM.
@@ -163,8 +176,10 @@ impl Device {
     }
 }
 
+/// With a place for every variant of every kernel, even one that it lacks.
 fn programs() -> impl Iterator<Item = Program> {
-    let products = KERNELS.iter().map(|kernel| Program::Product(kernel.compiled_as()));
+    let products =
+        KERNELS.iter().flat_map(|kernel| Variant::ALL.map(|variant| Program::Product(kernel.compiled_as(), variant)));
     products.chain(Auxiliary::all().map(Program::Auxiliary))
 }
 

@@ -11,7 +11,6 @@ use cudarc::driver::sys::{
 use super::driver::call;
 use super::{Device, Stream};
 use crate::catalog::auxiliary::Auxiliary;
-use crate::catalog::kernel::KERNELS;
 use crate::types::Result;
 
 #[derive(Clone, Copy)]
@@ -108,10 +107,9 @@ impl Device {
         dependent: bool,
         params: Params,
     ) -> Result<Launch<Params>> {
-        let index = KERNELS.len() + Auxiliary::all().take_while(|other| *other != kernel).count();
         let grid =
             Grid { blocks, threads: kernel.threads(), cluster: 1, shared_bytes: kernel.shared_bytes(), dependent };
-        Ok(Launch { function: self.function(index)?, grid, params, maps: () })
+        Ok(Launch { function: self.auxiliary_function(kernel)?, grid, params, maps: () })
     }
 
     /// # Safety

@@ -7,6 +7,7 @@ use super::{Device, Stream};
 use crate::catalog::auxiliary::Auxiliary;
 use crate::catalog::kernel::Family;
 use crate::catalog::params::{Boxes, Divisor, Params, PartialSums, Repack, RepackedOperand, StoreKind};
+use crate::catalog::variant::Variant;
 use crate::plan::{Plan, Request};
 use crate::problem::{BLOCK_BYTES, GemmProblem, ScaledView, Staged, View};
 use crate::types::{DType, Result, unsupported};
@@ -65,11 +66,12 @@ impl Device {
         let (kernel, params) = (plan.kernel(), params_of(problem, plan, request));
         let mut maps = Maps::default();
         if kernel.family != Family::Portable {
-            let has_k_groups = problem.k_groups().is_some();
+            let (has_k_groups, fetches_ahead) = (problem.k_groups().is_some(), request.fetches_ahead());
             if kernel.has_token_map() {
-                [maps[0], maps[1]] = self.operand_maps(&problem.a.data, params.staging.a, has_k_groups)?;
+                [maps[0], maps[1]] =
+                    self.operand_maps(&problem.a.data, params.staging.a, has_k_groups, fetches_ahead)?;
             }
-            [maps[2], maps[3]] = self.operand_maps(&problem.b.data, params.staging.b, has_k_groups)?;
+            [maps[2], maps[3]] = self.operand_maps(&problem.b.data, params.staging.b, has_k_groups, fetches_ahead)?;
         }
         if params.epilogue.store != StoreKind::ByQuads as u32 {
             let is_fp32 = problem.d.dtype == DType::F32;
@@ -83,10 +85,21 @@ impl Device {
             shared_bytes: plan.shared.bytes,
             dependent: request.dependent_launch,
         };
-        Ok(Launch { function: self.function(plan.kernel_index)?, grid, params, maps })
+        Ok(Launch {
+            function: self.product_function(plan.kernel_index, Variant::of(kernel, &params))?,
+            grid,
+            params,
+            maps,
+        })
     }
 
-    fn operand_maps(&self, view: &View, boxes: Boxes, has_k_groups: bool) -> Result<[TensorMap; 2]> {
+    fn operand_maps(
+        &self,
+        view: &View,
+        boxes: Boxes,
+        has_k_groups: bool,
+        fetches_ahead: bool,
+    ) -> Result<[TensorMap; 2]> {
         if boxes.transposed != 0 {
             let mut across = view.transposed();
             if has_k_groups {
@@ -94,9 +107,11 @@ impl Device {
                 across.extents = [across.extents[1], CHUNK.into(), across.extents[2]];
                 across.strides[0] = across.strides[1];
             }
-            return Ok([TensorMap::new(self.driver, &across, [CHUNK; 2], true)?; 2]);
+            return Ok([TensorMap::of_operand(self.driver, &across, [CHUNK; 2], fetches_ahead)?; 2]);
         }
-        let with_rows = |rows| TensorMap::new(self.driver, view, [rows, BLOCK_BYTES / view.dtype.bytes() as u32], true);
+        let with_rows = |rows| {
+            TensorMap::of_operand(self.driver, view, [rows, BLOCK_BYTES / view.dtype.bytes() as u32], fetches_ahead)
+        };
         // The kernel prefetches the full box's map even where it has no use for it.
         match (view.extents[1] < boxes.rows.into(), boxes.short_rows) {
             (true, short_rows) => Ok([with_rows(short_rows)?; 2]),

@@ -3,7 +3,7 @@
 use cudarc::driver::sys::CUtensorMapDataType::*;
 use cudarc::driver::sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
 use cudarc::driver::sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
-use cudarc::driver::sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+use cudarc::driver::sys::CUtensorMapL2promotion::*;
 use cudarc::driver::sys::CUtensorMapSwizzle::*;
 
 use super::driver::{Driver, call};
@@ -16,7 +16,22 @@ pub(crate) struct TensorMap([u64; 16]);
 
 impl TensorMap {
     /// A swizzled box has rows of 32, 64 or 128 bytes. An axis that broadcasts has extent 1, so its coordinate must be 0.
-    pub fn new(driver: &Driver, view: &View, [box_rows, box_columns]: [u32; 2], is_swizzled: bool) -> Result<Self> {
+    pub fn new(driver: &Driver, view: &View, size: [u32; 2], is_swizzled: bool) -> Result<Self> {
+        Self::encode(driver, view, size, is_swizzled, false)
+    }
+
+    /// With `fetches_ahead`, a miss in L2 brings the next K block too.
+    pub fn of_operand(driver: &Driver, view: &View, size: [u32; 2], fetches_ahead: bool) -> Result<Self> {
+        Self::encode(driver, view, size, true, fetches_ahead)
+    }
+
+    fn encode(
+        driver: &Driver,
+        view: &View,
+        [box_rows, box_columns]: [u32; 2],
+        is_swizzled: bool,
+        fetches_ahead: bool,
+    ) -> Result<Self> {
         let ([batches, rows, columns], [batch_stride, row_stride, _]) =
             (view.extents.map(|x| x as u64), view.strides.map(|x| x as u64));
         let element = view.dtype.bytes() as u64;
@@ -50,7 +65,7 @@ impl TensorMap {
                     [1; 3].as_ptr(),
                     CU_TENSOR_MAP_INTERLEAVE_NONE,
                     swizzle,
-                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                    if fetches_ahead { CU_TENSOR_MAP_L2_PROMOTION_L2_256B } else { CU_TENSOR_MAP_L2_PROMOTION_L2_128B },
                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
                 )
             )?;

@@ -15,6 +15,11 @@ const BAND_ROWS: u32 = 2048;
 /// What one operand can count on keeping in L2, whose two halves each hold a copy of what all SMs read.
 pub(super) const L2_SHARE_BYTES: u64 = 16 << 20;
 
+/// For each of that many blocks on one SM.
+pub(super) fn shared_room(gpu: &Gpu, blocks_per_sm: u32) -> u32 {
+    (gpu.shared_bytes + BLOCK_OVERHEAD) / blocks_per_sm - BLOCK_OVERHEAD
+}
+
 /// Then it is better to walk whole rows of tiles, and so read each token once.
 pub(super) fn weights_stay_in_l2(shape: &GemmShape) -> bool {
     shape.grouping.is_none() && shape.m > shape.n && f64::from(shape.n) * shape.k_bytes() <= L2_SHARE_BYTES as f64
@@ -73,7 +78,9 @@ fn is_worth_trying(kernel: &Kernel, shape: &GemmShape, gpu: &Gpu) -> bool {
         return !gpu.is_hopper() || shape.obstacle.is_some() || shape.format.is_gguf();
     }
     let needs_feeding = shape.format.is_fp4() || shape.fusion != Fusion::None;
-    kernel.is_fed() == needs_feeding && suits_the_groups(kernel, shape)
+    // The lowest tile is slower than the next as soon as it takes two rows of them.
+    let is_too_low = kernel.family == Family::Narrow && kernel.rows == 8 && shape.m > 8;
+    kernel.is_fed() == needs_feeding && !is_too_low && suits_the_groups(kernel, shape)
 }
 
 /// Groups of so few rows only stream their weights, which many small blocks do best.
@@ -105,7 +112,7 @@ fn can_cooperate(kernel: &Kernel, cluster: Cluster, request: &Request) -> bool {
         Cluster::Split(splits) => {
             let least_k_blocks = if kernel.family == Family::Wide { 2 * splits } else { splits };
             let can_split = match kernel.family {
-                Family::Portable => false,
+                _ if !kernel.may_split() => false,
                 Family::Gated => splits.is_power_of_two() && kernel.rows <= 32,
                 _ => request.shape.grouping.is_none() && request.shape.runs.is_none(),
             };
@@ -180,10 +187,8 @@ impl<'a> Arrangement<'a> {
             }
             return;
         }
-        let room = |blocks_per_sm: u32| (self.gpu.shared_bytes + BLOCK_OVERHEAD) / blocks_per_sm - BLOCK_OVERHEAD;
+        let room = |blocks_per_sm| shared_room(self.gpu, blocks_per_sm);
         let steps = self.request.shape.k_blocks().div_ceil(splits).saturating_mul(rounds);
-        // In a long stream, the feeders' loads would wait behind a deeper ring's.
-        let useful = steps.clamp(2, if kernel.is_fed() && steps > 40 { 8 } else { MAX_STAGES });
         let mut previous = None;
         // A shallower pipeline leaves room for the next kernel's blocks to set up meanwhile. But then two of
         // them can land on one SM, which costs a long kernel more than the set-up would.
@@ -193,7 +198,11 @@ impl<'a> Arrangement<'a> {
         let fits_in = |stages, blocks_per_sm| layout(stages, blocks_per_sm).bytes <= room(blocks_per_sm);
         for blocks_per_sm in per_sm..=most_resident {
             let fits = |stages: &u32| fits_in(*stages, blocks_per_sm);
-            let deepest = || (2..=useful.min(room(blocks_per_sm) / kernel.stage_bytes())).rev().find(fits);
+            let depth_for = |blocks_per_sm| room(blocks_per_sm) / kernel.stage_bytes();
+            let keeps_another_out =
+                if blocks_per_sm < kernel.resident && !kernel.is_fed() { depth_for(blocks_per_sm + 1) + 1 } else { 0 };
+            let useful = steps.clamp(2, self.most_useful_stages(steps).max(keeps_another_out).min(MAX_STAGES));
+            let deepest = || (2..=useful.min(depth_for(blocks_per_sm))).rev().find(fits);
             let stages = self.spec.stages.or_else(deepest).filter(fits);
             if let Some(depth) = stages.filter(|_| stages != previous) {
                 // FP32 staging takes what is left, without keeping out a block that would fit.
@@ -201,6 +210,16 @@ impl<'a> Arrangement<'a> {
                 visit(self.plan(blocks, per_sm, depth, layout(depth, sharing.unwrap_or(blocks_per_sm))));
             }
             previous = stages;
+        }
+    }
+
+    /// The loads of a deeper ring only queue up in front of others: those of other SMs, or of a long stream's feeders.
+    fn most_useful_stages(&self, steps: u32) -> u32 {
+        match self.kernel().family {
+            Family::Wide => 8,
+            Family::Narrow => 10,
+            _ if steps > 40 => 8,
+            _ => MAX_STAGES,
         }
     }
 
@@ -225,7 +244,8 @@ impl<'a> Arrangement<'a> {
         } else if per_sm > 1 && is_short && request.constant_weights {
             (stages, false)
         } else if self.grid.0 == 1 && (per_sm == 1 || is_short) {
-            (((0.7 / one_k_block) as u32).min(MAX_STAGES), true)
+            let gap = if self.kernel().family == Family::Narrow && self.kernel().columns == 64 { 1.05 } else { 0.7 };
+            (((gap / one_k_block) as u32).min(MAX_STAGES), true)
         } else {
             (0, false)
         }

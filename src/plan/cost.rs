@@ -32,64 +32,105 @@ macro_rules! constants {
 }
 
 constants! {
-    narrow_launch = 0.427,
-    wide_launch = 0.302,
+    narrow_launch = 0.443,
+    wide_launch = 0.481,
+    launch_per_warp = 0.0114,
     /// Added when the next kernel cannot set up beside this one.
-    exposed_set_up = 0.502,
-    /// The share of an SM's time that is lost when the next kernel's blocks can pile up on idle SMs.
-    uneven_placement = 0.0623,
-    /// The same after a late trigger, when some SMs are free already.
-    uneven_late_placement = 0.0055,
+    exposed_set_up = 0.505,
+    /// Where it can, the chance that its blocks land unevenly: after an early trigger, or a late one; more for each share of
+    /// the places that are idle, in clusters, and with several blocks on each SM.
+    pile_up = 0.0639,
+    late_pile_up = 0.077,
+    idle_pile_up = 0.198,
+    cluster_pile_up = 0.0462,
+    crowded_pile_up = 0.947,
     /// Saved for each microsecond of weights that are asked for early.
-    head_start = 0.342,
-    tensor_clock = 0.548,
-    tensor_bubble = 0.000636,
-    scale_run = 0.00369,
-    narrow_latency = 0.073,
-    narrow_promotion = 0.00135,
-    wide_latency = 0.104,
-    wide_promotion = 6.41e-6,
-    shared_memory_per_kb = 0.00391,
-    ingest_per_kb = 0.00871,
+    head_start = 0.445,
+    fill_per_kb = 0.0286,
+    /// Added when the ring cannot hold all of a block's loads.
+    first_refill = 0.129,
+    tensor_clock = 0.516,
+    /// The factor on that where an SM has no second warpgroup.
+    lone_warpgroup = 1.52,
+    scale_run = 0.00349,
+    /// What a scale for each column adds to the tensor cores' time.
+    row_scaling = 0.474,
+    /// The same where the registers cannot hold its products with the tokens' scales.
+    late_row_scaling = 0.753,
+    narrow_latency = 0.0502,
+    narrow_promotion = 0.00176,
+    wide_latency = 0.0614,
+    wide_promotion = 7.73e-5,
+    halves_latency = 0.0739,
+    shared_memory_per_kb = 0.00102,
+    ingest_per_kb = 0.00906,
     /// The cost to an SM of a byte that it gets by multicast, against a plain one.
-    multicast_ingest = 1.09,
-    load_latency = 1.68,
-    l2_per_mb = 0.0548,
+    multicast_ingest = 1.06,
+    load_latency = 1.59,
+    l2_per_mb = 0.0677,
     /// Time over that at nominal bandwidth.
-    memory_read = 1.19,
-    memory_write = 0.25,
-    /// Loads beyond what keeps memory busy only queue up before the first ones.
-    queueing_per_mb = 7.81e-5,
-    fill_per_kb = 0.0577,
-    tile_change = 0.43,
-    narrow_tile_per_kb = 0.00908,
-    wide_tile_per_kb = 0.0137,
-    last_store_per_kb = 0.00248,
-    multicast_set_up = 0.204,
-    split_set_up = 0.265,
-    split_per_block = 0.000311,
-    split_per_kb = 0.048,
-    mailbox_overlay = 0.0321,
-    /// The share of idle warpgroups' time that other tiles of the same block win back.
-    idle_recovered = 0.0733,
+    memory_read = 0.921,
+    memory_write = 1.24,
+    /// The share that this grows by for each share of idle SMs.
+    idle_memory = 0.827,
+    /// For each KB that the busiest SM loads beyond the mean.
+    straggler_per_kb = 0.01,
+    /// The share of the weights' reading that is added when several rows of tiles wait for them.
+    reread = 0.773,
+    tile_change = 0.296,
+    narrow_tile_per_kb = 0.0716,
+    wide_tile_per_kb = 0.0282,
+    /// Against the stores of a wide E4M3 tile in one piece, with plain output.
+    second_piece_store = 0.644,
+    halves_store = 0.277,
+    staged_store = 0.52,
+    /// Added to the last for the share of a tile that its staging cannot hold.
+    cramped_store = 0.692,
+    multicast_set_up = 0.72,
+    split_set_up = 0.177,
+    split_per_kb = 0.0491,
+    mailbox_overlay = 0.199,
 }
+
+/// The fed kernels compete only with each other, and the constants in fed_cost.rs are fitted beside these.
+const FOR_FED: Constants = Constants {
+    narrow_launch: 0.427,
+    launch_per_warp: 0.0,
+    exposed_set_up: 0.502,
+    pile_up: 0.06,
+    late_pile_up: 0.0,
+    idle_pile_up: 0.0,
+    cluster_pile_up: 0.0,
+    crowded_pile_up: 0.0,
+    head_start: 0.342,
+    fill_per_kb: 0.0577,
+    first_refill: 0.0,
+    ingest_per_kb: 0.00871,
+    load_latency: 1.68,
+    l2_per_mb: 0.0548,
+    memory_read: 1.19,
+    memory_write: 0.25,
+    idle_memory: 0.0,
+    straggler_per_kb: 0.0,
+    reread: 0.0,
+    tile_change: 0.43,
+    narrow_tile_per_kb: 0.00908,
+    split_set_up: 0.265,
+    split_per_kb: 0.048,
+    mailbox_overlay: 0.0321,
+    ..FITTED
+};
 
 /// At the power limit, which long runs of any product reach and the fitted bursts do not, traffic from L2 costs clock
 /// rate: this many microseconds for each MB.
 const POWER_PER_MB: f64 = 0.008;
-
-/// The constants were fitted to E4M3, and miss what it costs when two rows of tiles stream the same 16-bit weights.
-const SECOND_READ_PER_MB: f64 = 0.08;
-
-/// What a scale for each column adds to the tensor cores' time.
-const ROW_SCALING: f64 = 0.15;
 
 /// The time that the planner goes by.
 pub(super) fn sustained(plan: &Plan, request: &Request, gpu: &Gpu) -> f64 {
     let load = Load::new(plan, request, gpu);
     // A group's tiles drift apart, so more of what they share comes from memory again.
     let traffic = load.l2_mb() * if request.shape.grouping.is_some() { 2.0 } else { 1.0 };
-    load.microseconds(&FITTED) + POWER_PER_MB * traffic + SECOND_READ_PER_MB * load.halves_read_twice_mb()
+    load.microseconds(if plan.kernel().is_fed() { &FOR_FED } else { &FITTED }) + POWER_PER_MB * traffic
 }
 
 /// What a plan asks of a card.
@@ -98,10 +139,9 @@ pub(super) struct Load<'a> {
     kernel: &'static Kernel,
     request: &'a Request,
     gpu: &'a Gpu,
-    /// Tiles, or shares of tiles: in all, for the busiest block, and for the busiest SM.
+    /// Tiles, or shares of tiles: in all, and for the busiest block.
     tiles: f64,
     rounds: f64,
-    sm_tiles: f64,
     k_blocks: f64,
 }
 
@@ -121,31 +161,29 @@ impl<'a> Load<'a> {
             Some(_) => (share + 0.4).max(1.0),
         };
         let k_blocks = f64::from(request.shape.k_blocks().div_ceil(plan.cluster.splits()));
-        Self {
-            plan,
-            kernel: plan.kernel(),
-            request,
-            gpu,
-            tiles,
-            rounds,
-            sm_tiles: rounds * f64::from(plan.per_sm),
-            k_blocks,
-        }
+        Self { plan, kernel: plan.kernel(), request, gpu, tiles, rounds, k_blocks }
     }
 
     pub fn microseconds(&self, c: &Constants) -> f64 {
         let (shape, is_wide) = (&self.request.shape, self.kernel.family == Family::Wide);
         let ([batches, m, n], k) = ([shape.matrices(), shape.typical_rows(), shape.n].map(f64::from), shape.k_bytes());
         let output = m * n * shape.output.dtype.bytes() as f64;
-        let memory = batches * (c.memory_read * (m + n) * k + c.memory_write * output) / self.gpu.bandwidth;
+        let weights = n * k * if self.rereads_weights() { 1.0 + c.reread } else { 1.0 };
+        let memory = batches * (c.memory_read * (m * k + weights) + c.memory_write * output) / self.gpu.bandwidth
+            * (1.0 + c.idle_memory * self.idle_share());
         let per_tile = c.tile_change
             + 2.0
                 * self.tile_kilo_outputs()
-                * self.store_effort()
+                * self.store_effort(c)
                 * if is_wide { c.wide_tile_per_kb } else { c.narrow_tile_per_kb };
-        let sm = self.k_blocks * self.step(c) + self.rounds * per_tile;
-        let busy =
-            slowest([sm * (1.0 + self.pile_up_loss(c)), c.l2_per_mb * self.l2_mb(), memory + self.ragged_end(c)]);
+        let busy_with = |per_sm: u32| {
+            let sm = self.k_blocks * self.step(c, per_sm) + self.rounds * per_tile;
+            slowest([sm, c.l2_per_mb * self.l2_mb(), memory + self.ragged_end(c) + self.stragglers(c, per_sm)])
+        };
+        let mut busy = busy_with(self.plan.per_sm);
+        if self.may_pile_up() {
+            busy += self.pile_up_chance(c) * (busy_with(self.plan.per_sm + 1) - busy);
+        }
         busy + self.ends(c) + self.fed().map_or(0.0, |fed| fed.extras(self.rounds, self.k_blocks, self.may_pile_up()))
     }
 
@@ -154,11 +192,17 @@ impl<'a> Load<'a> {
     }
 
     /// Against the stores that were fitted, which are those of plain output.
-    fn store_effort(&self) -> f64 {
-        let output = &self.request.shape.output;
+    fn store_effort(&self, c: &Constants) -> f64 {
+        let (kernel, output) = (self.kernel, &self.request.shape.output);
+        let bytes = output.dtype.bytes() as u32;
         match self.plan.store_kind(&self.request.shape) {
+            StoreKind::Overlapped if kernel.format == Format::Halves => c.halves_store,
+            StoreKind::Overlapped if kernel.pieces() > 1 => c.second_piece_store,
             StoreKind::Overlapped => 1.0,
-            StoreKind::Staged => output.dtype.bytes() as f64,
+            StoreKind::Staged => {
+                let unstaged = 1.0 - f64::from(self.plan.shared.slab_bytes) / f64::from(16 * kernel.columns * bytes);
+                f64::from(bytes) * (c.staged_store + c.cramped_store * unstaged.max(0.0))
+            }
             StoreKind::ByQuads if output.is_plain() => 1.0,
             StoreKind::ByQuads => 8.0 / f64::from(self.plan.cluster.splits()),
         }
@@ -171,14 +215,22 @@ impl<'a> Load<'a> {
         if streams_groups(&self.request.shape) { spread } else { 0.0 }
     }
 
+    /// Busy memory serves all SMs alike, so the one with most to load has the rest left when the others end.
+    fn stragglers(&self, c: &Constants, per_sm: u32) -> f64 {
+        let mean = self.tiles / f64::from(self.plan.blocks.min(self.gpu.sms));
+        let most = self.rounds * f64::from(per_sm);
+        let is_even = self.request.shape.grouping.is_some() || self.rereads_weights();
+        if is_even { 0.0 } else { c.straggler_per_kb * (most - mean).max(0.0) * self.k_blocks * self.stage_kb() }
+    }
+
     /// One K block of all the busiest SM's tiles.
-    fn step(&self, c: &Constants) -> f64 {
+    fn step(&self, c: &Constants, per_sm: u32) -> f64 {
         let [tensor, shared_memory, serial] = self.fed().map_or_else(|| self.math(c), |fed| fed.step());
         let (own, multicast) = self.fetched_kb();
         let ingest = c.ingest_per_kb * (own + c.multicast_ingest * multicast);
         let (stages, steps) = (f64::from(self.plan.stages.max(1)), self.rounds * self.k_blocks);
         let refills = c.load_latency * (1.0 / stages - 1.0 / steps.max(stages));
-        let [shared, own] = [self.sm_tiles, self.rounds];
+        let [shared, own] = [self.rounds * f64::from(per_sm), self.rounds];
         slowest([
             shared * tensor,
             shared * shared_memory,
@@ -197,53 +249,52 @@ impl<'a> Load<'a> {
         // Narrow wgmmas wait for shared memory, not for the tensor cores.
         let mma = c.tensor_clock * (2.0 * width).max(64.0 + width) / 1e3;
         let scaling = match kernel.format.weight_rows() {
-            1 => parts * (ROW_SCALING * mma + c.scale_run),
+            1 if kernel.mma_width() > 128 => parts * (c.late_row_scaling * mma + c.scale_run),
+            1 => parts * (c.row_scaling * mma + c.scale_run),
             _ => parts * c.scale_run * f64::from(kernel.scale_runs()) / pieces,
         };
-        let runs = self.live_warpgroups(c) * pieces;
-        let tensor = runs * (mma + c.tensor_bubble + scaling);
+        let runs = self.live_warpgroups() * pieces;
+        let is_lone = parts > 0.0 && kernel.warpgroups() * self.plan.per_sm == 1;
+        let tensor = runs * (mma + scaling) * if is_lone { c.lone_warpgroup } else { 1.0 };
         let shared_memory = c.shared_memory_per_kb * (runs * (64.0 + width) / 8.0 + self.stage_kb());
         let (latency, promotion) = match kernel.family {
+            _ if parts == 0.0 => (c.halves_latency, 0.0),
             Family::Wide => (c.wide_latency, c.wide_promotion),
             _ => (c.narrow_latency, c.narrow_promotion),
         };
-        let waits = if kernel.family == Family::Wide { parts.max(0.5) } else { 1.0 };
+        let waits = if kernel.family == Family::Wide { parts.max(1.0) } else { 1.0 };
         [tensor, shared_memory, pieces * (mma + waits * latency + parts * promotion * width)]
     }
 
-    /// What no other work hides: the launch, the first loads, the sum of a split and the last stores.
+    /// What no other work hides: the launch, the first loads, and the sum of a split.
     fn ends(&self, c: &Constants) -> f64 {
         let (plan, kernel) = (self.plan, self.kernel);
-        let launch = if kernel.family == Family::Wide { c.wide_launch } else { c.narrow_launch };
-        let set_up = if self.blocks_that_fit() > plan.per_sm { 0.0 } else { c.exposed_set_up };
+        let (is_wide, cost_if) = (kernel.family == Family::Wide, |applies, cost| if applies { cost } else { 0.0 });
+        let launch = if is_wide { c.wide_launch } else { c.narrow_launch }
+            + c.launch_per_warp * f64::from(kernel.threads() / 32 * plan.per_sm);
+        let set_up = cost_if(self.blocks_that_fit() <= plan.per_sm, c.exposed_set_up)
+            + cost_if(self.rounds * self.k_blocks > f64::from(plan.stages), c.first_refill);
         let early = f64::from(plan.early).min(self.k_blocks) * f64::from(plan.blocks * kernel.columns) * 128.0
             / self.gpu.bandwidth;
-        let in_flight_mb = f64::from(plan.stages * plan.blocks) * self.stage_kb() / 1e3;
-        let start = c.fill_per_kb * self.stage_kb() * f64::from(plan.per_sm) + c.queueing_per_mb * in_flight_mb
-            - c.head_start * early.min(0.7);
+        let start = c.fill_per_kb * self.stage_kb() * f64::from(plan.per_sm) - c.head_start * early.min(1.0);
         let sm_outputs = self.tile_kilo_outputs() * f64::from(plan.per_sm);
-        let store = c.last_store_per_kb * 2.0 * sm_outputs / f64::from(plan.cluster.splits() * kernel.pieces());
         let cluster = match plan.cluster {
             Cluster::Alone => 0.0,
             Cluster::ShareWeights | Cluster::ShareTokens | Cluster::ShareEither => c.multicast_set_up,
-            Cluster::Split(splits) => {
+            Cluster::Split(_) => {
                 let overlay =
                     if plan.shared.scratch_offset == plan.shared.ring_offset { c.mailbox_overlay } else { 0.0 };
-                c.split_set_up + c.split_per_block * f64::from(splits) + c.split_per_kb * 4.0 * sm_outputs + overlay
+                c.split_set_up + c.split_per_kb * 4.0 * sm_outputs + overlay
             }
         };
-        launch + set_up + start + store + cluster
+        launch + set_up + start + cluster
     }
 
-    fn live_warpgroups(&self, c: &Constants) -> f64 {
-        let (all, slabs) = (f64::from(self.kernel.warpgroups()), self.request.shape.row_tiles(64));
-        if self.kernel.family != Family::Wide || self.plan.cluster.splits() > 1 {
-            return all;
-        }
-        let (down, _) = self.plan.cluster.tiles();
-        let (most, mean) =
-            (all.min(slabs), slabs / f64::from(down) / self.request.shape.row_tiles(self.kernel.rows * down));
-        most - (most - mean).max(0.0) * c.idle_recovered.min(1.0) * (1.0 - 1.0 / self.rounds)
+    /// In the busiest tile.
+    fn live_warpgroups(&self) -> f64 {
+        let all = f64::from(self.kernel.warpgroups());
+        let skips_dead_rows = self.kernel.family == Family::Wide && self.plan.cluster.splits() == 1;
+        if skips_dead_rows { all.min(self.request.shape.row_tiles(64)) } else { all }
     }
 
     /// Of one stage: what a block fetches for itself alone, and what it gets by multicast.
@@ -272,20 +323,23 @@ impl<'a> Load<'a> {
         self.tiles * self.k_blocks * (own + multicast / 2.0) / 1e3
     }
 
-    fn halves_read_twice_mb(&self) -> f64 {
-        let shape = &self.request.shape;
-        let is_dense = shape.grouping.is_none() && shape.runs.is_none() && shape.batches == 1;
-        let reads_twice = shape.format == Format::Halves && is_dense && shape.m <= 128 && shape.m > self.kernel.rows;
-        if reads_twice && self.plan.cluster != Cluster::ShareWeights {
-            f64::from(shape.n) * shape.k_bytes() / 1e6
-        } else {
-            0.0
-        }
+    /// Whether blocks of different clusters stream the same weights.
+    fn rereads_weights(&self) -> bool {
+        self.request.shape.grouping.is_none() && self.plan.grid.0 > 1
     }
 
-    fn pile_up_loss(&self, c: &Constants) -> f64 {
-        let loss = if self.plan.late_trigger { c.uneven_late_placement } else { c.uneven_placement };
-        if self.may_pile_up() { loss / f64::from(self.plan.per_sm) } else { 0.0 }
+    fn pile_up_chance(&self, c: &Constants) -> f64 {
+        let plan = self.plan;
+        let idle_places = 1.0 - f64::from(plan.blocks) / f64::from(plan.per_sm * self.gpu.sms);
+        let chance = if plan.late_trigger { c.late_pile_up } else { c.pile_up }
+            + c.idle_pile_up * idle_places
+            + c.cluster_pile_up * f64::from(u8::from(plan.cluster.size() > 2))
+            + c.crowded_pile_up * f64::from(u8::from(plan.per_sm > 1));
+        chance.min(1.0)
+    }
+
+    fn idle_share(&self) -> f64 {
+        1.0 - f64::from(self.plan.blocks.min(self.gpu.sms)) / f64::from(self.gpu.sms)
     }
 
     fn may_pile_up(&self) -> bool {

@@ -51,6 +51,11 @@ impl Request {
                 || (options.constant_weights && options.dependent_launch && !shape.b_is_fresh),
         }
     }
+
+    /// Fetching ahead into L2 hides latency from the shallow rings of large tiles, but slows a stream of weights.
+    pub fn fetches_ahead(&self) -> bool {
+        self.shape.typical_rows() > if self.shape.grouping.is_some() { 64 } else { 128 }
+    }
 }
 
 /// What the blocks of a cluster do together.
@@ -143,7 +148,7 @@ impl Plan {
             }
             (Some(text), _) => unsupported!(
                 "the forced kernel {text:?} cannot run this product: its stages must fit shared memory, its clusters \
-                 the SM budget; a split needs enough K, a block for each share of each tile, and no batch_invariant or groups; \
+                 the SM budget; a split needs a kernel other than wide_128x256, enough K, a block for each share of each tile, and no batch_invariant or groups; \
                  a transposed operand needs loads of 64 rows; signals need a wide kernel or a large portable one; and batch_invariant takes only some FP4 kernels"
             ),
             (None, _) => unsupported!("the product has more than 2^31 tiles"),

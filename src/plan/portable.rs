@@ -1,7 +1,7 @@
 //! What the planner needs to know of the portable kernels. Times are in microseconds. The constants are set by hand
 //! from times on an H100, and only rank the forms on other cards.
 
-use super::candidates::BLOCK_OVERHEAD;
+use super::candidates::shared_room;
 use super::cost::slowest;
 use super::{Plan, Request};
 use crate::catalog::kernel::Kernel;
@@ -37,7 +37,7 @@ pub(super) fn shared_layout(kernel: &Kernel, shape: &GemmShape, stages: u32) -> 
 
 /// As many as fit, or `forced`. Two blocks on an SM do best with three each.
 pub(super) fn stages(kernel: &Kernel, shape: &GemmShape, gpu: &Gpu, per_sm: u32, forced: Option<u32>) -> Option<u32> {
-    let room = (gpu.shared_bytes + BLOCK_OVERHEAD) / per_sm - BLOCK_OVERHEAD;
+    let room = shared_room(gpu, per_sm);
     let is_wanted = |&stages: &u32| forced.map_or(per_sm == 1 || stages <= 3, |forced| forced == stages);
     (2..=kernel.most_portable_stages())
         .filter(is_wanted)

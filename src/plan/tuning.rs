@@ -2,11 +2,11 @@
 
 use super::spec::Spec;
 use super::{Plan, Request, candidates, cost};
-use crate::catalog::format::BLOCKS_128;
-use crate::problem::GemmShape;
-use crate::types::{Gpu, Options, Result};
+use crate::catalog::format::{BLOCKS_128, Format, ROWS_128};
+use crate::problem::{GemmShape, Grouping, Output};
+use crate::types::{DType, Gpu, Options, Result, invalid};
 
-/// A plain BF16 product with dependent launch, on a model of a card.
+/// One of the benchmark's products with dependent launch, on a model of a card.
 pub struct Case {
     request: Request,
     gpu: Gpu,
@@ -16,10 +16,21 @@ pub struct Case {
 pub struct Candidate(Plan);
 
 impl Case {
-    /// `size` is M, N and K.
-    pub fn new(gpu: &str, size: [u32; 3]) -> Result<Self> {
-        let (gpu, [m, n, k]) = (Gpu::model(gpu)?, size);
-        let shape = GemmShape::dense(BLOCKS_128, [1, m, n, k]);
+    /// With groups, `m` is their mean rows.
+    pub fn new(gpu: &str, operation: &str, [groups, m, n, k]: [u32; 4]) -> Result<Self> {
+        let dense = |format| GemmShape::dense(format, [1, m, n, k]);
+        let grouped =
+            |m, expected_rows| GemmShape { m, grouping: Some(Grouping { groups, expected_rows }), ..dense(BLOCKS_128) };
+        let accumulating = Output { has_addends: true, ..Output::aligned(DType::F32) };
+        let shape = match operation {
+            "dense" => dense(BLOCKS_128),
+            "bf16" => dense(Format::Halves),
+            "wgrad" => GemmShape { output: accumulating, b_is_fresh: true, ..dense(ROWS_128) },
+            "contiguous" => grouped(groups * (m + 64), m),
+            "masked" => grouped((2 * m).next_multiple_of(128).max(256), m * 6 / 5),
+            _ => return Err(invalid!("{operation} is not dense, bf16, wgrad, contiguous or masked")),
+        };
+        let gpu = Gpu::model(gpu)?;
         let options = Options { dependent_launch: true, ..Options::default() };
         Ok(Self { request: Request::new(shape, &options, &gpu), gpu })
     }

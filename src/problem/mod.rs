@@ -45,7 +45,7 @@ pub use prenorm::PrenormGemm;
 pub(crate) use prenorm::{PrenormProblem, SPLIT_BLOCK};
 pub use repack::RepackFp4;
 pub(crate) use repack::RepackProblem;
-#[cfg(test)]
+#[cfg(any(test, feature = "tuning"))]
 pub(crate) use shape::Grouping;
 pub(crate) use shape::{Fusion, GemmShape, Obstacle, Output, Runs};
 pub(crate) use staging::Staged;

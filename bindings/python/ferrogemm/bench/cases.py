@@ -38,7 +38,7 @@ def make_case(shape: Shape) -> Case:
     return (makers | {"mqa": _mqa, "paged": _paged})[shape.op](shape.groups, shape.m, shape.n, shape.k)
 
 
-def _quantized(rows: int, k: int, block_rows: int = 1, batch: tuple[int, ...] = ()) -> tuple[Any, Any]:
+def quantized(rows: int, k: int, block_rows: int = 1, batch: tuple[int, ...] = ()) -> tuple[Any, Any]:
     """Scales of single rows are column-major, as DeepGEMM needs them."""
     data, down, across = torch.empty(*batch, rows, k, dtype=FP8), -(-rows // block_rows), -(-k // 128)
     if block_rows == 1:
@@ -65,7 +65,7 @@ def _bind(name: str, *arguments: Any, **keywords: Any) -> tuple[Callable[..., An
 
 
 def _dense(_: int, m: int, n: int, k: int) -> Case:
-    a, b, d = _quantized(m, k), _quantized(n, k, 128), torch.empty(m, n, dtype=BF16)
+    a, b, d = quantized(m, k), quantized(n, k, 128), torch.empty(m, n, dtype=BF16)
     padded, functional = torch.nn.functional.pad(b[1], (0, -b[1].size(1) % 4)).T, torch.nn.functional
 
     def cublaslt() -> Any:
@@ -84,7 +84,7 @@ def _dense(_: int, m: int, n: int, k: int) -> Case:
 
 
 def _wgrad(_: int, m: int, n: int, k: int) -> Case:
-    a, b, d = _quantized(m, k), _quantized(n, k), torch.zeros(m, n)
+    a, b, d = quantized(m, k), quantized(n, k), torch.zeros(m, n)
     return Case(
         2 * m * n * k,
         m * k + n * k + 8 * m * n,
@@ -124,7 +124,7 @@ def _grouped_error(a: tuple[Any, Any], b: tuple[Any, Any], places: list[Any], fo
 def _contiguous(groups: int, mean: int, n: int, k: int) -> Case:
     rows = _group_rows(groups, mean)
     ids = torch.tensor([i for g, count in enumerate(rows) for i in [g] * count + [-1] * (-count % 128)]).int()
-    a, b, d = _quantized(len(ids), k), _quantized(n, k, 128, (groups,)), torch.empty(len(ids), n, dtype=BF16)
+    a, b, d = quantized(len(ids), k), quantized(n, k, 128, (groups,)), torch.empty(len(ids), n, dtype=BF16)
     starts = itertools.accumulate((count + -count % 128 for count in rows), initial=0)
     return Case(
         *_grouped_work(rows, n, k),
@@ -137,7 +137,7 @@ def _contiguous(groups: int, mean: int, n: int, k: int) -> Case:
 
 def _masked(groups: int, mean: int, n: int, k: int) -> Case:
     rows, capacity, hint = _group_rows(groups, mean), max(256, 2 * mean + -2 * mean % 128), int(1.2 * mean)
-    a, b = _quantized(capacity, k, 1, (groups,)), _quantized(n, k, 128, (groups,))
+    a, b = quantized(capacity, k, 1, (groups,)), quantized(n, k, 128, (groups,))
     d, counts = torch.empty(groups, capacity, n, dtype=BF16), torch.tensor(rows).int()
     return Case(
         *_grouped_work(rows, n, k),
@@ -154,7 +154,7 @@ def _last_logits_error(queries: Any, weights: Any, keys: Any, found: Any) -> flo
 
 
 def _mqa(heads: int, queries: int, keys: int, size: int) -> Case:
-    q, weights, cache = torch.randn(queries, heads, size).to(FP8), torch.randn(queries, heads), _quantized(keys, size)
+    q, weights, cache = torch.randn(queries, heads, size).to(FP8), torch.randn(queries, heads), quantized(keys, size)
     starts, ends = torch.zeros(queries).int(), torch.arange(keys - queries + 1, keys + 1).int()
     pairs, scales, logits = int(ends.sum()), cache[1][:, 0], torch.empty(queries, keys)
     return Case(
@@ -169,7 +169,7 @@ def _mqa(heads: int, queries: int, keys: int, size: int) -> Case:
 
 def _paged(heads: int, requests: int, keys: int, size: int) -> Case:
     width = keys + -keys % _PAGE
-    stored, q = _quantized(requests * width, size), torch.randn(requests, 1, heads, size).to(FP8)
+    stored, q = quantized(requests * width, size), torch.randn(requests, 1, heads, size).to(FP8)
     parts = stored[0], stored[1][:, 0].contiguous()
     cache = torch.cat([part.view(torch.uint8).view(requests * width // _PAGE, -1) for part in parts], 1)
     data, scales = cache[:, : _PAGE * size].view(FP8), cache[:, _PAGE * size :].view(torch.float32)

@@ -59,15 +59,20 @@ class Clock:
         return replay
 
     def _milliseconds(self, replay: Call, times: int) -> float:
-        if not self.on_gpu:
-            began = time.perf_counter()
-            for _ in range(times):
-                replay()
-            return (time.perf_counter() - began) * 1e3 / times
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
+        if self.on_gpu:
+            return replay_milliseconds(replay, times)
+        began = time.perf_counter()
         for _ in range(times):
             replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / times
+        return (time.perf_counter() - began) * 1e3 / times
+
+
+def replay_milliseconds(replay: Call, times: int) -> float:
+    """Of one replay on the current stream, by the GPU's clock."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(times):
+        replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / times
