@@ -36,7 +36,7 @@ struct Tiling {
     Usually<int, 1, VARIANT == LEAN_SPLIT> cluster_rows, cluster_columns;
     Usually<int, 1, LEAN && VARIANT != LEAN_SPLIT> splits;
     Usually<int, 1, VARIANT == LEAN_SPLIT> sharing_blocks;  // that load for each other: 2 with multicast, else 1
-    int split_blocks, longer_splits;  // the first `longer_splits` runs have one block more
+    int split_blocks, longer_splits;                        // the first `longer_splits` runs have one block more
     u32 split_reciprocal, work, full_bands, last_column;
     // In a sum over batches, the K blocks of them all; `k_blocks` is then those of a partial sum.
     UsuallyZero summed_blocks;
@@ -81,8 +81,9 @@ struct Epilogue {
     Usually<StoreKind, VARIANT == LEAN_SPLIT ? BY_QUADS : OVERLAPPED> store;
     int* signal;  // null, or a counter for each 64 rows of each batch
     Gaps gaps;
-    int vector;       // four neighbouring columns are one aligned access in D, C and the bias
-    UsuallyZero adds_early;   // in a wide split: the first block adds C and the bias to its share, and the stores are plain
+    int vector;  // four neighbouring columns are one aligned access in D, C and the bias
+    UsuallyZero
+        adds_early;   // in a wide split: the first block adds C and the bias to its share, and the stores are plain
     int adds_to_d;    // C is D, and is left to TMA's FP32 reduction
     int batch_mask;   // all ones if D's tensor map has a batch axis, else 0
     View d, c, bias;  // an absent view has a null base
@@ -92,10 +93,10 @@ struct Epilogue {
 
 // Of an operand's tensor maps.
 struct Boxes {
-    int rows;        // a tile's height, or half of it where two blocks may share the operand
-    int short_rows;  // the height of the short box; 0 if there is none
+    int rows;                // a tile's height, or half of it where two blocks may share the operand
+    int short_rows;          // the height of the short box; 0 if there is none
     UsuallyZero transposed;  // a box is then a chunk of 64 x 64
-    int batched;     // the maps have a batch axis
+    int batched;             // the maps have a batch axis
 };
 
 // A pipeline's run-time shape. Offsets are into dynamic shared memory.

@@ -82,6 +82,7 @@ def test_splits(product, kernel):
         product(21, 200, 2432).check(kernel=f"{kernel},split={splits}")
     # The loading warps then wait long for their stages.
     product(21, 200, 2432).check(kernel=f"{kernel},split=2,stages=2")
+    product(21, 200, 2432, d=DType.F16).check(kernel=f"{kernel},split=4")
     product(133, 131, 1152, mixed=True).check(kernel=f"{kernel},split=3")
 
 
@@ -91,6 +92,8 @@ def test_multicast(product, kernel, share):
     for budget in (0, 5):
         for size in [(9, 24, 128), (450, 1400, 384), (389, 1000, 896)]:
             product(*size).check(kernel=f"{kernel},share={share}", sm_budget=budget)
+    # FP16 output takes the general variant, with its stores among the math.
+    product(450, 1400, 384, d=DType.F16).check(kernel=f"{kernel},share={share}", sm_budget=5)
 
 
 @pytest.mark.parametrize("kernel", TUNED)

@@ -14,8 +14,12 @@ def additions_in(cubin):
             yield product, addend
 
 
-@pytest.mark.parametrize("kernel", ["wide_128x128", "wide_128x192", "wide_128x224", "wide_128x256", "wide_192x128"])
+LARGEST = ["wide_128x224", "wide_128x256", "wide_192x128"]
+KERNELS = [name + variant for name in ("wide_128x128", "wide_128x192", *LARGEST) for variant in ("", "_lean")]
+
+
+@pytest.mark.parametrize("kernel", KERNELS + [name + "_lean_grouped" for name in LARGEST])
 def test_sums_and_products_lie_in_different_banks(kernel):
     additions = list(additions_in(newest_cubin(kernel, "sm_90a")))
-    assert len(additions) > 64
+    assert len(additions) >= 64  # a whole K block
     assert sum(product % 2 == addend % 2 for product, addend in additions) < len(additions) / 3

@@ -24,12 +24,10 @@ struct ClusterSum {
 #pragma unroll
         for (int i = 0; i < FRAGMENTS_PER_WARP; ++i) {
             const u32 fragment = i * WARPS + warp, first = round_down(fragment);
+            const u32 owner = fragment - first;
             // The way between SMs is narrow, even to a block's own.
-            if (fragment - first == rank)
-                store_shared4(slot(fragment), sum + 4 * i);
-            else
-                send_to_peer(in_peer(slot(first + rank), fragment - first), sum + 4 * i,
-                             in_peer(barrier, fragment - first));
+            if (owner != rank) send_to_peer(in_peer(slot(first + rank), owner), sum + 4 * i, in_peer(barrier, owner));
+            store_shared4_if(owner == rank, slot(fragment), sum + 4 * i);
         }
         arrive_for_warp(barrier);
         barrier_wait_for_peers(barrier, 0);

@@ -75,7 +75,8 @@ struct ScaledSums {
 
    private:
     DEVICE float scale_of(int piece, int i) const {
-        return current.token[i / 2 % 2] * current.weight[RUN > 1 ? (piece * WIDTH + i / 4 * 8) / RUN : i / 4 * 2 + i % 2];
+        return current.token[i / 2 % 2] *
+               current.weight[RUN > 1 ? (piece * WIDTH + i / 4 * 8) / RUN : i / 4 * 2 + i % 2];
     }
 
     DEVICE Scales read(StagePlace at, int part, int piece) const {

@@ -49,7 +49,8 @@ struct Logits {
             for (; slab < (has_queries ? slabs : 0); slab += step, ring.advance(step))
                 ring.wait_until_full(), multiply<HEAD_BYTES, ONLY_FP32>(descriptor_start(slot.queries()));
 #pragma unroll 1
-            for (; slab < slabs; slab += step, ring.advance(step)) ring.wait_until_full(), arrive_for_warp(ring.empty());
+            for (; slab < slabs; slab += step, ring.advance(step))
+                ring.wait_until_full(), arrive_for_warp(ring.empty());
             slab -= slabs;
             arrive_for_warp(slot.empty());
         }
@@ -96,7 +97,8 @@ struct Logits {
                 return OWN / 16 > QUERIES ? runs[key][0] + runs[key][OWN / 16 - 1] : runs[key][q];
             };
             if constexpr (LANES == 1) {
-                store<ONLY_FP32>(targets[q], 0, total(0) * scales[0]), store<ONLY_FP32>(targets[q], 8, total(1) * scales[1]);
+                store<ONLY_FP32>(targets[q], 0, total(0) * scales[0]),
+                    store<ONLY_FP32>(targets[q], 8, total(1) * scales[1]);
             } else {
                 const float upper = total(0), lower = total(1);
                 float sum = (lane % 2 ? lower : upper) + __shfl_xor_sync(ALL_LANES, lane % 2 ? upper : lower, 1);

@@ -54,8 +54,12 @@ impl Kernel {
             Variant::LeanWhole => may_be_lean,
             // Larger tiles are seldom split, and never in a short product.
             Variant::LeanSplit => may_be_lean && self.rows <= 128 && self.columns <= 128,
-            // Groups are seldom short, but the largest tiles gain from the spare registers.
-            Variant::LeanGrouped => may_be_lean && self.format == BLOCKS_128 && self.rows * self.columns >= 192 * 128,
+            // Groups are seldom short, but these have no register to spare in the general variant.
+            Variant::LeanGrouped => {
+                may_be_lean
+                    && self.format == BLOCKS_128
+                    && matches!((self.rows, self.columns), (128, 224..) | (192, 128))
+            }
         }
     }
 }

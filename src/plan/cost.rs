@@ -1,136 +1,26 @@
 //! Estimates a plan's time in a chain of dependent launches. It is the slowest of what the plan asks of each SM, of L2
-//! and of memory, plus the serial work at both ends. tools/tune.rs fits the constants to measured times.
+//! and of memory, plus the serial work at both ends.
 
 use super::candidates::{BLOCK_OVERHEAD, streams_groups};
+use super::constants::{Constants, FITTED, FOR_FED};
 use super::fed_cost::FedLoad;
 use super::{Cluster, Plan, Request};
 use crate::catalog::format::Format;
 use crate::catalog::kernel::{Family, Kernel};
 use crate::catalog::params::StoreKind;
+use crate::catalog::variant::Variant;
 use crate::problem::Fusion;
 use crate::types::Gpu;
 
-macro_rules! constants {
-    ($($(#[$doc:meta])* $name:ident = $value:expr,)*) => {
-        /// Times are in microseconds, sizes in KB, and tensor-core work in thousands of clocks.
-        pub(super) struct Constants { $($(#[$doc])* $name: f64,)* }
-
-        pub(super) const FITTED: Constants = Constants { $($name: $value,)* };
-
-        #[cfg(feature = "tuning")]
-        impl Constants {
-            pub fn named_values(&self) -> Vec<(&'static str, f64)> {
-                vec![$((stringify!($name), self.$name)),*]
-            }
-
-            pub fn from_values(values: &[f64]) -> Self {
-                let mut values = values.iter().copied();
-                Self { $($name: values.next().unwrap_or($value),)* }
-            }
-        }
-    };
-}
-
-constants! {
-    narrow_launch = 0.443,
-    wide_launch = 0.481,
-    launch_per_warp = 0.0114,
-    /// Added when the next kernel cannot set up beside this one.
-    exposed_set_up = 0.505,
-    /// Where it can, the chance that its blocks land unevenly: after an early trigger, or a late one; more for each share of
-    /// the places that are idle, in clusters, and with several blocks on each SM.
-    pile_up = 0.0639,
-    late_pile_up = 0.077,
-    idle_pile_up = 0.198,
-    cluster_pile_up = 0.0462,
-    crowded_pile_up = 0.947,
-    /// Saved for each microsecond of weights that are asked for early.
-    head_start = 0.445,
-    fill_per_kb = 0.0286,
-    /// Added when the ring cannot hold all of a block's loads.
-    first_refill = 0.129,
-    tensor_clock = 0.516,
-    /// The factor on that where an SM has no second warpgroup.
-    lone_warpgroup = 1.52,
-    scale_run = 0.00349,
-    /// What a scale for each column adds to the tensor cores' time.
-    row_scaling = 0.474,
-    /// The same where the registers cannot hold its products with the tokens' scales.
-    late_row_scaling = 0.753,
-    narrow_latency = 0.0502,
-    narrow_promotion = 0.00176,
-    wide_latency = 0.0614,
-    wide_promotion = 7.73e-5,
-    halves_latency = 0.0739,
-    shared_memory_per_kb = 0.00102,
-    ingest_per_kb = 0.00906,
-    /// The cost to an SM of a byte that it gets by multicast, against a plain one.
-    multicast_ingest = 1.06,
-    load_latency = 1.59,
-    l2_per_mb = 0.0677,
-    /// Time over that at nominal bandwidth.
-    memory_read = 0.921,
-    memory_write = 1.24,
-    /// The share that this grows by for each share of idle SMs.
-    idle_memory = 0.827,
-    /// For each KB that the busiest SM loads beyond the mean.
-    straggler_per_kb = 0.01,
-    /// The share of the weights' reading that is added when several rows of tiles wait for them.
-    reread = 0.773,
-    tile_change = 0.296,
-    narrow_tile_per_kb = 0.0716,
-    wide_tile_per_kb = 0.0282,
-    /// Against the stores of a wide E4M3 tile in one piece, with plain output.
-    second_piece_store = 0.644,
-    halves_store = 0.277,
-    staged_store = 0.52,
-    /// Added to the last for the share of a tile that its staging cannot hold.
-    cramped_store = 0.692,
-    multicast_set_up = 0.72,
-    split_set_up = 0.177,
-    split_per_kb = 0.0491,
-    mailbox_overlay = 0.199,
-}
-
-/// The fed kernels compete only with each other, and the constants in fed_cost.rs are fitted beside these.
-const FOR_FED: Constants = Constants {
-    narrow_launch: 0.427,
-    launch_per_warp: 0.0,
-    exposed_set_up: 0.502,
-    pile_up: 0.06,
-    late_pile_up: 0.0,
-    idle_pile_up: 0.0,
-    cluster_pile_up: 0.0,
-    crowded_pile_up: 0.0,
-    head_start: 0.342,
-    fill_per_kb: 0.0577,
-    first_refill: 0.0,
-    ingest_per_kb: 0.00871,
-    load_latency: 1.68,
-    l2_per_mb: 0.0548,
-    memory_read: 1.19,
-    memory_write: 0.25,
-    idle_memory: 0.0,
-    straggler_per_kb: 0.0,
-    reread: 0.0,
-    tile_change: 0.43,
-    narrow_tile_per_kb: 0.00908,
-    split_set_up: 0.265,
-    split_per_kb: 0.048,
-    mailbox_overlay: 0.0321,
-    ..FITTED
-};
-
-/// At the power limit, which long runs of any product reach and the fitted bursts do not, traffic from L2 costs clock
-/// rate: this many microseconds for each MB.
-const POWER_PER_MB: f64 = 0.008;
+/// A group's tiles drift apart, so what they share comes from L2 or memory again. At the power limit, which long runs
+/// reach and the fitted bursts do not, that costs clock rate: this many microseconds for each MB.
+const GROUP_POWER_PER_MB: f64 = 0.016;
 
 /// The time that the planner goes by.
 pub(super) fn sustained(plan: &Plan, request: &Request, gpu: &Gpu) -> f64 {
     let load = Load::new(plan, request, gpu);
-    // A group's tiles drift apart, so more of what they share comes from memory again.
-    let traffic = load.l2_mb() * if request.shape.grouping.is_some() { 2.0 } else { 1.0 };
-    load.microseconds(if plan.kernel().is_fed() { &FOR_FED } else { &FITTED }) + POWER_PER_MB * traffic
+    let power = if request.shape.grouping.is_some() { GROUP_POWER_PER_MB * load.l2_mb() } else { 0.0 };
+    load.microseconds(if plan.kernel().is_fed() { &FOR_FED } else { &FITTED }) + power
 }
 
 /// What a plan asks of a card.
@@ -171,14 +61,16 @@ impl<'a> Load<'a> {
         let weights = n * k * if self.rereads_weights() { 1.0 + c.reread } else { 1.0 };
         let memory = batches * (c.memory_read * (m * k + weights) + c.memory_write * output) / self.gpu.bandwidth
             * (1.0 + c.idle_memory * self.idle_share());
-        let per_tile = c.tile_change
-            + 2.0
-                * self.tile_kilo_outputs()
-                * self.store_effort(c)
-                * if is_wide { c.wide_tile_per_kb } else { c.narrow_tile_per_kb };
+        let (change, per_kb) = if is_wide {
+            (c.wide_tile_change, c.wide_tile_per_kb)
+        } else {
+            (c.narrow_tile_change, c.narrow_tile_per_kb)
+        };
+        let per_tile = change + 2.0 * self.tile_kilo_outputs() * self.store_effort(c) * per_kb;
         let busy_with = |per_sm: u32| {
-            let sm = self.k_blocks * self.step(c, per_sm) + self.rounds * per_tile;
-            slowest([sm, c.l2_per_mb * self.l2_mb(), memory + self.ragged_end(c) + self.stragglers(c, per_sm)])
+            let sm = (self.k_blocks * self.step(c, per_sm) + self.rounds * per_tile) * self.live_share(c);
+            let after_memory = self.ragged_end(c) + self.stragglers(c, per_sm);
+            slowest([sm, c.l2_per_mb * self.l2_mb(), memory + after_memory])
         };
         let mut busy = busy_with(self.plan.per_sm);
         if self.may_pile_up() {
@@ -191,7 +83,7 @@ impl<'a> Load<'a> {
         self.kernel.is_fed().then_some(FedLoad { plan: self.plan, shape: &self.request.shape })
     }
 
-    /// Against the stores that were fitted, which are those of plain output.
+    /// Against the stores of plain output.
     fn store_effort(&self, c: &Constants) -> f64 {
         let (kernel, output) = (self.kernel, &self.request.shape.output);
         let bytes = output.dtype.bytes() as u32;
@@ -229,7 +121,8 @@ impl<'a> Load<'a> {
         let (own, multicast) = self.fetched_kb();
         let ingest = c.ingest_per_kb * (own + c.multicast_ingest * multicast);
         let (stages, steps) = (f64::from(self.plan.stages.max(1)), self.rounds * self.k_blocks);
-        let refills = c.load_latency * (1.0 / stages - 1.0 / steps.max(stages));
+        let latency = if self.plan.grid.0 > 2 { c.shared_load_latency } else { c.load_latency };
+        let refills = latency * (1.0 / stages - 1.0 / steps.max(stages));
         let [shared, own] = [self.rounds * f64::from(per_sm), self.rounds];
         slowest([
             shared * tensor,
@@ -282,12 +175,28 @@ impl<'a> Load<'a> {
             Cluster::Alone => 0.0,
             Cluster::ShareWeights | Cluster::ShareTokens | Cluster::ShareEither => c.multicast_set_up,
             Cluster::Split(_) => {
-                let overlay =
-                    if plan.shared.scratch_offset == plan.shared.ring_offset { c.mailbox_overlay } else { 0.0 };
-                c.split_set_up + c.split_per_kb * 4.0 * sm_outputs + overlay
+                c.split_set_up
+                    + c.split_per_kb * 4.0 * sm_outputs
+                    + cost_if(!kernel.has(Variant::LeanSplit), c.general_split)
+                    + cost_if(plan.shared.scratch_offset == plan.shared.ring_offset, c.mailbox_overlay)
             }
         };
         launch + set_up + start + cluster
+    }
+
+    /// A group's last tile has dead rows, and takes less time.
+    fn live_share(&self, c: &Constants) -> f64 {
+        let (shape, rows) = (&self.request.shape, self.kernel.rows);
+        if shape.grouping.is_none() || self.kernel.family != Family::Wide {
+            return 1.0;
+        }
+        let dead = 1.0 - shape.row_tiles(64) / (shape.row_tiles(rows) * self.live_warpgroups());
+        let saving = match (self.kernel.warpgroups(), self.kernel.columns) {
+            (3, _) => c.third_warpgroup_saving,
+            (2, 256) => 1.0, // the tile is halved
+            _ => 0.0,        // a warpgroup takes as long alone
+        };
+        c.grouped_step * (1.0 - dead * saving)
     }
 
     /// In the busiest tile.
@@ -330,11 +239,9 @@ impl<'a> Load<'a> {
 
     fn pile_up_chance(&self, c: &Constants) -> f64 {
         let plan = self.plan;
-        let idle_places = 1.0 - f64::from(plan.blocks) / f64::from(plan.per_sm * self.gpu.sms);
-        let chance = if plan.late_trigger { c.late_pile_up } else { c.pile_up }
-            + c.idle_pile_up * idle_places
+        let chance = c.pile_up
             + c.cluster_pile_up * f64::from(u8::from(plan.cluster.size() > 2))
-            + c.crowded_pile_up * f64::from(u8::from(plan.per_sm > 1));
+            + c.crowded_pile_up * f64::from(u8::from(plan.per_sm > 1 && (self.rounds > 1.0 || !plan.late_trigger)));
         chance.min(1.0)
     }
 

@@ -3,6 +3,7 @@
 
 mod candidates;
 mod cast;
+mod constants;
 mod cost;
 mod explain;
 mod fed_cost;

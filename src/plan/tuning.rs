@@ -1,5 +1,6 @@
 //! What tools/tune.rs needs of the planner.
 
+use super::constants::{Constants, FITTED};
 use super::spec::Spec;
 use super::{Plan, Request, candidates, cost};
 use crate::catalog::format::{BLOCKS_128, Format, ROWS_128};
@@ -54,13 +55,13 @@ impl Case {
 
     /// The microseconds of a short burst, under the given values of [`constants`].
     pub fn estimate(&self, candidate: &Candidate, values: &[f64]) -> f64 {
-        cost::Load::new(&candidate.0, &self.request, &self.gpu).microseconds(&cost::Constants::from_values(values))
+        cost::Load::new(&candidate.0, &self.request, &self.gpu).microseconds(&Constants::from_values(values))
     }
 }
 
 /// The cost model's constants, with their present values.
 pub fn constants() -> Vec<(&'static str, f64)> {
-    cost::FITTED.named_values()
+    FITTED.named_values()
 }
 
 impl std::fmt::Display for Candidate {

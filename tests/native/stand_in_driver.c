@@ -84,7 +84,11 @@ int cuModuleLoadData(intptr_t* module, const char* image) {
     return __sync_add_and_fetch(&modules, 1), *module = stack[depth], 0;
 }
 int cuModuleUnload(intptr_t module) { return module == stack[depth] ? (--modules, 0) : INVALID_CONTEXT; }
-int cuModuleGetFunction(intptr_t* function, intptr_t module) { return *function = module, 0; }
+char stand_in_last_function[64];
+int cuModuleGetFunction(intptr_t* function, intptr_t module, const char* name) {
+    snprintf(stand_in_last_function, sizeof stand_in_last_function, "%s", name);
+    return *function = module, 0;
+}
 int cuFuncSetAttribute(intptr_t function, int attribute, int value) {
     MAY_FAIL;
     return (void)function, attribute == 8 && value > shared_bytes() ? INVALID_VALUE : 0;
