@@ -51,7 +51,7 @@ def microseconds(cases: list[Any], call: Callable[[Any], object], least_ms: floa
     return min(first, second) * 1e3 / calls
 
 
-def time_plan(cases: list[Case], kernel: str | None = None) -> float | None:
+def time_plan(cases: list[Case], kernel: str) -> float | None:
     options = ferrogemm.Options(dependent_launch=True, kernel=kernel)
     try:
         cases[0].explain(options=options)

@@ -24,14 +24,14 @@ struct Shape {
 }
 
 impl Shape {
-    fn best(&self) -> f64 {
-        self.timed.iter().map(|(_, time)| *time).fold(f64::INFINITY, f64::min)
+    fn best(&self) -> Option<&(Candidate, f64)> {
+        self.timed.iter().min_by(|a, b| a.1.total_cmp(&b.1))
     }
 
-    /// Mostly the time lost by following the estimates, smoothed so that it has a gradient, and large losses most; partly their error, which
-    /// keeps them sane for plans that were not timed.
+    /// Mostly the time lost by following the estimates, smoothed so that it has a gradient, and large losses most;
+    /// partly their error, which keeps them sane for plans that were not timed.
     fn loss(&self, values: &[f64]) -> f64 {
-        let best = self.best();
+        let best = self.best().map_or(f64::INFINITY, |(_, time)| *time);
         let (mut weights, mut regret, mut squares) = (0.0, 0.0, 0.0);
         for (candidate, time) in &self.timed {
             let estimate = self.case.estimate(candidate, values);
@@ -41,7 +41,7 @@ impl Shape {
             regret += weight * (lost + 10.0 * lost * lost);
             squares += ((estimate - time) / (estimate + time) * 2.0).powi(2);
         }
-        regret / weights + 1.0 * squares / self.timed.len() as f64
+        regret / weights + squares / self.timed.len() as f64
     }
 }
 
@@ -119,11 +119,10 @@ fn judge(shapes: &BTreeMap<String, Shape>) -> Result<()> {
     let mut ratios = Vec::new();
     for (size, shape) in shapes {
         let chosen = shape.case.chosen()?.to_string();
-        match shape.timed.iter().find(|(plan, _)| plan.to_string() == chosen) {
-            Some((_, time)) => {
-                ratios.push(time / shape.best());
-                let (best, _) = shape.timed.iter().min_by(|a, b| a.1.total_cmp(&b.1)).ok_or("nothing was timed")?;
-                println!("{size} {chosen}: {time} us, {:.3} of {best}", time / shape.best());
+        match shape.timed.iter().find(|(plan, _)| plan.to_string() == chosen).zip(shape.best()) {
+            Some(((_, time), (best, best_time))) => {
+                ratios.push(time / best_time);
+                println!("{size} {chosen}: {time} us, {:.3} of {best}", time / best_time);
             }
             None => println!("{size} {chosen}: not timed"),
         }
