@@ -49,7 +49,6 @@ constants! {
     wide_latency = 0.0615,
     wide_promotion = 0.000131,
     halves_latency = 0.0826,
-    shared_memory_per_kb = 0.000759,
     ingest_per_kb = 0.00869,
     /// The cost to an SM of a byte that it gets by multicast, against a plain one.
     multicast_ingest = 1.13,

@@ -15,6 +15,9 @@ use crate::types::Gpu;
 /// A group's tiles drift apart, so what they share comes from L2 or memory again. At the power limit, which long runs
 /// reach and the fitted bursts do not, that costs clock rate: this many microseconds for each MB.
 const GROUP_POWER_PER_MB: f64 = 0.016;
+/// Clusters of odd size pile up in some runs and not in others, which moves a short product's time by 10%. The fit sees
+/// the better of two runs, so this factor on their chance is set apart from it.
+const ODD_CLUSTER_FACTOR: f64 = 2.0;
 
 /// The time that the planner goes by.
 pub(super) fn sustained(plan: &Plan, request: &Request, gpu: &Gpu) -> f64 {
@@ -117,24 +120,18 @@ impl<'a> Load<'a> {
 
     /// One K block of all the busiest SM's tiles.
     fn step(&self, c: &Constants, per_sm: u32) -> f64 {
-        let [tensor, shared_memory, serial] = self.fed().map_or_else(|| self.math(c), |fed| fed.step());
+        let [tensor, serial] = self.fed().map_or_else(|| self.math(c), |fed| fed.step());
         let (own, multicast) = self.fetched_kb();
         let ingest = c.ingest_per_kb * (own + c.multicast_ingest * multicast);
         let (stages, steps) = (f64::from(self.plan.stages.max(1)), self.rounds * self.k_blocks);
         let latency = if self.plan.grid.0 > 2 { c.shared_load_latency } else { c.load_latency };
         let refills = latency * (1.0 / stages - 1.0 / steps.max(stages));
         let [shared, own] = [self.rounds * f64::from(per_sm), self.rounds];
-        slowest([
-            shared * tensor,
-            shared * shared_memory,
-            shared * ingest,
-            own * serial,
-            own * (refills + serial / stages),
-        ])
+        slowest([shared * tensor, shared * ingest, own * serial, own * (refills + serial / stages)])
     }
 
-    /// What one K block of a tile takes of the tensor cores, of shared memory, and of a warpgroup's time.
-    fn math(&self, c: &Constants) -> [f64; 3] {
+    /// What one K block of a tile takes of the tensor cores, and of a warpgroup's time.
+    fn math(&self, c: &Constants) -> [f64; 2] {
         let kernel = self.kernel;
         let parts = f64::from(kernel.format.parts());
         let pieces = if parts == 0.0 { 1.0 } else { f64::from(kernel.pieces()) };
@@ -149,14 +146,13 @@ impl<'a> Load<'a> {
         let runs = self.live_warpgroups() * pieces;
         let is_lone = parts > 0.0 && kernel.warpgroups() * self.plan.per_sm == 1;
         let tensor = runs * (mma + scaling) * if is_lone { c.lone_warpgroup } else { 1.0 };
-        let shared_memory = c.shared_memory_per_kb * (runs * (64.0 + width) / 8.0 + self.stage_kb());
         let (latency, promotion) = match kernel.family {
             _ if parts == 0.0 => (c.halves_latency, 0.0),
             Family::Wide => (c.wide_latency, c.wide_promotion),
             _ => (c.narrow_latency, c.narrow_promotion),
         };
         let waits = if kernel.family == Family::Wide { parts.max(1.0) } else { 1.0 };
-        [tensor, shared_memory, pieces * (mma + waits * latency + parts * promotion * width)]
+        [tensor, pieces * (mma + waits * latency + parts * promotion * width)]
     }
 
     /// What no other work hides: the launch, the first loads, and the sum of a split.
@@ -238,10 +234,16 @@ impl<'a> Load<'a> {
     }
 
     fn pile_up_chance(&self, c: &Constants) -> f64 {
-        let plan = self.plan;
-        let chance = c.pile_up
-            + c.cluster_pile_up * f64::from(u8::from(plan.cluster.size() > 2))
-            + c.crowded_pile_up * f64::from(u8::from(plan.per_sm > 1 && (self.rounds > 1.0 || !plan.late_trigger)));
+        let (plan, size) = (self.plan, self.plan.cluster.size());
+        // Blocks that find no room at first go to whichever SMs finish soonest.
+        let leaves_too_little = 2 * plan.blocks > self.blocks_that_fit() * self.gpu.sms;
+        let is_crowded = plan.per_sm > 1 && (self.rounds > 1.0 || !plan.late_trigger || leaves_too_little);
+        let of_clusters = match size {
+            ..=2 => 0.0,
+            _ if size.is_multiple_of(2) => c.cluster_pile_up,
+            _ => ODD_CLUSTER_FACTOR * c.cluster_pile_up,
+        };
+        let chance = c.pile_up + of_clusters + if is_crowded { c.crowded_pile_up } else { 0.0 };
         chance.min(1.0)
     }
 

@@ -39,8 +39,8 @@ pub(super) struct FedLoad<'a> {
 }
 
 impl FedLoad<'_> {
-    /// What one K block of a tile takes of the SM, of shared memory (which is in that), and of a block's time.
-    pub fn step(&self) -> [f64; 3] {
+    /// What one K block of a tile takes of the SM, and of a block's time.
+    pub fn step(&self) -> [f64; 2] {
         let (kernel, format) = (self.plan.kernel(), self.shape.format);
         let lines = match (kernel.reorders(), format.is_fp4()) {
             (true, _) => REORDERED_FP4,
@@ -51,7 +51,7 @@ impl FedLoad<'_> {
         let [busy, latency] = lines.map(|line| products * line.at(self.width()));
         let quantised = if self.shape.fusion == Fusion::Quantiser { self.shape.m * format.token_blocks() } else { 0 };
         let feeding = FEEDING.at(quantised) / f64::from(self.plan.stages.min(FEEDERS));
-        [busy, 0.0, (latency / f64::from(kernel.warpgroups())).max(feeding)]
+        [busy, (latency / f64::from(kernel.warpgroups())).max(feeding)]
     }
 
     /// Beyond what a narrow kernel would take.
