@@ -93,6 +93,12 @@ def test_run_checks_and_times(command, device, size):
     assert ("Using the CPU context" in output) == on_cpu
 
 
+def test_run_takes_the_device_that_is_named_or_none(command):
+    assert re.search(r"Path: cpu\n(.*\n)*Check: ok", run(command, "run", 3, 64, 128, "--device", "cpu"))
+    assert "Check" not in run(command, "run", 3, 64, 128, "--device", 0, expect=1, **NO_GPU)
+    assert "a GPU's ordinal, or cpu" in run(command, "run", 3, 64, 128, "--device", "cuda", expect=2)
+
+
 def test_the_command_refuses_bad_sizes(command):
     assert "invalid value 'x'" in run(command, "run", 1, "x", 1, expect=2)
     assert "GB, but there is room for" in run(command, "run", 10**6, 10**6, 128, expect=1)

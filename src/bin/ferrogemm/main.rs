@@ -23,6 +23,9 @@ enum Command {
     Explain {
         #[command(flatten)]
         call: Call,
+        /// The GPU's ordinal.
+        #[arg(long, default_value_t = 0)]
+        device: u32,
         /// Plan for a model of this card, which needs no GPU: a100, rtx3090, l40s, rtx4090, h100, h200, b200, rtx5090,
         /// rtxpro6000 or spark.
         #[arg(long, conflicts_with = "device")]
@@ -32,19 +35,29 @@ enum Command {
     Run {
         #[command(flatten)]
         call: Call,
-        /// Use the CPU context. A machine with no GPU does so anyway, and says so.
-        #[arg(long, conflicts_with = "device")]
-        cpu: bool,
+        /// A GPU's ordinal, or cpu. Without it, GPU 0; a machine with no GPU uses the CPU context, and says so.
+        #[arg(long, value_parser = parse_device)]
+        device: Option<Device>,
     },
+}
+
+#[derive(Clone, Copy)]
+enum Device {
+    Cpu,
+    Gpu(u32),
+}
+
+fn parse_device(text: &str) -> std::result::Result<Device, &'static str> {
+    match text {
+        "cpu" => Ok(Device::Cpu),
+        _ => text.parse().map(Device::Gpu).map_err(|_| "it must be a GPU's ordinal, or cpu"),
+    }
 }
 
 #[derive(Args)]
 struct Call {
     #[command(flatten)]
     size: Size,
-    /// The GPU's ordinal [default: 0].
-    #[arg(long)]
-    device: Option<u32>,
     /// The most SMs to occupy; 0 for all.
     #[arg(long, default_value_t = 0)]
     sm_budget: u32,
@@ -89,11 +102,12 @@ fn main() -> ExitCode {
 fn execute(command: Command, out: &mut impl Write) -> Result<()> {
     match command {
         Command::Info => info(out),
-        Command::Explain { call, gpu } => {
+        Command::Explain { call, device, gpu } => {
             let context = match gpu {
                 Some(model) => Context::model(&model)?,
-                None => Context::cuda(call.device.unwrap_or(0))
-                    .map_err(|error| format!("{error}; to plan without a GPU, pass --gpu h100"))?,
+                None => {
+                    Context::cuda(device).map_err(|error| format!("{error}; to plan without a GPU, pass --gpu h100"))?
+                }
             };
             let explanation = call.explain(&context, out)?;
             writeln!(out, "Workspace: {} bytes", explanation.workspace_bytes)?;
@@ -102,18 +116,20 @@ fn execute(command: Command, out: &mut impl Write) -> Result<()> {
             }
             Ok(())
         }
-        Command::Run { call, cpu } => {
-            let device = call.device.unwrap_or(0);
-            let (context, device) = match (!cpu).then(|| Context::cuda(device)) {
-                Some(Err(error)) if error.kind() == ErrorKind::NoDevice && call.device.is_none() => {
-                    writeln!(out, "Using the CPU context ({error}).")?;
-                    (Context::cpu(0), None)
-                }
-                Some(context) => (context?, Some(device)),
-                None => (Context::cpu(0), None),
+        Command::Run { call, device } => {
+            let (context, ordinal) = match device {
+                Some(Device::Cpu) => (Context::cpu(0), None),
+                Some(Device::Gpu(ordinal)) => (Context::cuda(ordinal)?, Some(ordinal)),
+                None => match Context::cuda(0) {
+                    Err(error) if error.kind() == ErrorKind::NoDevice => {
+                        writeln!(out, "Using the CPU context ({error}).")?;
+                        (Context::cpu(0), None)
+                    }
+                    context => (context?, Some(0)),
+                },
             };
             call.explain(&context, out)?;
-            run::run(&context, &target::Target::new(device)?, call.size, call.options(), out)
+            run::run(&context, &target::Target::new(ordinal)?, call.size, call.options(), out)
         }
     }
 }
