@@ -9,7 +9,7 @@ import torch
 
 from ferrogemm.bench.cases import Case, make_case
 from ferrogemm.bench.clock import replay_milliseconds
-from ferrogemm.bench.race import ROTATE_BYTES
+from ferrogemm.bench.race import MOST_SETS, ROTATE_BYTES
 from ferrogemm.bench.shapes import Shape
 
 LEAST_MS = 0.6
@@ -18,7 +18,7 @@ LEAST_MS = 0.6
 def rotating_cases(shape: Shape) -> list[Case]:
     with torch.device("cuda"):
         first = make_case(shape)
-        return [first, *(make_case(shape) for _ in range(min(63, int(ROTATE_BYTES // first.bytes))))]
+        return [first, *(make_case(shape) for _ in range(min(MOST_SETS - 1, int(ROTATE_BYTES // first.bytes))))]
 
 
 def microseconds(cases: list[Any], call: Callable[[Any], object]) -> float:

@@ -81,7 +81,7 @@ impl Versioned for fg_masked_gemm_args {
     const FIRST_SIZE: usize = 624;
 }
 
-pub(super) fn row_layout(kind: u32) -> Result<GroupLayout> {
+pub(super) fn group_layout(kind: u32) -> Result<GroupLayout> {
     match kind {
         FG_LAYOUT_IDS => Ok(GroupLayout::Ids),
         FG_LAYOUT_ENDS => Ok(GroupLayout::Ends),
@@ -97,7 +97,7 @@ pub(super) fn row_layout(kind: u32) -> Result<GroupLayout> {
 unsafe fn convert_grouped<'a>(args: *const fg_grouped_gemm_args) -> Result<GroupedGemm<'a>> {
     // SAFETY: the caller's duty.
     let (args, options) = unsafe { read_args(args)? };
-    let kind = row_layout(args.layout_kind)?;
+    let kind = group_layout(args.layout_kind)?;
     let (a, b, d, layout) =
         (args.a.convert("a")?, args.b.convert("b")?, args.d.required("d", "")?, args.layout.required("layout", "")?);
     let (alignment, zero_padding, expected_rows) = (args.alignment, args.zero_padding != 0, args.expected_rows);

@@ -2,7 +2,7 @@ use std::ffi::c_void;
 
 use super::boundary::{Versioned, fg_status, guard};
 use super::context::{borrow, fg_context};
-use super::grouped::row_layout;
+use super::grouped::group_layout;
 use super::query::{fg_plan_info, report};
 use super::tensor::{fg_operand, fg_options, fg_tensor, read_args};
 use crate::cuda::Stream;
@@ -47,7 +47,7 @@ unsafe fn convert<'a>(args: *const fg_k_grouped_gemm_args) -> Result<KGroupedGem
         d: args.d.required("d", "")?,
         c: args.c.optional("c", "")?,
         layout: args.layout.required("layout", "")?,
-        layout_kind: row_layout(args.layout_kind)?,
+        layout_kind: group_layout(args.layout_kind)?,
         alignment: args.alignment,
         options,
     })

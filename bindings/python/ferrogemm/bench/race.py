@@ -22,7 +22,7 @@ from .shapes import BenchError, Shape
 
 # Inputs rotate through this much, so that no call finds them in L2.
 ROTATE_BYTES = 200e6
-_MOST_SETS = 64
+MOST_SETS = 64
 # BF16 output alone is off by 1.7e-3, and a single value by up to 3.9e-3.
 _TOLERANCE = 4e-3
 
@@ -104,7 +104,7 @@ class Race:
         if not self.on_gpu:
             return 1
         fitting: int = torch.cuda.mem_get_info()[0] // shape.most_bytes()
-        return 1 + min(_MOST_SETS - 1, int(ROTATE_BYTES // example.bytes), fitting)
+        return 1 + min(MOST_SETS - 1, int(ROTATE_BYTES // example.bytes), fitting)
 
     def _entrants(self, shape: Shape, example: Case) -> dict[str, Callable[[Case], Any]]:
         entrants: dict[str, Callable[[Case], Any]] = {"ferrogemm": lambda case: case.ours(options=self.options)}

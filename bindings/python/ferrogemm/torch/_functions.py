@@ -114,9 +114,10 @@ def moe(
     swiglu = activation.interleave, [float(activation.limit), float(activation.alpha), float(activation.beta)]
     layer = gate_up_bias, down_bias, expert_map, block_k, power_of_two_scales, weights_before_down
     experts = *operand_pieces(gate_up), *operand_pieces(down)
+    token_pieces = operand_pieces(tokens)
     return _ops.moe(
-        dtype or _output_type(tokens),
-        *operand_pieces(tokens),
+        dtype or _output_type(*token_pieces[:2]),
+        *token_pieces,
         *experts,
         ids,
         weights,
@@ -140,9 +141,8 @@ def _matrix_pieces(name: str, operand: Any) -> tuple[Any, Any, list[int]]:
 
 def _product_pieces(dtype: Any, a: Any, b: Any) -> tuple[Any, ...]:
     pieces = *_matrix_pieces("a", a), *_matrix_pieces("b", b)
-    return dtype or _output_type(a), *pieces
+    return dtype or _output_type(*pieces[:2]), *pieces
 
 
-def _output_type(operand: Any) -> Any:
-    data, scales, _ = operand_pieces(operand)
+def _output_type(data: Any, scales: Any) -> Any:
     return data.dtype if scales is None else torch.bfloat16
