@@ -25,6 +25,8 @@ fn auxiliary_entry(kernel: Auxiliary) -> String {
         Auxiliary::QuantizeTiles { fp32: false } => ", 3",
         // Left to itself, ptxas spills on sm_100 and sm_120 to fit more blocks.
         Auxiliary::QuantizeBlocks => ", 4",
+        Auxiliary::Restage => ", 3",
+        Auxiliary::QuantizeGroups | Auxiliary::Combine { rescales: true } => ", 2",
         _ => "",
     };
     let signature = format!("extern \"C\" __global__ __launch_bounds__({threads}{bounds}) void fg_{name}");
@@ -67,10 +69,12 @@ fn auxiliary_entry(kernel: Auxiliary) -> String {
         Auxiliary::Route => ("moe/route".to_owned(), name.clone(), "Route", &*bytes.to_string()),
         Auxiliary::Gather => plain("moe", "Gather"),
         Auxiliary::Activate => plain("moe", "Activate"),
-        Auxiliary::Combine => plain("moe", "Combine"),
+        Auxiliary::Combine { rescales } => ("moe/combine".to_owned(), format!("combine<{rescales}>"), "Combine", "0"),
+        Auxiliary::QuantizeGroups => plain("quantize", "GroupCast"),
         Auxiliary::CutRequests => plain("indexer", "IndexerCuts"),
         Auxiliary::QuantizeRows
         | Auxiliary::QuantizeBlocks
+        | Auxiliary::FitRows
         | Auxiliary::Dequantize
         | Auxiliary::ConvertScales
         | Auxiliary::RepackFp4

@@ -3,10 +3,11 @@
 // Structs.   Zero a struct, set struct_size to its sizeof, and fill in what you need: zero means the default.
 //            Structs only ever grow at the end, so a program keeps working with later libraries.
 // Memory.    The caller owns every tensor and workspace, and keeps them valid until the stream has done the work.
-//            On a GPU, its primary context must be able to reach them, as it can memory from cudaMalloc.
+//            A GPU takes its own memory, managed and pinned memory, and that of peers to which it has access.
 //            Argument structs and strings are read during the call only.
-// Streams.   A stream is a CUstream or cudaStream_t of the GPU's primary context; NULL is the legacy default stream.
-//            Streams of green contexts and of other contexts are not supported.
+// Streams.   A stream is a CUstream or cudaStream_t of the GPU's primary context, or of a green context, to whose SMs
+//            the call then keeps. NULL is the legacy default stream of the current context, if that is on this GPU,
+//            and otherwise of the primary one. Streams of a context from cuCtxCreate are refused.
 //            Any operation may be captured in a CUDA graph. The thread's current CUDA context is left as it was.
 // Threads.   Every function may be called from any thread. There is no global setting.
 // Errors.    A call that does not return FG_OK has launched and written nothing, and the next call works.
@@ -19,7 +20,7 @@
 
 #include <stdint.h>
 
-// Runs on one GPU, in its primary context: the one that the CUDA runtime and PyTorch use.
+// Runs on one GPU, in its primary context, which the CUDA runtime and PyTorch use, or in a green context of that.
 #define FG_BACKEND_CUDA 0
 
 // Runs on host memory, and returns when the work is done. It is never chosen for you.
@@ -79,7 +80,7 @@
 // 4-bit float with the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Its last axis is contiguous and of even extent.
 #define FG_E2M1 8
 
-// 64-bit signed integer, for the ids of experts.
+// 64-bit signed integer. It serves for FG_I32 everywhere but in a signal and in the indexer's schedule.
 #define FG_I64 9
 
 // Weights as GGUF's Q8_0: each 32 of a row are an FG_F16 scale and 32 signed bytes. They have no scales tensor.
@@ -103,6 +104,9 @@
 // signs in bits 8b + 7 and 8b + 3, for b from 0 to 3.
 #define FG_PACKING_FP4_V1 2
 
+// As FG_PACKING_PLAIN, and says to fg_k_grouped_gemm that the scales' blocks are counted from column 0.
+#define FG_PACKING_SCALES_ON_GRID 3
+
 // Launch with programmatic stream serialisation: the kernel sets up while the one before it still runs, and waits
 // for that one's results before it uses any input. It changes nothing before Hopper, on the portable16 path, or
 // with a driver older than CUDA 12.3.
@@ -117,8 +121,11 @@
 // where B has 1x128 scales, is grouped, is summed over batches or goes through workspace.
 #define FG_CONSTANT_WEIGHTS 4
 
-// Do not ask the driver whose memory each pointer is. This allows peer and pinned memory; a wrong pointer faults.
+// Do not ask the driver whose memory each pointer is, or how far it reaches. A wrong pointer then faults.
 #define FG_TRUST_POINTERS 8
+
+// K is never split. That is one part of FG_BATCH_INVARIANT, and changes no other choice of kernel.
+#define FG_UNSPLIT_K 16
 
 // Where operations run. Any number of threads may use one at the same time.
 typedef struct fg_context fg_context;
@@ -128,7 +135,7 @@ typedef int32_t fg_status;
 
 // Settings that travel with a call.
 typedef struct fg_options {
-    // FG_DEPENDENT_LAUNCH, FG_BATCH_INVARIANT, FG_CONSTANT_WEIGHTS and FG_TRUST_POINTERS, joined with |.
+    // FG_DEPENDENT_LAUNCH, FG_BATCH_INVARIANT, FG_CONSTANT_WEIGHTS, FG_TRUST_POINTERS and FG_UNSPLIT_K, joined with |.
     uint32_t flags;
     // The most SMs to occupy; 0 for all.
     uint32_t sm_budget;
@@ -165,7 +172,7 @@ typedef struct fg_operand {
     // [rows, K], after an optional batch axis.
     struct fg_tensor data;
     // [ceil(rows / block_rows), ceil(K / block_k)], after the same batch axis, in any strides.
-    // FG_F32, FG_BF16, FG_UE8M0 or FG_UE8M0X4. Absent for 16-bit data and for GGUF.
+    // FG_F32, FG_BF16, FG_F16, FG_UE8M0 or FG_UE8M0X4. Absent for 16-bit data and for GGUF.
     struct fg_tensor scales;
     // Products take 1 or block_k. 0 is the default: block_k for an FG_E4M3 B of a product not grouped along K, and
     // otherwise 1.
@@ -194,6 +201,18 @@ typedef struct fg_quantize_args {
     uint32_t power_of_two_scales;
     // Must be 0.
     uint32_t reserved;
+    // A block's largest magnitude counts as no less than this. DeepGEMM's casts have 1e-4.
+    float least_magnitude;
+    // Unless 0, that magnitude is multiplied by 1 / 448 or 1 / 6, as torch divides on a GPU. A scale's last bit may differ.
+    uint32_t scale_by_reciprocal;
+    // Optional: groups along K, as for fg_k_grouped_gemm. Each of the G groups then starts a block, and a column of
+    // scales, of its own. The output is FG_E4M3 in 1x128 blocks with no batch axis, and has ceil(K / 128) + G columns of
+    // FG_F32 or FG_UE8M0 scales. Columns that no group takes are not written.
+    struct fg_tensor layout;
+    // With a layout, as for fg_k_grouped_gemm.
+    uint32_t layout_kind;
+    // Likewise.
+    uint32_t alignment;
 } fg_quantize_args;
 
 // What a query fills in.
@@ -204,7 +223,7 @@ typedef struct fg_plan_info {
     uint64_t workspace_bytes;
     // The cost model's estimate; 0 where it has none.
     double estimated_microseconds;
-    // 1 if the call takes a slower kernel than the context's best for such operands. `text` says why.
+    // 1 if the call takes a slower kernel, or more of them, than it would with other types or layouts. `text` says why.
     uint32_t slow;
     // Always 0.
     uint32_t reserved;
@@ -222,7 +241,7 @@ typedef struct fg_dequantize_args {
     uint64_t struct_size;
     // As for fg_quantize.
     struct fg_options options;
-    // As the output of fg_quantize. The scales may also be FG_BF16.
+    // As the output of fg_quantize. The scales may also be FG_BF16 or FG_F16.
     struct fg_operand input;
     // The output, of the data's shape: FG_BF16, FG_F16 or FG_F32.
     struct fg_tensor values;
@@ -314,11 +333,12 @@ typedef struct fg_grouped_gemm_args {
     struct fg_operand b;
     // The output: [M, N].
     struct fg_tensor d;
-    // FG_I32, on the context's device. Ends and offsets are clamped to [0, M].
+    // FG_I32 or FG_I64, on the context's device. Ends and offsets are clamped to [0, M].
     struct fg_tensor layout;
     // An FG_LAYOUT_ constant.
     uint32_t layout_kind;
-    // Of the groups' first rows; 0 is the default, 128. Offsets and sizes have none.
+    // Of the groups' first rows; 0 is the default, 128. Offsets and sizes have none. With ids, UINT32_MAX makes
+    // `zero_padding` reach every dead row.
     uint32_t alignment;
     // Unless 0, dead rows that share an aligned block with a live row are zeroed.
     uint32_t zero_padding;
@@ -340,7 +360,7 @@ typedef struct fg_masked_gemm_args {
     struct fg_operand b;
     // The output: [G, capacity, N].
     struct fg_tensor d;
-    // [G], FG_I32, on the context's device. They are clamped to [0, capacity].
+    // [G], FG_I32 or FG_I64, on the context's device. They are clamped to [0, capacity].
     struct fg_tensor counts;
     // A typical count, or 0. It only guides the choice of kernel.
     uint32_t expected_rows;
@@ -366,9 +386,9 @@ typedef struct fg_indexer_logits_args {
     struct fg_tensor key_scales;
     // [S, H], FG_F32, FG_BF16 or FG_F16.
     struct fg_tensor weights;
-    // Optional: [S], FG_I32, the first key of each query's window. The default is 0.
+    // Optional: [S], FG_I32 or FG_I64, the first key of each query's window. The default is 0.
     struct fg_tensor starts;
-    // [S], FG_I32: the key after each window.
+    // [S], FG_I32 or FG_I64: the key after each window.
     struct fg_tensor ends;
     // The output: [S, width], FG_F32, FG_BF16 or FG_F16.
     struct fg_tensor logits;
@@ -392,9 +412,9 @@ typedef struct fg_paged_indexer_logits_args {
     struct fg_tensor key_scales;
     // [B, T, H].
     struct fg_tensor weights;
-    // [B, T], FG_I32: each query sees the keys before this one.
+    // [B, T], FG_I32 or FG_I64: each query sees the keys before this one.
     struct fg_tensor lengths;
-    // [B, pages of a request], FG_I32. A page that does not exist gives logits of 0.
+    // [B, pages of a request], FG_I32 or FG_I64. A page that does not exist gives logits of 0.
     struct fg_tensor page_table;
     // Optional, from fg_indexer_schedule. It balances requests of different lengths; whatever it holds, the logits
     // are the same.
@@ -413,7 +433,7 @@ typedef struct fg_indexer_schedule_args {
     uint64_t struct_size;
     // Settings for this call.
     struct fg_options options;
-    // [B, T], FG_I32.
+    // [B, T], FG_I32 or FG_I64.
     struct fg_tensor lengths;
     // The output: [parts + 1, 2], FG_I32. Take a part for each SM.
     struct fg_tensor schedule;
@@ -425,8 +445,15 @@ typedef struct fg_k_grouped_gemm_args {
     uint64_t struct_size;
     // FG_E4M3 needs workspace.
     struct fg_options options;
-    // [M, K], where K covers all the groups. FG_E4M3 has 1x128 scales, in which each group takes ceil(size / 128)
-    // columns, one group after the other. A group is cut short where the scales end.
+    // [M, K], where K covers all the groups. FG_E4M3 has 1x128 scales, in one of two layouts:
+    // - By groups, as fg_quantize writes them when it gets the layout: each group takes ceil(size / 128) columns, one
+    //   group after the other. FG_PACKING_BY_GROUPS says so, and so does any count of columns but ceil(K / 128).
+    // - On the grid, as in any other product. FG_PACKING_SCALES_ON_GRID on both operands says so, and so do
+    //   ceil(K / 128) columns that would not be enough by groups.
+    //
+    // Where nothing says which, the two must agree, as they do when 128 divides the sizes. A group for which they do
+    // not, or whose scales run out, makes a CPU context refuse the call. A GPU, which alone sees the layout, gives that
+    // group NaN.
     struct fg_operand a;
     // [N, K], likewise.
     struct fg_operand b;
@@ -434,7 +461,7 @@ typedef struct fg_k_grouped_gemm_args {
     struct fg_tensor d;
     // Optional, as for fg_gemm.
     struct fg_tensor c;
-    // FG_I32, on the context's device. It counts columns, and is clamped to [0, K].
+    // FG_I32 or FG_I64, on the context's device. It counts columns, and is clamped to [0, K].
     struct fg_tensor layout;
     // FG_LAYOUT_SIZES, FG_LAYOUT_ENDS or FG_LAYOUT_OFFSETS.
     uint32_t layout_kind;
@@ -526,15 +553,15 @@ typedef struct fg_moe_route_args {
     struct fg_options options;
     // [T, top_k], FG_I32 or FG_I64. A choice that is no expert here, such as -1, is skipped.
     struct fg_tensor ids;
-    // Optional, FG_I32: for each id, the expert here or any other value. Ids past its end are skipped.
+    // Optional, FG_I32 or FG_I64: for each id, the expert here or any other value. Ids past its end are skipped.
     struct fg_tensor expert_map;
     // Optional: [T, top_k], only to be sorted into row_weights.
     struct fg_tensor weights;
-    // An output, [E + 1] of FG_I32: where each expert's rows start, and the last one's end.
+    // An output, [E + 1] of FG_I32 or FG_I64: where each expert's rows start, and the last one's end.
     struct fg_tensor offsets;
-    // An output, [T * top_k] of FG_I32: each row's token, or -1.
+    // An output, [T * top_k] of FG_I32 or FG_I64: each row's token, or -1.
     struct fg_tensor sources;
-    // An output, [T, top_k] of FG_I32: each choice's row, or -1.
+    // An output, [T, top_k] of FG_I32 or FG_I64: each choice's row, or -1.
     struct fg_tensor places;
     // An output that comes with weights, [T * top_k]: each row's weight, or 0.
     struct fg_tensor row_weights;
@@ -554,7 +581,7 @@ typedef struct fg_moe_gate_up_args {
     struct fg_tensor offsets;
     // The output, [R, I]: 16-bit, or FG_E4M3 with 1x128 or 1x32 scales. Rows outside the experts' are not written.
     struct fg_operand hidden;
-    // Optional, [R] of FG_I32: each row's token; one that does not exist reads as zeros. Without it, row i is token i.
+    // Optional, [R] of FG_I32 or FG_I64: each row's token; one that does not exist reads as zeros. Without it, row i is token i.
     struct fg_tensor sources;
     // Optional: [E, 2I].
     struct fg_tensor gate_up_bias;
@@ -576,7 +603,7 @@ typedef struct fg_moe_combine_args {
     struct fg_options options;
     // [R, H].
     struct fg_tensor rows;
-    // [T, top_k], FG_I32: each choice's row. One that does not exist is skipped.
+    // [T, top_k], FG_I32 or FG_I64: each choice's row. One that does not exist is skipped.
     struct fg_tensor places;
     // Optional, [T, top_k]; all 1 if absent.
     struct fg_tensor weights;
@@ -640,8 +667,8 @@ extern "C" {
 // The message of this thread's latest failed call, or "". It stays valid until the thread's next failure.
 const char *fg_last_error(void);
 
-// Gives each block the scale s = max(largest magnitude, 1e-4) / 448, or / 6 for FG_E2M1, and each value the code
-// nearest to value * (1 / s). FG_E4M3 rounds ties to even; FG_E2M1 rounds them towards zero and has no -0.
+// Gives each block the scale s = largest magnitude / 448, or / 6 for FG_E2M1, but no less than 2^-126; and each value
+// the code nearest to value * (1 / s). Ties go to the even code, and FG_E2M1 has no -0.
 // A block of zeros gives zeros. A block with a NaN or an infinity gets a NaN scale, so that all of it reads as NaN.
 fg_status fg_quantize(const struct fg_context *context, const struct fg_quantize_args *args, void *stream);
 
@@ -770,7 +797,8 @@ fg_status fg_linear_query(const struct fg_context *context,
                           struct fg_plan_info *info);
 
 // Writes each token's weighted sum over its experts of down(swiglu(gate_up(token))), or zeros if it has none. It runs
-// fg_quantize, fg_moe_route, fg_moe_gate_up, fg_grouped_gemm into the output's type, and fg_moe_combine. On a GPU it
+// fg_quantize, fg_moe_route, fg_moe_gate_up, fg_grouped_gemm and fg_moe_combine. An expert's result is FG_F32, unless
+// the output is FG_BF16, and hidden rows are scaled to fit FG_F16 experts, so only the output can overflow. On a GPU it
 // needs workspace, and a forced kernel is the first product's.
 fg_status fg_moe(const struct fg_context *context, const struct fg_moe_args *args, void *stream);
 

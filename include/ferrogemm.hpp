@@ -173,7 +173,7 @@ struct IndexerSchedule : fg_indexer_schedule_args {
 
 struct Quantize : fg_quantize_args {
     Quantize(const fg_tensor& from, const fg_operand& to)
-        : fg_quantize_args{sizeof(fg_quantize_args), {}, from, to, 0, 0} {}
+        : fg_quantize_args{sizeof(fg_quantize_args), {}, from, to, 0, 0, 0, 0, {}, 0, 0} {}
 };
 
 struct Dequantize : fg_dequantize_args {

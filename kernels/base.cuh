@@ -26,4 +26,5 @@ constexpr int common_divisor(int a, int b) { return b == 0 ? a : common_divisor(
 constexpr int round_up(int value, int step) { return (value + step - 1) / step * step; }
 DEVICE int smaller(int a, int b) { return a < b ? a : b; }
 DEVICE int larger(int a, int b) { return a < b ? b : a; }
+DEVICE int saturated(i64 value) { return value == int(value) ? int(value) : int(value >> 63) ^ 0x7FFFFFFF; }
 DEVICE int clamped(int value, int most) { return value < 0 ? 0 : smaller(value, most); }

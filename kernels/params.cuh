@@ -15,6 +15,14 @@ struct View {
     DEVICE char* row(int batch, int index) const { return base + batch * batch_stride + index * row_stride; }
 };
 
+// Callers' indices have 32 or 64 bits. One that does not fit must stay out of range, and not wrap round into it.
+DEVICE int load_index(bool is_long, const char* from) {
+    return is_long ? saturated(*(const i64*)from) : *(const int*)from;
+}
+DEVICE int load_index(const View& view, int row, int column) {
+    return load_index(view.dtype == INT64, view.row(0, row) + column * view.column_stride);
+}
+
 // Division by multiplication, for dividends below 2^31. A real division costs a short kernel a tenth of a microsecond.
 struct Divisor {
     u32 value, multiplier, shift;
@@ -48,12 +56,15 @@ struct Tiling {
 enum GroupKind : int { UNGROUPED, ROW_IDS, ENDS, OFFSETS, COUNTS, SIZES };
 
 // In place of its kind, a layout may be a short list: of segments, each as four words with a group, a first row and
-// rows; or of one token's choices, as 32-bit or 64-bit ids, each of which has a row.
-enum Listing : int { UNLISTED, SEGMENTS, CHOICES, LONG_CHOICES };
+// rows; or of one token's choices, as ids, each of which has a row.
+enum Listing : int { UNLISTED, SEGMENTS, CHOICES };
+
+// Which dead rows are zeroed: none, those that share an aligned block with a live one, or with ids all of them.
+enum Padding : int { KEPT, ZEROED, ALL_ZEROED };
 
 // Which rows belong to which matrix of B, or which part of K to which matrix of D.
 struct Groups {
-    const char* layout;  // 32-bit integers
+    const char* layout;
     i64 stride;
     Usually<GroupKind, UNGROUPED, KNOWN_DENSE> kind;
     int count;
@@ -62,6 +73,7 @@ struct Groups {
     Listing listing;
     int listed;   // the length of such a list, up to 32
     int settled;  // the kernel that wrote it has ended before this one starts
+    int is_long;  // its integers have 64 bits
 };
 
 // How a wide kernel without a split stores: by any strides; by TMA during the math; or by TMA after it.
@@ -143,7 +155,7 @@ struct Params {
     Groups groups;
     View a_scales, b_scales;
     Epilogue epilogue;
-    Groups k_groups;
+    Groups k_groups;         // with E4M3, its layout is the table of runs that staging/restage.cuh writes
     const char* group_maps;  // with E4M3 groups along K: the InputMaps of each
     View a, b;
     Feeding feeding;

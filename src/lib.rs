@@ -36,7 +36,7 @@ pub use cuda::Stream;
 pub use plan::tuning;
 pub use problem::{
     ConvertScales, Dequantize, Gemm, GroupLayout, GroupedGemm, HeadSplit, IndexerLogits, IndexerSchedule, KGroupedGemm,
-    Linear, MaskedGemm, Moe, MoeCombine, MoeGateUp, MoeRoute, PagedIndexerLogits, PrenormGemm, Quantize, RepackFp4,
-    Swiglu,
+    KGroups, Linear, MaskedGemm, Moe, MoeCombine, MoeGateUp, MoeRoute, PagedIndexerLogits, PrenormGemm, Quantize,
+    RepackFp4, Swiglu,
 };
 pub use types::{DType, Error, ErrorKind, Operand, Options, Packing, Path, Result, Tensor, Workspace};

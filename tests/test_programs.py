@@ -103,3 +103,15 @@ def test_the_command_refuses_bad_sizes(command):
     assert "invalid value 'x'" in run(command, "run", 1, "x", 1, expect=2)
     assert "GB, but there is room for" in run(command, "run", 10**6, 10**6, 128, expect=1)
     assert "largest extent" in run(command, "explain", 2**31, 1, 1, "--gpu", "h100", expect=1)
+
+
+@pytest.mark.parametrize(
+    ("size", "words"),
+    [
+        ("1073741824 1 1", "room for|limit is 2"),
+        ("60000 60000 1024", "room for|limit is 2"),
+        ("50000000 1 1", "ulimit -v"),
+    ],
+)
+def test_run_refuses_at_once_what_is_past_its_limits(command, size, words):
+    assert re.search(words, run("sh", "-c", f"ulimit -v 900000; exec {command} run {size} --device cpu", expect=1))

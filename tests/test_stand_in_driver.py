@@ -201,6 +201,46 @@ def test_foreign_pointers_are_refused_unless_trusted(launches):
     assert len(found) == 1
 
 
+def test_pinned_memory_and_that_of_peers_are_taken(launches):
+    code = "ferrogemm.gemm(*arguments(0, memory=2)), ferrogemm.gemm(*arguments(0, memory=1))"
+    assert len(launches(code, STAND_IN_PEERS="1")) == 2
+
+
+def test_a_tensor_that_outreaches_its_allocation_is_refused(launches):
+    code = """
+        with pytest.raises(ferrogemm.InvalidArgumentError, match="b.data reaches from .* but its allocation only"):
+            ferrogemm.gemm(*arguments(0, n=4097))
+        ferrogemm.gemm(*arguments(0, n=4096))
+    """
+    assert len(launches(code, STAND_IN_ALLOCATION=str(4096 * 1024))) == 1
+
+
+def test_the_streams_of_another_context_are_refused(launches):
+    found = launches("""
+        ferrogemm.gemm(*arguments(0))
+        with pytest.raises(ferrogemm.UnsupportedError, match="the stream's CUDA context is not the primary"):
+            ferrogemm.gemm(*arguments(0), stream=100)
+        driver.cuCtxPushCurrent_v2(ctypes.c_void_p(100))
+        for default in (0, 1, 2):
+            with pytest.raises(ferrogemm.UnsupportedError, match="the current CUDA context is not the primary"):
+                ferrogemm.gemm(*arguments(0), stream=default)
+        ferrogemm.gemm(*arguments(0), stream=7), ferrogemm.gemm(*arguments(1))
+        assert driver.stand_in_depth() == 1
+    """)
+    assert [(launch["gpu"], launch["stream"]) for launch in found] == [(0, 0), (0, 7), (1, 0)]
+
+
+def test_a_green_context_gets_a_plan_for_its_sms_even_after_the_same_call_elsewhere(launches):
+    whole, *green = launches("""
+        product = arguments(0, 1, 576, 7168)
+        ferrogemm.gemm(*product), ferrogemm.gemm(*product, stream=200)
+        driver.cuCtxPushCurrent_v2(ctypes.c_void_p(200))
+        ferrogemm.gemm(*product), ferrogemm.gemm(*arguments(0, 300, 576, 7168))
+    """)
+    assert whole["blocks"] > 8
+    assert [(launch["green"], launch["blocks"] <= 8) for launch in green] == [(1, True)] * 3
+
+
 def test_a_repeated_call_is_prepared_once_but_its_pointers_are_checked_again(launches):
     found = launches("""
         from dataclasses import replace

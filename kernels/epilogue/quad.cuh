@@ -18,6 +18,13 @@ DEVICE char* quad_address(const View& view, QuadPlace at) {
     return view.row(at.batch, at.row) + at.column * view.column_stride;
 }
 
+DEVICE float load_float(ElementType type, const char* from) {
+    return type == FP32 ? *(const float*)from : widen_half(type, *(const u16*)from);
+}
+DEVICE float load_float(const View& view, int row, int column) {
+    return load_float(view.dtype, quad_address(view, {0, row, column}));
+}
+
 DEVICE float4 load_quad(const View& view, QuadPlace at, bool vector) {
     const char* from = quad_address(view, at);
     if (vector && view.dtype == FP32) return *(const float4*)from;
@@ -29,8 +36,7 @@ DEVICE float4 load_quad(const View& view, QuadPlace at, bool vector) {
     float values[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i, from += view.column_stride)
-        if (i < at.count)
-            values[i] = view.dtype == FP32 ? *(const float*)from : widen_half(view.dtype, *(const u16*)from);
+        if (i < at.count) values[i] = load_float(view.dtype, from);
     return {values[0], values[1], values[2], values[3]};
 }
 

@@ -49,6 +49,7 @@ struct Fed : Shape {
         for (int k = 0; k < tile.k_blocks; ++k, ring.advance()) {
             ring.wait_until_full();
             sums.template add<WIDTH>(ring.operands(), ring.scales(), tile, tile.k_begin + k);
+            if (Shape::Format::FP4) fence_for_tma();  // it refills the codes, which ordinary loads have read
             arrive_for_warp(ring.empty());
         }
         sums.template finish<WIDTH>();

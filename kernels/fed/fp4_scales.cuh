@@ -1,5 +1,6 @@
 // As WeightScaleFeed for FP4, whose scales it folds: for a whole block of the tile if they fit, and else row by row.
 #pragma once
+#include "epilogue/quad.cuh"
 #include "fed/weight_scales.cuh"
 #include "format/fp4.cuh"
 
@@ -144,7 +145,7 @@ struct WeightScaleFeed<Shape, true> {
     }
 
     static DEVICE u32 code_of(ElementType type, u32 bits) {
-        if (type != FP32 && type != BF16) return bits;
-        return bits ? ue8m0_code(__uint_as_float(type == BF16 ? bits << 16 : bits)) : 255;
+        if (type != FP32 && !has_16_bits(type)) return bits;
+        return bits ? ue8m0_code(type == FP32 ? __uint_as_float(bits) : widen_half(type, bits)) : 255;
     }
 };

@@ -28,7 +28,7 @@ struct TokenFeed {
             const int row = 32 * i + lane;
             sources[i] = row < rows ? row : NONE;
             if (!gathers || row >= rows) continue;
-            const int source = *(const int*)(table.base + (tile.m0 + row) * table.column_stride);
+            const int source = load_index(table.dtype == INT64, table.base + (tile.m0 + row) * table.column_stride);
             sources[i] = u32(source) < params.feeding.tokens ? source : NONE;
         }
     }

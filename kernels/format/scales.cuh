@@ -19,13 +19,16 @@ DEVICE i64 scale_step(const View& scales, int k_block) {
     return scales.dtype != UE8M0X4 ? scales.column_stride : (k_block & 3) == 3 ? scales.column_stride - 3 : 1;
 }
 
+DEVICE bool has_16_bits(ElementType type) { return type == BF16 || type == FP16; }
+
 // For the types shorter than FP32. Loading is apart from widening so that several loads can be in flight.
 DEVICE u32 load_short_scale_if(bool wanted, ElementType type, const char* at) {
-    return load_half_or_byte(wanted && type == BF16, wanted && type != BF16, at);
+    return load_half_or_byte(wanted && has_16_bits(type), wanted && !has_16_bits(type), at);
 }
 
 // UE8M0 code 0 is 2^-127, which FP32 holds as a subnormal, and code 255 is NaN.
 DEVICE float widen_short_scale(ElementType type, u32 bits) {
+    if (type == FP16) return widen_fp16(bits);
     return type == BF16 ? widen_bf16(bits) : __uint_as_float(bits << 23 | (bits == 0 || bits == 255 ? 1 << 22 : 0));
 }
 

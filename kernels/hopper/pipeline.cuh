@@ -108,7 +108,8 @@ DEVICE int stage_arrivals(const Params& params) {
     return Shape::Format::SCALED ? 1 + 32 + !all_scales_are_fp32(params) : 1;
 }
 
-// Hands a stage back to every block that writes into it. Lane i tells the i-th of them.
+// Hands a stage back to every block that writes into it. Lane i tells the i-th of them. It needs no proxy fence: only
+// wgmma reads what TMA writes, and both are in the async proxy, while the scales stay in the generic one.
 struct StageRelease {
     u32 first_barrier;
     bool signals;

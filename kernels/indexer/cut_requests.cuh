@@ -6,7 +6,8 @@
 
 DEVICE u32 segments_of(const IndexerCuts& p, int request) {
     int longest = 0;
-    for (int row = 0; row < p.rows; ++row) longest = larger(longest, *(const int*)p.lengths.row(request, row));
+    for (int row = 0; row < p.rows; ++row)
+        longest = larger(longest, load_index(p.lengths.dtype == INT64, p.lengths.row(request, row)));
     return (u32(longest) + SEGMENT_KEYS - 1) / SEGMENT_KEYS;
 }
 

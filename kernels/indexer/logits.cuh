@@ -74,8 +74,8 @@ struct Logits {
         start_e4m3_product<COLUMNS, HEAD_BYTES, HEAD_BYTES>(dots, keys, queries);
         const float scales[2] = {load_shared(own_scale), LANES > 1 ? 0 : load_shared(own_scale + 8 * sizeof(float))};
         finish_product<COLUMNS>(dots);
-        __syncwarp();
-        if (lane == 0) barrier_arrive_after_load(ring.empty(), scales[0] + scales[1]);
+        fence_for_tma();  // it refills the scales
+        arrive_for_warp(ring.empty());
 
         // In runs of 16 heads and then by pairs, whatever COLUMNS is, so that the bits do not depend on the batch.
         float runs[2][OWN / 16];

@@ -24,7 +24,8 @@ struct Cut {
 
 // Past L1, which could otherwise keep what a rehearsal read.
 DEVICE int integer_at(const View& view, int batch, int row, int column = 0) {
-    return __ldcg((const int*)(view.row(batch, row) + column * view.column_stride));
+    const char* from = view.row(batch, row) + column * view.column_stride;
+    return view.dtype == INT64 ? saturated(__ldcg((const i64*)from)) : __ldcg((const int*)from);
 }
 
 DEVICE Window window_of(const Indexer& p, int request, int row) {

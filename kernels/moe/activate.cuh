@@ -7,9 +7,7 @@
 DEVICE void activate(const Activate& params) {
     constexpr int WARPS = AUXILIARY_THREADS / 32;
     const Activation& activation = params.activation;
-    const auto offset = [&](int expert) {
-        return clamped(*(const int*)quad_address(params.offsets, {0, 0, expert}), params.rows);
-    };
+    const auto offset = [&](int expert) { return clamped(load_index(params.offsets, 0, expert), params.rows); };
     wait_for_prior_kernel();
     // Whatever the offsets hold, the experts' rows run from the first to the largest without a gap.
     const int begin = offset(0);

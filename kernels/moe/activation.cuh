@@ -3,18 +3,6 @@
 #include "epilogue/quad.cuh"
 #include "quantize/formats.cuh"
 
-DEVICE float load_float(ElementType type, const char* from) {
-    return type == FP32 ? *(const float*)from : widen_half(type, *(const u16*)from);
-}
-DEVICE float load_float(const View& view, int row, int column) {
-    return load_float(view.dtype, quad_address(view, {0, row, column}));
-}
-
-DEVICE i64 load_integer(const View& view, int row, int column) {
-    const char* from = quad_address(view, {0, row, column});
-    return view.dtype == INT64 ? *(const i64*)from : *(const int*)from;
-}
-
 DEVICE float swiglu(const Activation& activation, float gate, float up) {
     constexpr float LOG2_E = 1.44269504f;
     gate = smaller_or_nan(gate, activation.limit);
@@ -61,7 +49,7 @@ struct HiddenStore {
         for (int r = 0; r < ROWS; ++r) {
             View row = hidden;
             row.base = codes + r * hidden.row_stride;
-            if (r < live && count > 0) store_half_quad(row, {0, 0, 0, count}, activation.vector, quads[r]);
+            if (r < live && count > 0) store_quad(row, {0, 0, 0, count}, activation.vector, quads[r]);
         }
     }
 

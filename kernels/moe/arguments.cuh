@@ -20,6 +20,8 @@ struct Combine {
     int settled;  // only the rows can come from a kernel that may still run
     u32 work;
     Divisor per_token;
+    // Only where the hidden rows were scaled to fit FP16. The second product's bias comes after that scale.
+    View row_scales, bias, ids, expert_map;
 };
 
 struct Gather {

@@ -1,14 +1,15 @@
 // Adds up each token's rows, in the order of its choices.
 #pragma once
-#include "moe/activation.cuh"
+#include "epilogue/quad.cuh"
 #include "moe/arguments.cuh"
 
 DEVICE u32 place_of(const Combine& params, int token, int slot) {
-    const u64 entry = load_integer(params.places, token, slot);
+    const u32 entry = load_index(params.places, token, slot);
     return !params.experts ? entry : entry < params.experts ? slot : -1;
 }
 
-// `load` reads a row's quad, and `widen` makes floats of what it read. They are apart so that loads can be in flight.
+// `load` reads the quad of a choice's row, and `widen` makes floats of what it read. They are apart so that loads can
+// be in flight.
 template <int IN_FLIGHT, class Load, class Widen>
 DEVICE float4 sum_of_choices(const Combine& params, int token, Load load, Widen widen) {
     float4 sum = {};
@@ -19,11 +20,11 @@ DEVICE float4 sum_of_choices(const Combine& params, int token, Load load, Widen 
         const float weight = exists && params.weights.base ? load_float(params.weights, token, slot) : 1;
         const u32 live = __ballot_sync(ALL_LANES, place < params.row_count);
         wait_for_prior_kernel();
-        decltype(load(0)) loaded[IN_FLIGHT] = {};
+        decltype(load(0, 0)) loaded[IN_FLIGHT] = {};
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; ++i) {
             const int row = __shfl_sync(ALL_LANES, place, i);
-            if (live >> i & 1) loaded[i] = load(row);
+            if (live >> i & 1) loaded[i] = load(row, first + i);
         }
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT; ++i) {
@@ -37,6 +38,20 @@ DEVICE float4 sum_of_choices(const Combine& params, int token, Load load, Widen 
     return sum;
 }
 
+DEVICE float4 rescaled_quad(const Combine& params, int token, int slot, QuadPlace at) {
+    const float4 quad = load_quad(params.rows, at, params.vector);
+    const float scale = load_float(params.row_scales, at.row, 0);
+    float4 bias = {};
+    if (params.bias.base) {
+        const int id = load_index(params.ids, token, slot);
+        const int expert = params.expert_map.base ? load_index(params.expert_map, 0, id) : id;
+        bias = load_quad(params.bias, {expert, 0, at.column, at.count}, false);
+    }
+    return {fmaf(quad.x, scale, bias.x), fmaf(quad.y, scale, bias.y), fmaf(quad.z, scale, bias.z),
+            fmaf(quad.w, scale, bias.w)};
+}
+
+template <bool RESCALES>
 DEVICE void combine(const Combine& params) {
     const View& rows = params.rows;
     // If settled, that is before the wait: this kernel is shorter than the next one's launch.
@@ -50,20 +65,22 @@ DEVICE void combine(const Combine& params) {
         const int column = own < params.width ? own : 0, count = params.width - column;
         const auto of_halves = [&](ElementType type) {
             return sum_of_choices<8>(
-                params, token, [&](int row) { return __ldcs((const uint2*)(rows.row(0, row) + 2 * column)); },
+                params, token, [&](int row, int) { return __ldcs((const uint2*)(rows.row(0, row) + 2 * column)); },
                 [&](uint2 bits) {
                     return float4{widen_half(type, bits.x), widen_half(type, bits.x >> 16), widen_half(type, bits.y),
                                   widen_half(type, bits.y >> 16)};
                 });
         };
         const auto of_any = [&] {
-            return sum_of_choices<4>(
-                params, token, [&](int row) { return load_quad(rows, {0, row, column, count}, params.vector); },
-                [](float4 quad) { return quad; });
+            const auto load = [&](int row, int slot) {
+                const QuadPlace at = {0, row, column, count};
+                return RESCALES ? rescaled_quad(params, token, slot, at) : load_quad(rows, at, params.vector);
+            };
+            return sum_of_choices<4>(params, token, load, [](float4 quad) { return quad; });
         };
-        const float4 sum = !params.vector || rows.dtype == FP32 ? of_any()
-                           : rows.dtype == BF16                 ? of_halves(BF16)
-                                                                : of_halves(FP16);
+        const float4 sum = RESCALES || !params.vector || rows.dtype == FP32 ? of_any()
+                           : rows.dtype == BF16                             ? of_halves(BF16)
+                                                                            : of_halves(FP16);
         if (own < params.width) store_quad(params.output, {0, token, column, count}, params.vector, sum);
     }
 }

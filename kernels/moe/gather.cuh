@@ -16,7 +16,7 @@ DEVICE void gather(const Gather& params) {
     const View& data = params.data;
     wait_for_prior_kernel();
     for (int row = blockIdx.x; row < params.rows; row += gridDim.x) {
-        const u32 token = *(const u32*)(params.sources.base + row * params.sources.column_stride);
+        const u32 token = load_index(params.sources, 0, row);
         const char* from = token < params.tokens ? data.row(0, token) : nullptr;
         char* to = params.data_to.row(0, row);
         if (params.vector)

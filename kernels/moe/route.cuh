@@ -1,7 +1,7 @@
 // Sorts the tokens' choices by expert, and keeps their order. Every block counts them all, which tells it where its own
 // go without a word from the others. Skipped choices go to one more expert, after the real ones.
 #pragma once
-#include "moe/activation.cuh"
+#include "epilogue/quad.cuh"
 #include "moe/arguments.cuh"
 #include "ptx/warp.cuh"
 #include "quantize/quantize_rows.cuh"
@@ -38,17 +38,20 @@ struct Router {
         extern __shared__ int dynamic_counters[];
         return dynamic_counters;
     }
-    static DEVICE int& integer(const View& view, int row, int column) {
-        return *(int*)quad_address(view, {0, row, column});
+    static DEVICE void store_index(const View& view, int row, int column, int value) {
+        char* to = quad_address(view, {0, row, column});
+        view.dtype == INT64 ? void(*(i64*)to = value) : void(*(int*)to = value);
     }
 
+    // Saturating it here would keep the next load waiting.
     DEVICE u64 load_id(u32 choice) const {
         const int token = route.top_k.take_from(choice);
-        return load_integer(route.ids, token, choice);
+        const char* from = quad_address(route.ids, {0, token, int(choice)});
+        return route.ids.dtype == INT64 ? *(const i64*)from : *(const int*)from;
     }
 
     DEVICE int expert_of(u64 id) const {
-        if (route.maps_ids) id = id < route.mapped_ids ? integer(route.expert_map, 0, id) : -1;
+        if (route.maps_ids) id = id < route.mapped_ids ? load_index(route.expert_map, 0, id) : -1;
         return id < route.experts ? id : route.experts;
     }
 
@@ -77,7 +80,7 @@ struct Router {
         __syncthreads();
         start += warp_sum(lane_index() < threadIdx.x / 32 ? warp_totals[lane_index()] : 0) - own;
         for (int expert = first; expert < last; ++expert) {
-            if (blockIdx.x == 0) integer(route.offsets, 0, expert) = start;
+            if (blockIdx.x == 0) store_index(route.offsets, 0, expert, start);
             next_rows[expert] += start;
             start = next_rows[expert] + later[expert];
         }
@@ -106,8 +109,8 @@ struct Router {
         if (!exists) return;
         const int token = route.top_k.take_from(choice);
         const bool is_live = expert < route.experts;
-        integer(route.sources, 0, row) = is_live ? token : -1;
-        integer(route.places, token, choice) = is_live ? row : -1;
+        store_index(route.sources, 0, row, is_live ? token : -1);
+        store_index(route.places, token, choice, is_live ? row : -1);
         if (!route.row_weights.base) return;
         const float4 weight = {is_live ? load_float(route.weights, token, choice) : 0};
         store_quad(route.row_weights, {0, 0, row, 1}, false, weight);

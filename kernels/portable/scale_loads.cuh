@@ -41,7 +41,7 @@ struct ScaleLoads {
             return void(row += Shape::DEPTH * view_of(params).column_stride);
         }
         const View& view = view_of(params);
-        const int size = view.dtype == FP32 ? 4 : view.dtype == BF16 ? 2 : 1;
+        const int size = view.dtype == FP32 ? 4 : has_16_bits(view.dtype) ? 2 : 1;
         const int shift = (Shape::Format::FP4 && !is_token()) || params.portable.token_parts > 1 ? 5 : 7;
 #pragma unroll 1
         for (int part = 0; part < Shape::parts(params); ++part, k += 32) {

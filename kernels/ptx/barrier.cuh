@@ -13,11 +13,6 @@ DEVICE void arrive_for_warp(u32 barrier) {
     __syncwarp();
     if (lane_index() == 0) barrier_arrive(barrier);
 }
-// For a buffer that TMA refills. An arrival can overtake an ordinary load from it that is still under way, so this one
-// depends on the loaded value. Every grid here has one row, which the compiler cannot know.
-DEVICE void barrier_arrive_after_load(u32 barrier, float loaded) {
-    barrier_arrive(barrier + (__float_as_uint(loaded) & blockIdx.y));
-}
 // `barrier` comes from in_peer.
 DEVICE void barrier_arrive_in_cluster(u32 barrier) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");

@@ -67,4 +67,5 @@ DEVICE void tma_store_wait_read() {
 DEVICE void tma_store_wait_written() {
     asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
 }
+// Orders this thread's ordinary reads and writes of shared memory before TMA's and wgmma's. A barrier alone does not.
 DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -9,4 +9,6 @@ struct Cast {
     Divisor block_rows, block_columns, per_batch, per_row;
     u32 work;
     int power_of_two, vector, tile_columns, row_threads_log2;
+    float least_magnitude;  // that a block is taken to have
+    int scale_by_reciprocal;
 };

@@ -10,16 +10,18 @@ constexpr u32 INFINITY_BITS = 0x7F800000, NAN_BITS = 0x7FC00000, MANTISSA = 0x7F
 // These order as the magnitudes do, with NaN above all.
 DEVICE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7FFFFFFF; }
 
-DEVICE float block_scale(ElementType codes, bool power_of_two, u32 largest) {
+// No scale is subnormal, so that its inverse exists. Under the least one, a normal value still has a normal code.
+DEVICE float block_scale(ElementType codes, bool power_of_two, u32 largest, bool by_reciprocal = false) {
     // For these two divisors, one correction rounds as a division does. A real one would bring a call with it.
     const float top = codes == E4M3 ? 448.0f : 6.0f, inverse = codes == E4M3 ? 1 / 448.0f : 1 / 6.0f;
-    const float magnitude = fmaxf(__uint_as_float(largest), 1e-4f), guess = __fmul_rn(magnitude, inverse);
-    const float scale = fmaf(fmaf(-top, guess, magnitude), inverse, guess);
+    const float magnitude = fmaxf(__uint_as_float(largest), top * 0x1p-126f), guess = __fmul_rn(magnitude, inverse);
+    const float scale = by_reciprocal ? guess : fmaf(fmaf(-top, guess, magnitude), inverse, guess);
     const u32 dropped = power_of_two ? MANTISSA : 0, rounded = (__float_as_uint(scale) + dropped) & ~dropped;
     return __uint_as_float(largest >= INFINITY_BITS ? NAN_BITS : rounded);
 }
 DEVICE float block_scale(const Cast& cast, u32 largest) {
-    return block_scale(cast.data.dtype, cast.power_of_two, largest);
+    largest = max(largest, __float_as_uint(cast.least_magnitude));
+    return block_scale(cast.data.dtype, cast.power_of_two, largest, cast.scale_by_reciprocal);
 }
 
 // What is no power of two becomes NaN, and not a scale that is silently wrong. Zero counts as the smallest scale.
@@ -43,10 +45,10 @@ DEVICE u32 quad_to_e4m3(float4 quad, float inverse) {
     return pack_e4m3(quad.x * inverse, quad.y * inverse) | u32(pack_e4m3(quad.z * inverse, quad.w * inverse)) << 16;
 }
 
-// Ties go towards zero, and there is no negative zero.
+// Ties go to the even code, and there is no negative zero.
 DEVICE u32 e2m1_code(float value) {
     const float x = fabsf(value);
-    const u32 code = (x > 0.25f) + (x > 0.75f) + (x > 1.25f) + (x > 1.75f) + (x > 2.5f) + (x > 3.5f) + (x > 5.0f);
+    const u32 code = (x > 0.25f) + (x >= 0.75f) + (x > 1.25f) + (x >= 1.75f) + (x > 2.5f) + (x >= 3.5f) + (x > 5.0f);
     return code && value < 0 ? code | 8 : code;
 }
 

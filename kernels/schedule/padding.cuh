@@ -1,4 +1,4 @@
-// Finds the dead rows that share an aligned block with a live one.
+// Finds the dead rows that are to be zeroed.
 #pragma once
 #include "schedule/segments.cuh"
 
@@ -8,7 +8,8 @@ DEVICE void visit_padding(const Groups& groups, int m, Segment mine, u32 block, 
     const int end = mine.begin + mine.rows;
     const bool by_ids = groups.kind == ROW_IDS, counts = mine.rows > 0 && by_ids == (mine.group == Segment::DEAD);
     // The rows after a live one, and then those before a live one.
-    int from = by_ids ? mine.begin : end, to = smaller(align_up(groups, from, m), by_ids ? end : m);
+    int from = by_ids ? mine.begin : end;
+    int to = groups.zero_padding == ALL_ZEROED ? end : smaller(align_up(groups, from, m), by_ids ? end : m);
 #pragma unroll 1
     for (int side = 0; side <= by_ids; ++side) {
         const int first = from + (block + blocks - from % blocks) % blocks;

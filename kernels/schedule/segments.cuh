@@ -60,7 +60,7 @@ struct SegmentReader {
    private:
     DEVICE int length() const { return groups.listed ? groups.listed : groups.kind == ROW_IDS ? m : groups.count; }
     DEVICE const char* address(int index) const { return groups.layout + index * groups.stride; }
-    DEVICE int at(int index) const { return *(const int*)address(index); }
+    DEVICE int at(int index) const { return load_index(groups.is_long, address(index)); }
     // All dead ids are alike.
     DEVICE u32 kind_of(int id) const { return u32(id) < u32(groups.count) ? id : groups.count; }
 
@@ -72,8 +72,8 @@ struct SegmentReader {
             const FourIds words = ((const FourIds*)groups.layout)[lane];  // from our own routing, and so in range
             return {words.ids[0], words.ids[1], words.ids[2]};
         }
-        const u64 id = groups.listing == LONG_CHOICES ? *(const i64*)address(lane) : at(lane);
-        return id < u64(groups.count) ? Segment{int(id), lane, 1} : Segment{};
+        const u32 id = at(lane);
+        return id < u32(groups.count) ? Segment{int(id), lane, 1} : Segment{};
     }
 
     // A lane gets the next run of equal ids that ends among its rows.

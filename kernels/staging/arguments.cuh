@@ -2,6 +2,16 @@
 #pragma once
 #include "params.cuh"
 
+// Whether each group along K starts a column of scales of its own, or the scales' blocks are counted from column 0.
+// EITHER is for scales whose shape fits both. A group that the two would read differently then gets none.
+enum ScaleLayout : int { BY_GROUPS, ON_GRID, EITHER };
+
+struct KGroups {
+    Groups groups;
+    int k, scale_columns;
+    ScaleLayout scale_layout;
+};
+
 // Its tiles of 128 x 128 are numbered by batch, K block and row, and dealt to `blocks` blocks.
 struct RestagedOperand {
     View from, to;
@@ -13,8 +23,8 @@ struct RestagedOperand {
 struct Restage {
     RestagedOperand a, b;
     char* group_maps;  // null, or room for the InputMaps of each group
-    Groups groups;
-    int k;
+    int2* runs;        // for each group, its first column of scales and how many it has
+    KGroups along_k;
     Divisor k_blocks;
 };
 

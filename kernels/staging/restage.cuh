@@ -1,14 +1,7 @@
 // Copies E4M3 operands into workspace with K contiguous, the only way in which wgmma takes them. Each group along K
 // gets whole K blocks there, filled up with zeros.
 #pragma once
-#include "ptx/warm.cuh"
-#include "ptx/warp.cuh"
 #include "staging/group_maps.cuh"
-
-DEVICE u32 unread_shared_word() {
-    __shared__ u32 word;
-    return shared_address(&word);
-}
 
 // Sixteen bytes, of which those from `count` on are zero.
 DEVICE uint4 gather(const char* from, i64 stride, int count) {
@@ -58,27 +51,37 @@ DEVICE void read_tile(uint4 (&runs)[4], const View& from, int rows, int depth) {
     for (int i = 0; i < 4; ++i) runs[i] = *(const uint4*)&turned[down + 32 * i][4 * (across ^ (down / 16 + 2 * i))];
 }
 
+// Zeroes the run's first bytes, which are another group's.
+DEVICE void clear_lead(uint4& run, int bytes) {
+    const auto kept = [&](int word) { return u32(~0ull << 8 * clamped(bytes - 4 * word, 4)); };
+    run = {run.x & kept(0), run.y & kept(1), run.z & kept(2), run.w & kept(3)};
+}
+
 DEVICE void restage(const Restage& params, const Maps& maps) {
+    constexpr u32 NANS = 0x7F7F7F7F;
     wait_for_prior_kernel();
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    if (params.group_maps && threadIdx.x < 32) write_group_maps(params, maps);
-#endif
-    const bool is_a = blockIdx.x < params.a.blocks;
+    const bool has_groups = params.along_k.groups.kind != UNGROUPED, is_a = blockIdx.x < params.a.blocks;
+    if (has_groups && threadIdx.x < 32) describe_groups(params, maps);
     const RestagedOperand& operand = is_a ? params.a : params.b;
-    KGroupCursor<BLOCK_K> cursor{{params.groups, params.k}, int(params.k_blocks.value)};
+    KGroupCursor cursor{params.along_k};
     for (u32 index = blockIdx.x - (is_a ? 0 : params.a.blocks); index < operand.work; index += operand.blocks) {
         u32 row_tile = index, block = operand.row_tiles.take_from(row_tile);
         const int batch = params.k_blocks.take_from(block), top = row_tile * BLOCK_K;
-        const KGroup group = params.groups.kind == UNGROUPED ? KGroup{0, params.k, 0, 1} : cursor.of_block(block);
+        const KGroup group = has_groups ? cursor.from_block(block) : KGroup{.size = params.along_k.k, .blocks = 1};
         if (!group.blocks) break;
-        if (stays_in_place(params, operand, group)) continue;
-        const int offset = (block - group.first_block) * BLOCK_K;
+        if (block < group.place || stays_in_place(params, operand, group)) continue;
+        const int offset = (block - group.place) * BLOCK_K - group.lead;
         View from = operand.from;
         from.base = start_of(operand, group);
-        if (operand.by_groups) from.row_stride = group.stated_size, from.column_stride = 1;
+        if (operand.by_groups) from.row_stride = group.size, from.column_stride = 1;
         from.base = from.row(batch, top) + offset * from.column_stride;
         uint4 runs[4];
         read_tile(runs, from, operand.rows - top, group.size - offset);
+#pragma unroll
+        for (uint4& run : runs) {
+            if (offset < 0) clear_lead(run, -offset - 16 * (threadIdx.x % 8));
+            if (group.lacks_scales) run = {NANS, NANS, NANS, NANS};
+        }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const int row = top + threadIdx.x / 8 + 32 * i;

@@ -17,6 +17,8 @@ pub enum Auxiliary {
     QuantizeRows,
     QuantizeTiles { fp32: bool },
     QuantizeBlocks,
+    QuantizeGroups,
+    FitRows,
     Dequantize,
     ConvertScales,
     RepackFp4,
@@ -27,7 +29,7 @@ pub enum Auxiliary {
     Route,
     Gather,
     Activate,
-    Combine,
+    Combine { rescales: bool },
     CutRequests,
     IndexerLogits { columns: u32, heads: u32 },
     PortableLogits,
@@ -41,7 +43,8 @@ impl Auxiliary {
         casts
             .into_iter()
             .chain([Self::RoundTokens, Self::Restage, Self::AddPartials, Self::CutRequests, Self::PortableLogits])
-            .chain([Self::Route, Self::Gather, Self::Activate, Self::Combine])
+            .chain([Self::Route, Self::Gather, Self::Activate, Self::QuantizeGroups, Self::FitRows])
+            .chain([false, true].map(|rescales| Self::Combine { rescales }))
             .chain([true, false].map(|vector| Self::Prenorm { vector }))
             .chain([true, false].map(|fp32| Self::QuantizeTiles { fp32 }))
             .chain(logits)
@@ -53,6 +56,8 @@ impl Auxiliary {
             Self::QuantizeTiles { fp32: true } => "quantize_fp32_tiles",
             Self::QuantizeTiles { fp32: false } => "quantize_tiles",
             Self::QuantizeBlocks => "quantize_blocks",
+            Self::QuantizeGroups => "quantize_groups",
+            Self::FitRows => "fit_rows",
             Self::Dequantize => "dequantize",
             Self::ConvertScales => "convert_scales",
             Self::RepackFp4 => "repack_fp4",
@@ -65,7 +70,8 @@ impl Auxiliary {
             Self::Route => "route",
             Self::Gather => "gather",
             Self::Activate => "activate",
-            Self::Combine => "combine",
+            Self::Combine { rescales: false } => "combine",
+            Self::Combine { rescales: true } => "rescale_and_combine",
             Self::CutRequests => "cut_requests",
             Self::IndexerLogits { columns, heads } => return format!("indexer_logits_{}x{heads}", columns / heads),
         };
@@ -75,7 +81,10 @@ impl Auxiliary {
     pub fn uses_fp8(self) -> bool {
         let casts = [Self::QuantizeRows, Self::QuantizeBlocks, Self::Dequantize, Self::Route, Self::Activate];
         casts.contains(&self)
-            || matches!(self, Self::QuantizeTiles { .. } | Self::IndexerLogits { .. } | Self::PortableLogits)
+            || matches!(
+                self,
+                Self::QuantizeGroups | Self::QuantizeTiles { .. } | Self::IndexerLogits { .. } | Self::PortableLogits
+            )
     }
 
     pub fn threads(self) -> u32 {

@@ -35,7 +35,7 @@ mirrored! {
         per_batch: Divisor, per_band: Divisor, band_height: Divisor, last_band_height: Divisor,
         clusters: Divisor,
     }
-    struct Groups { layout: u64, stride: i64, kind: u32, count: u32, zero_padding: u32, alignment: Divisor, listing: u32, listed: u32, settled: u32 }
+    struct Groups { layout: u64, stride: i64, kind: u32, count: u32, zero_padding: u32, alignment: Divisor, listing: u32, listed: u32, settled: u32, is_long: u32 }
     struct Gaps { width: u32, right: u32, period: Divisor }
     struct Epilogue {
         plain: u32, store: u32, signal: u64, gaps: Gaps, vector: u32, adds_early: u32, adds_to_d: u32,
@@ -63,9 +63,12 @@ mirrored! {
         values: View, data: View, scales: View, rows: u32, columns: u32,
         block_rows: Divisor, block_columns: Divisor, per_batch: Divisor, per_row: Divisor,
         work: u32, power_of_two: u32, vector: u32, tile_columns: u32, row_threads_log2: u32,
+        least_magnitude: FloatBits, scale_by_reciprocal: u32,
     }
+    struct KGroups { groups: Groups, k: u32, scale_columns: u32, scale_layout: u32 }
+    struct GroupCast { cast: Cast, along_k: KGroups, rows_are_near: u32 }
     struct RestagedOperand { from: View, to: View, rows: u32, by_groups: u32, work: u32, blocks: u32, row_tiles: Divisor }
-    struct Restage { a: RestagedOperand, b: RestagedOperand, group_maps: u64, groups: Groups, k: u32, k_blocks: Divisor }
+    struct Restage { a: RestagedOperand, b: RestagedOperand, group_maps: u64, runs: u64, along_k: KGroups, k_blocks: Divisor }
     struct PartialSums { epilogue: Epilogue, partials: View, parts: u32, n: u32, quads: u32, quads_in_row: Divisor }
     struct Prenorm {
         a: View, b: View, d: View, squares: View, m: u32, n: u32, k: u32, split_blocks: u32, longer_splits: u32,
@@ -85,6 +88,7 @@ mirrored! {
     struct Combine {
         rows: View, places: View, weights: View, output: View,
         row_count: u32, top_k: u32, width: u32, vector: u32, experts: u32, settled: u32, work: u32, per_token: Divisor,
+        row_scales: View, bias: View, ids: View, expert_map: View,
     }
     struct Gather {
         sources: View, data: View, scales: View, data_to: View, scales_to: View,

@@ -1,6 +1,6 @@
 //! Quantising, its inverse, converting scales, and repacking FP4.
 
-use super::{Context, Explanation};
+use super::{Context, Explanation, infallible};
 use crate::cpu;
 use crate::cuda::{Device, Stream};
 use crate::plan::CastPlan;
@@ -43,17 +43,11 @@ impl Context {
         let (problem, options) = (&RepackProblem::new(args)?, &args.options);
         // SAFETY: the caller's duty.
         unsafe {
-            let on_gpu = |device: &Device| {
+            let on_gpu = |device: &Device, options: &Options| {
                 let plan = CastPlan::of_repack(problem, options, &device.gpu)?;
                 device.start(&device.prepare_repack_fp4(problem, &plan, options.dependent_launch)?, stream)
             };
-            self.execute(
-                problem,
-                options,
-                stream,
-                |device, _| on_gpu(device),
-                |threads| cpu::repack_fp4(problem, threads),
-            )
+            self.execute(problem, options, stream, on_gpu, infallible(|threads| cpu::repack_fp4(problem, threads)))
         }
     }
 
@@ -72,11 +66,16 @@ impl Context {
                 problem,
                 options,
                 stream,
-                |device, _| {
+                |device, options| {
                     let plan = CastPlan::new(problem, options, &device.gpu)?;
-                    device.start(&device.prepare_cast(problem, &plan, options.dependent_launch)?, stream)
+                    match problem.groups {
+                        None => device.start(&device.prepare_cast(problem, &plan, options.dependent_launch)?, stream),
+                        Some(_) => {
+                            device.start(&device.prepare_group_cast(problem, &plan, options.dependent_launch)?, stream)
+                        }
+                    }
                 },
-                |threads| cpu::cast(problem, threads),
+                infallible(|threads| cpu::cast(problem, threads)),
             )
         }
     }

@@ -1,6 +1,6 @@
 //! The indexer's logits, and their schedule.
 
-use super::{Context, Explanation};
+use super::{Context, Explanation, infallible};
 use crate::cpu;
 use crate::cuda::Stream;
 use crate::plan::{self, IndexerPlan};
@@ -38,11 +38,11 @@ impl Context {
                 problem,
                 options,
                 stream,
-                |device, _| {
+                |device, options| {
                     plan::check_not_forced(options)
                         .and_then(|()| device.indexer_schedule(problem, options.dependent_launch, stream))
                 },
-                |_| cpu::indexer_schedule(problem),
+                infallible(|_| cpu::indexer_schedule(problem)),
             )
         }
     }
@@ -64,7 +64,7 @@ impl Context {
                 problem,
                 options,
                 stream,
-                |device, _| {
+                |device, options| {
                     device.indexer_logits(
                         problem,
                         &IndexerPlan::new(problem, options, &device.gpu)?,
@@ -72,7 +72,7 @@ impl Context {
                         stream,
                     )
                 },
-                |threads| cpu::indexer_logits(problem, threads),
+                infallible(|threads| cpu::indexer_logits(problem, threads)),
             )
         }
     }

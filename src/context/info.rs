@@ -67,7 +67,7 @@ pub struct Explanation {
     pub path: &'static str,
     /// The kernel and its settings. Those of a product are in the form that forces them.
     pub kernel: String,
-    /// The call takes a slower kernel than the context's best for such operands. `text` says why.
+    /// The call takes a slower kernel, or more of them, than it would with other types or layouts. `text` says why.
     pub slow: bool,
     /// The workspace that the caller must supply.
     pub workspace_bytes: u64,
@@ -92,6 +92,9 @@ impl Explanation {
 
     pub(super) fn of_cast(plan: &CastPlan, gpu: &Gpu) -> Self {
         let name = plan.kernel.name();
+        if plan.kernel == Auxiliary::FitRows {
+            return Self::new(path_of(gpu), name, "It scales each row that would not fit FP16.".to_owned());
+        }
         if plan.kernel != Auxiliary::QuantizeBlocks {
             return Self::new(path_of(gpu), name, "It reads each value once.".to_owned());
         }
@@ -126,7 +129,11 @@ impl Explanation {
                 if is_a { 'a' } else { 'b' }
             ),
         };
-        Self { workspace_bytes: staged.bytes as u64, text: format!("{}\n{step}", self.text), ..self }
+        // Groups along K have no quicker way, but another operand could have been stored with K contiguous.
+        let slow = self.slow || (!staged.has_partials && staged.product.group_scales.is_none());
+        // The cost model knows only the product.
+        let text = format!("{}\n{step}", self.text);
+        Self { workspace_bytes: staged.bytes as u64, slow, estimated_microseconds: 0.0, text, ..self }
     }
 
     pub(super) fn after_cast(self, plan: &CastPlan, workspace_bytes: i64, gpu: &Gpu) -> Self {
@@ -154,18 +161,25 @@ impl Explanation {
     }
 
     pub(super) fn of_plan(plan: &Plan, request: &Request, gpu: &Gpu) -> Self {
+        // On other cards, the cost model only ranks the kernels.
+        let estimated_microseconds = if gpu.capability == (9, 0) { plan.microseconds } else { 0.0 };
         let whole = Self::new(path_of(gpu), plan.to_string(), plan::describe(plan, request));
+        let whole = Self { estimated_microseconds, ..whole };
         if plan.kernel().family != Family::Portable {
-            return Self { estimated_microseconds: plan.microseconds, ..whole };
+            return whole;
         }
         let (shape, path) = (&request.shape, if gpu.is_hopper() { Path::Portable.name() } else { whole.path });
-        let reason = if gpu.is_hopper() && !shape.format.is_gguf() {
-            let why = shape.obstacle.map_or_else(|| "it was forced".to_owned(), |obstacle| obstacle.to_string());
-            Some(format!("This is the slower portable kernel, because {why}."))
-        } else {
-            shape.misalignment.map(|obstacle| format!("Its loads are slower, because {obstacle}."))
+        let why_portable = match shape.obstacle {
+            _ if !gpu.is_hopper() => None,
+            _ if shape.format.is_gguf() => Some("the tuned kernels do not read GGUF weights".to_owned()),
+            obstacle => Some(obstacle.map_or_else(|| "it was forced".to_owned(), |obstacle| obstacle.to_string())),
         };
-        let text = reason.iter().fold(whole.text, |text, reason| text + "\n" + reason);
-        Self { path, slow: reason.is_some(), text, ..whole }
+        let untold = shape.misalignment.filter(|_| why_portable.is_none() || shape.format.is_gguf());
+        let reasons = [
+            why_portable.map(|why| format!("\nThis is the slower portable kernel, because {why}.")),
+            untold.map(|obstacle| format!("\nIts loads are slower, because {obstacle}.")),
+        ];
+        let reasons: String = reasons.into_iter().flatten().collect();
+        Self { path, slow: !reasons.is_empty(), text: whole.text + &reasons, ..whole }
     }
 }

@@ -27,13 +27,13 @@ impl Context {
         let run = |problem: &LinearProblem| unsafe {
             let on_cpu = |threads| {
                 problem.cast.iter().for_each(|cast| cpu::cast(cast, threads));
-                cpu::gemm(&problem.product, threads);
+                cpu::gemm(&problem.product, threads)
             };
             self.execute(
                 problem,
                 options,
                 stream,
-                |device, _| self.launch_linear(device, problem, args, stream),
+                |device, options| self.launch_linear(device, problem, &Linear { options: *options, ..*args }, stream),
                 on_cpu,
             )
         };

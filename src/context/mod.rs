@@ -31,7 +31,8 @@ enum Backend {
 }
 
 impl Context {
-    /// A context on the primary CUDA context of a GPU, which is the one that the CUDA runtime and PyTorch use.
+    /// A context on the primary CUDA context of a GPU, which is the one that the CUDA runtime and PyTorch use, and on
+    /// its green contexts.
     /// It takes the path that `FERROGEMM_PATH` names, or else the card's best.
     pub fn cuda(device: u32) -> Result<Self> {
         Self::open(device, Path::from_environment()?)
@@ -71,35 +72,31 @@ impl Context {
         }
     }
 
-    /// Makes the checks that every operation needs. `on_gpu` runs with our CUDA context current, and `on_cpu` gets the
-    /// number of threads. Neither is called if there is nothing to write.
+    /// Makes the checks that every operation needs. `on_gpu` runs in the stream's CUDA context, with options that suit
+    /// its SMs, and `on_cpu` gets the number of threads. Neither is called if there is nothing to write.
     fn execute(
         &self,
         problem: &impl Problem,
         options: &Options,
         stream: Stream,
-        on_gpu: impl FnOnce(&Device, &Recent) -> Result<()>,
-        on_cpu: impl FnOnce(usize),
+        on_gpu: impl FnOnce(&Device, &Options) -> Result<()>,
+        on_cpu: impl FnOnce(usize) -> Result<()>,
     ) -> Result<()> {
         problem.check_addresses()?;
-        let to_locate = problem.touched().filter(|_| !options.trust_pointers);
         match &self.0 {
             Backend::Model(gpu) => {
                 Err(invalid!("the context is a model of the {}, which only answers queries", gpu.name))
             }
             Backend::Cuda { device, .. } if problem.is_empty() => plan::check_card(&device.gpu),
-            Backend::Cuda { device, recent } => {
+            Backend::Cuda { device, .. } => {
                 plan::check_card(&device.gpu)?;
-                let _current = device.make_current()?;
-                device.check_own_memory(to_locate, stream)?;
-                on_gpu(device, recent)
+                let (_current, options) = device.enter(stream, options)?;
+                check_memory(device, problem, &options, stream).and_then(|()| on_gpu(device, &options))
             }
             Backend::Cpu { threads } => {
-                check_cpu_options(options).and_then(|()| cuda::check_host_memory(to_locate))?;
-                if !problem.is_empty() {
-                    on_cpu(*threads);
-                }
-                Ok(())
+                check_cpu_options(options)?;
+                cuda::check_host_memory(problem.touched().filter(|_| !options.trust_pointers))?;
+                if problem.is_empty() { Ok(()) } else { on_cpu(*threads) }
             }
         }
     }
@@ -153,7 +150,12 @@ impl Context {
     }
 }
 
-/// Our CUDA context must be current.
+/// Within `Device::enter`.
+fn check_memory(device: &Device, problem: &impl Problem, options: &Options, stream: Stream) -> Result<()> {
+    if options.trust_pointers { Ok(()) } else { device.check_reach(problem, stream) }
+}
+
+/// Likewise.
 fn check_workspace(
     device: &Device,
     problem: &impl Problem,
@@ -162,7 +164,15 @@ fn check_workspace(
     stream: Stream,
 ) -> Result<()> {
     let workspace = problem.claim_workspace(options.workspace, bytes)?;
-    device.check_own_memory([&workspace].into_iter().filter(|_| !options.trust_pointers), stream)
+    if options.trust_pointers { Ok(()) } else { device.check_view(&workspace, true, stream) }
+}
+
+/// For work on the CPU that has nothing to refuse.
+fn infallible(work: impl FnOnce(usize)) -> impl FnOnce(usize) -> Result<()> {
+    |threads| {
+        work(threads);
+        Ok(())
+    }
 }
 
 fn check_cpu_options(options: &Options) -> Result<()> {

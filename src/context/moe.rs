@@ -5,7 +5,7 @@ use super::{Context, Explanation, check_workspace};
 use crate::cpu;
 use crate::cuda::{Device, Stream};
 use crate::plan::{self, CastPlan, Plan, Request};
-use crate::problem::{Moe, MoeProblem, Problem, Steps};
+use crate::problem::{CastProblem, Moe, MoeProblem, Problem, Steps};
 use crate::types::{Gpu, Options, Result};
 
 /// A step that has nothing to write has no plan.
@@ -14,14 +14,15 @@ struct LayerPlan {
     routes: bool,
     cast: Option<CastPlan>,
     gate_up: Option<GateUpPlan>,
+    fit: Option<CastPlan>,
     down: Option<(Plan, Request)>,
     workspace_bytes: i64,
 }
 
 impl Context {
     /// Writes each token's weighted sum over its experts of down(swiglu(gate_up(token))). It runs the stages, with a
-    /// [`grouped_gemm`](Self::grouped_gemm) into the output's type as the second product. A forced kernel is the first
-    /// product's.
+    /// [`grouped_gemm`](Self::grouped_gemm) as the second product, into BF16 for a BF16 output and else into FP32. A forced
+    /// kernel is the first product's.
     ///
     /// # Safety
     /// As for [`gemm`](Self::gemm).
@@ -34,7 +35,7 @@ impl Context {
                 problem,
                 options,
                 stream,
-                |device, _| self.launch_layer(device, problem, options, stream),
+                |device, options| self.launch_layer(device, problem, options, stream),
                 on_cpu,
             )
         };
@@ -45,12 +46,13 @@ impl Context {
     pub fn explain_moe(&self, args: &Moe) -> Result<Explanation> {
         let (problem, options) = (&MoeProblem::new(args, 0)?, &args.options);
         self.explain(problem, options, |gpu| {
-            let LayerPlan { routes, cast, gate_up, down, workspace_bytes, .. } =
+            let LayerPlan { routes, cast, gate_up, fit, down, workspace_bytes, .. } =
                 self.plan_layer(problem, options, gpu)?;
             let steps = [
                 ("The first product", gate_up.as_ref().map(|plan| plan.explain(gpu))),
                 ("The second product", down.map(|(plan, request)| Explanation::of_plan(&plan, &request, gpu))),
                 ("The tokens' quantiser", cast.as_ref().map(|cast| Explanation::of_cast(cast, gpu))),
+                ("The rounding of the hidden values", fit.as_ref().map(|fit| Explanation::of_cast(fit, gpu))),
             ];
             let text = if routes {
                 "One kernel routes, and one combines."
@@ -76,8 +78,10 @@ impl Context {
             None if routed.gate_up.is_empty() => (*routed, None),
             None => (*routed, Some(self.plan_gate_up(&routed.gate_up, &after_the_first(options, gpu), gpu, spare)?)),
         };
+        let plan_cast = |cast: Option<CastProblem>| cast.map(|cast| CastPlan::new(&cast, &unforced, gpu)).transpose();
         Ok(LayerPlan {
-            cast: problem.cast.as_ref().map(|cast| CastPlan::new(cast, &unforced, gpu)).transpose()?,
+            cast: plan_cast(problem.cast)?,
+            fit: plan_cast(problem.fit.filter(|_| gate_up.is_some()))?,
             down: (!problem.down.is_empty())
                 .then(|| self.plan(problem.down_on_gpu().shape, &unforced, gpu))
                 .transpose()?,
@@ -97,7 +101,7 @@ impl Context {
         options: &Options,
         stream: Stream,
     ) -> Result<()> {
-        let LayerPlan { problem, routes, cast, gate_up, down, workspace_bytes } =
+        let LayerPlan { problem, routes, cast, gate_up, fit, down, workspace_bytes } =
             self.plan_layer(given, options, &device.gpu)?;
         check_workspace(device, given, options, workspace_bytes, stream)?;
         let (later, cast) = (&after_the_first(options, &device.gpu), problem.cast.as_ref().zip(cast.as_ref()));
@@ -115,8 +119,9 @@ impl Context {
             device.prepare_gate_up(&problem.gate_up, &steps, (&plan, &request), later)
         });
         let down = down.map(|(plan, request)| device.prepare_product(&problem.down_on_gpu(), &plan, &request));
+        let fit = problem.fit.zip(fit).map(|(fit, plan)| device.prepare_cast(&fit, &plan, later.dependent_launch));
         let inputs = (route, cast.transpose()?);
-        let products = (gate_up.transpose()?, down.transpose()?);
+        let products = (gate_up.transpose()?, (fit.transpose()?, down.transpose()?));
         // SAFETY: the caller's duty.
         unsafe { device.start(&(inputs, (products, combine)), stream) }
     }

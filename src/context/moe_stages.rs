@@ -1,6 +1,6 @@
 //! The stages of a mixture-of-experts layer, each on its own.
 
-use super::{Context, Explanation, check_workspace};
+use super::{Context, Explanation, check_workspace, infallible};
 use crate::catalog::kernel::Family;
 use crate::cpu;
 use crate::cuda::{Device, Stream};
@@ -25,11 +25,11 @@ impl Context {
         let (problem, options) = (&RouteProblem::new(args)?, &args.options);
         // SAFETY: the caller's duty.
         unsafe {
-            let on_gpu = |device: &Device| {
+            let on_gpu = |device: &Device, options: &Options| {
                 check_not_forced(options)
                     .and_then(|()| device.start(&device.prepare_route(problem, None, options)?, stream))
             };
-            self.execute(problem, options, stream, |device, _| on_gpu(device), |_| cpu::route(problem))
+            self.execute(problem, options, stream, on_gpu, infallible(|_| cpu::route(problem)))
         }
     }
 
@@ -41,7 +41,7 @@ impl Context {
         let (problem, options) = (&GateUpProblem::new(args)?, &args.options);
         // SAFETY: the caller's duty.
         unsafe {
-            let on_gpu = |device: &Device| {
+            let on_gpu = |device: &Device, options: &Options| {
                 let GateUpPlan { steps, plan, request } =
                     self.plan_gate_up(problem, options, &device.gpu, options.workspace.address)?;
                 if steps.bytes > 0 {
@@ -49,7 +49,7 @@ impl Context {
                 }
                 device.start(&device.prepare_gate_up(problem, &steps, (&plan, &request), options)?, stream)
             };
-            self.execute(problem, options, stream, |device, _| on_gpu(device), |threads| cpu::gate_up(problem, threads))
+            self.execute(problem, options, stream, on_gpu, infallible(|threads| cpu::gate_up(problem, threads)))
         }
     }
 
@@ -61,11 +61,11 @@ impl Context {
         let (problem, options) = (&CombineProblem::new(args)?, &args.options);
         // SAFETY: the caller's duty.
         unsafe {
-            let on_gpu = |device: &Device| {
+            let on_gpu = |device: &Device, options: &Options| {
                 check_not_forced(options)
                     .and_then(|()| device.start(&device.prepare_combine(problem, options)?, stream))
             };
-            self.execute(problem, options, stream, |device, _| on_gpu(device), |threads| cpu::combine(problem, threads))
+            self.execute(problem, options, stream, on_gpu, infallible(|threads| cpu::combine(problem, threads)))
         }
     }
 

@@ -1,6 +1,6 @@
 //! The thin TF32 product.
 
-use super::{Context, Explanation};
+use super::{Context, Explanation, infallible};
 use crate::cpu;
 use crate::cuda::Stream;
 use crate::plan::PrenormPlan;
@@ -20,7 +20,7 @@ impl Context {
                 problem,
                 options,
                 stream,
-                |device, _| {
+                |device, options| {
                     device.prenorm(
                         problem,
                         &PrenormPlan::new(problem, options, &device.gpu)?,
@@ -28,7 +28,7 @@ impl Context {
                         stream,
                     )
                 },
-                |threads| cpu::prenorm(problem, threads),
+                infallible(|threads| cpu::prenorm(problem, threads)),
             )
         }
     }

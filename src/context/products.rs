@@ -1,32 +1,31 @@
 //! The dense and grouped products.
 
-use super::recent::{Call, Recent};
-use super::{Backend, Context, Explanation, check_workspace};
+use super::recent::Call;
+use super::{Backend, Context, Explanation, check_memory, check_workspace};
 use crate::cpu;
 use crate::cuda::{Device, Stream};
-use crate::plan::{Plan, Request};
-use crate::problem::{Gemm, GemmProblem, GroupedGemm, KGroupedGemm, MaskedGemm, Problem, Staged};
-use crate::types::{Gpu, Options, Result};
+use crate::problem::{Gemm, GemmProblem, GemmShape, GroupedGemm, KGroupedGemm, MaskedGemm, Staged};
+use crate::types::{Options, Result};
 
 impl Context {
     /// D = A·Bᵀ + bias + C. A CUDA context queues it on `stream`; a CPU context returns when it is done.
     ///
     /// # Safety
     /// Each tensor must describe memory that stays valid until the work is done. Nothing else may write the inputs
-    /// or use the output meanwhile. `stream` must be a live stream of this GPU's primary context.
+    /// or use the output meanwhile. `stream` must be a live stream.
     pub unsafe fn gemm(&self, args: &Gemm, stream: Stream) -> Result<()> {
-        let call = Call::of(args);
-        if let (Backend::Cuda { device, recent }, Some(call)) = (&self.0, &call)
-            && let Some((problem, launch)) = &recent.calls.get(call)
+        // The arguments are judged before the stream, so an error of the stream's waits for `multiply`.
+        if let Backend::Cuda { device, recent } = &self.0
+            && let Ok((_current, options)) = device.enter(stream, &args.options)
+            && let Some((problem, launch)) = &Call::of(args, &options).and_then(|call| recent.calls.get(&call))
         {
-            let _current = device.make_current()?;
             // The memory may have changed hands since.
-            device.check_own_memory(problem.touched().filter(|_| !args.options.trust_pointers), stream)?;
+            check_memory(device, problem, &options, stream)?;
             // SAFETY: the caller's duty.
             return unsafe { device.start(launch, stream) };
         }
         // SAFETY: the caller's duty.
-        unsafe { self.multiply(&GemmProblem::new(args)?, &args.options, call.as_ref(), stream) }
+        unsafe { self.multiply(&GemmProblem::new(args)?, &args.options, Some(args), stream) }
     }
 
     /// Multiplies each live row of A by its group's matrix of B.
@@ -77,59 +76,45 @@ impl Context {
         self.explain_product(&GemmProblem::k_grouped(args)?, &args.options)
     }
 
+    /// The launch of `to_remember` goes into the cache, unless it takes workspace.
     unsafe fn multiply(
         &self,
         problem: &GemmProblem,
         options: &Options,
-        call: Option<&Call>,
+        to_remember: Option<&Gemm>,
         stream: Stream,
     ) -> Result<()> {
         // SAFETY: the caller's duty.
         unsafe {
-            self.execute(
-                problem,
-                options,
-                stream,
-                |device, recent| multiply_on_gpu(device, recent, problem, options, call, stream),
-                |threads| cpu::gemm(problem, threads),
-            )
+            let on_gpu = |device: &Device, options: &Options| {
+                let staged = Staged::new(problem, options);
+                let (plan, request) = self.plan(shape_of(problem, &staged), options, &device.gpu)?;
+                if let Some(staged) = &staged {
+                    check_workspace(device, problem, options, staged.bytes, stream)?;
+                    return device.multiply_staged(problem, staged, &plan, &request, stream);
+                }
+                let launch = device.prepare_product(problem, &plan, &request)?;
+                if let (Backend::Cuda { recent, .. }, Some(call)) =
+                    (&self.0, to_remember.and_then(|args| Call::of(args, options)))
+                {
+                    recent.calls.insert(&call, &(*problem, launch));
+                }
+                device.start(&launch, stream)
+            };
+            self.execute(problem, options, stream, on_gpu, |threads| cpu::gemm(problem, threads))
         }
     }
 
     fn explain_product(&self, problem: &GemmProblem, options: &Options) -> Result<Explanation> {
         self.explain(problem, options, |gpu| {
-            let (staged, request) = stage(problem, options, gpu);
-            let explanation = Explanation::of_plan(&Plan::choose(&request, gpu, options.kernel)?, &request, gpu);
-            Ok(staged.iter().fold(explanation, Explanation::with_staging))
+            let staged = Staged::new(problem, options);
+            let (plan, request) = self.plan(shape_of(problem, &staged), options, gpu)?;
+            Ok(staged.iter().fold(Explanation::of_plan(&plan, &request, gpu), Explanation::with_staging))
         })
     }
 }
 
-/// The request is for the product as its kernel will see it.
-fn stage(problem: &GemmProblem, options: &Options, gpu: &Gpu) -> (Option<Staged>, Request) {
-    let staged = Staged::new(problem, options);
-    let request = Request::new(staged.as_ref().map_or(problem.shape, |staged| staged.product.shape), options, gpu);
-    (staged, request)
-}
-
-unsafe fn multiply_on_gpu(
-    device: &Device,
-    recent: &Recent,
-    problem: &GemmProblem,
-    options: &Options,
-    call: Option<&Call>,
-    stream: Stream,
-) -> Result<()> {
-    let (staged, request) = stage(problem, options, &device.gpu);
-    let plan = recent.plan(&request, &device.gpu, options.kernel)?;
-    // SAFETY: the caller's duty.
-    unsafe {
-        let Some(staged) = &staged else {
-            let launch = device.prepare_product(problem, &plan, &request)?;
-            call.inspect(|call| recent.calls.insert(call, &(*problem, launch)));
-            return device.start(&launch, stream);
-        };
-        check_workspace(device, problem, options, staged.bytes, stream)?;
-        device.multiply_staged(problem, staged, &plan, &request, stream)
-    }
+/// As the product's kernel will see it.
+fn shape_of(problem: &GemmProblem, staged: &Option<Staged>) -> GemmShape {
+    staged.as_ref().map_or(problem.shape, |staged| staged.product.shape)
 }

@@ -35,26 +35,37 @@ pub(super) struct Call {
     d: Tensor,
     addends: [Option<Tensor>; 2],
     heads: Option<HeadSplit>,
-    flags: [bool; 4],
+    flags: [bool; 5],
     sm_budget: u32,
+    largest_cluster: Option<u32>,
 }
 
 impl Call {
-    /// `None` with a forced kernel.
-    pub fn of(args: &Gemm) -> Option<Self> {
+    /// `None` with a forced kernel. The options are the call's, as they suit its stream.
+    pub fn of(args: &Gemm, options: &Options) -> Option<Self> {
         // Every field is named, so that a new one cannot be forgotten.
-        let Gemm { a, b, d, c, bias, heads, sum_batches, options } = *args;
+        let Gemm { a, b, d, c, bias, heads, sum_batches, options: _ } = *args;
         let Options {
             dependent_launch,
             batch_invariant,
+            unsplit_k,
             constant_weights,
             sm_budget,
+            largest_cluster,
             kernel,
             trust_pointers: _,
             workspace: _,
-        } = options;
-        let flags = [sum_batches, dependent_launch, batch_invariant, constant_weights];
-        kernel.is_none().then_some(Self { operands: [a, b], d, addends: [c, bias], heads, flags, sm_budget })
+        } = *options;
+        let flags = [sum_batches, dependent_launch, batch_invariant, unsplit_k, constant_weights];
+        kernel.is_none().then_some(Self {
+            operands: [a, b],
+            d,
+            addends: [c, bias],
+            heads,
+            flags,
+            sm_budget,
+            largest_cluster,
+        })
     }
 }
 

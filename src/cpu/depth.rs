@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::segments::ranges;
-use crate::problem::{GemmProblem, Runs, ScaledView};
+use crate::problem::{GemmProblem, GroupScales, ScaleLayout, ScaledView};
+use crate::types::{Result, invalid};
 
 /// Elements that share a scale, or for 16-bit operands as many as one would.
 pub(super) struct KRun {
@@ -20,37 +21,64 @@ fn run_length(a: &ScaledView, b: &ScaledView) -> usize {
     a.block_k.min(b.block_k) as usize
 }
 
-fn cut(step: usize, batch: Option<usize>, group: Range<usize>, scales: Range<usize>) -> impl Iterator<Item = KRun> {
-    let starts = group.clone().step_by(step).zip(scales);
-    starts.map(move |(start, scale)| KRun {
+/// The group's first scale covers `lead` elements before it too.
+fn cut(step: usize, batch: Option<usize>, group: Range<usize>, first_scale: usize, lead: usize) -> Vec<KRun> {
+    let starts = (group.start - lead..group.end).step_by(step).filter(|_| !group.is_empty());
+    let run = |(start, scale): (usize, usize)| KRun {
         batch,
-        columns: start..group.end.min(start + step),
+        columns: group.start.max(start)..group.end.min(start + step),
         scale: scale * step,
         group: group.clone(),
-    })
+    };
+    starts.zip(first_scale..).map(run).collect()
 }
 
 /// All of K.
 pub(super) fn plain_runs(a: &ScaledView, b: &ScaledView) -> Vec<KRun> {
-    cut(run_length(a, b), None, 0..a.k() as usize, 0..a.k() as usize).collect()
+    cut(run_length(a, b), None, 0..a.k() as usize, 0, 0)
+}
+
+/// Each group's, where it starts a column of scales of its own.
+pub(super) fn runs_by_groups(step: usize, groups: &[Range<usize>]) -> Vec<Vec<KRun>> {
+    let of_group = |taken: &mut usize, group: &Range<usize>| {
+        let runs = cut(step, None, group.clone(), *taken, 0);
+        *taken += runs.len();
+        Some(runs)
+    };
+    groups.iter().scan(0, of_group).collect()
 }
 
 /// For each batch of the output, or one for them all. A layout must be live host memory.
-pub(super) unsafe fn k_runs(problem: &GemmProblem) -> Vec<Vec<KRun>> {
+pub(super) unsafe fn k_runs(problem: &GemmProblem) -> Result<Vec<Vec<KRun>>> {
     let ([batches, _, k], step) =
         (problem.a.data.extents.map(|extent| extent as usize), run_length(&problem.a, &problem.b));
     match (problem.shape.runs, problem.k_groups()) {
-        (Some(Runs::Groups { blocks, .. }), Some(groups)) => {
-            let mut scales = 0..blocks as usize;
-            let of_group = |group| {
-                let runs: Vec<_> = cut(step, None, group, scales.clone()).collect();
-                scales.start += runs.len();
-                runs
-            };
-            // SAFETY: the caller's duty.
-            unsafe { ranges(groups, k) }.into_iter().map(of_group).collect()
+        // SAFETY: the caller's duty.
+        (_, Some(groups)) => runs_of_groups(step, &unsafe { ranges(groups, k) }, problem.group_scales),
+        (Some(_), _) => Ok(vec![(0..batches).flat_map(|batch| cut(step, Some(batch), 0..k, 0, 0)).collect()]),
+        (None, _) => Ok(vec![plain_runs(&problem.a, &problem.b)]),
+    }
+}
+
+/// What this refuses, kernels/staging/k_groups.cuh turns into NaN.
+fn runs_of_groups(step: usize, groups: &[Range<usize>], scales: Option<GroupScales>) -> Result<Vec<Vec<KRun>>> {
+    let by_groups = runs_by_groups(step, groups);
+    let Some(GroupScales { layout, columns }) = scales else { return Ok(by_groups) };
+    let needed: usize = by_groups.iter().map(Vec::len).sum();
+    let is_off_grid = |runs: &Vec<KRun>| runs.first().is_some_and(|run| run.scale != run.columns.start);
+    match (layout, needed > columns as usize, by_groups.iter().position(is_off_grid)) {
+        (ScaleLayout::OnGrid, ..) | (ScaleLayout::Either, true, _) => Ok(groups
+            .iter()
+            .map(|group| cut(step, None, group.clone(), group.start / step, group.start % step))
+            .collect()),
+        (ScaleLayout::ByGroups, true, _) => {
+            Err(invalid!("a.scales has {columns} columns, but the groups need {needed}: ceil(size / 128) each"))
         }
-        (Some(_), _) => vec![(0..batches).flat_map(|batch| cut(step, Some(batch), 0..k, 0..k)).collect()],
-        (None, _) => vec![plain_runs(&problem.a, &problem.b)],
+        (ScaleLayout::Either, _, Some(group)) => Err(invalid!(
+            "a.scales has {columns} columns, which may be on the grid or by groups, and for group {group}, from column {}, \
+             that differs; give both operands the packing SCALES_ON_GRID, or scales by groups a spare column",
+            groups[group].start
+        )),
+        _ => Ok(by_groups),
     }
 }

@@ -97,21 +97,28 @@ pub(super) unsafe fn store(view: &View, batch: usize, row: usize, column: usize,
     }
 }
 
+/// Of either integer type. One that does not fit must stay out of range, and not wrap round into it.
 pub(super) unsafe fn load_integer_at(view: &View, batch: usize, row: usize, column: usize) -> i32 {
+    let address = view.address_of(batch, row, column);
     // SAFETY: the caller's duty.
-    unsafe { read(view.address_of(batch, row, column)) }
+    unsafe {
+        match view.dtype {
+            DType::I64 => read::<i64>(address).clamp(i32::MIN.into(), i32::MAX.into()) as i32,
+            _ => read(address),
+        }
+    }
 }
 
-/// From a matrix of either integer type. One below 0 is past the end of anything.
+/// One below 0 is past the end of anything.
 pub(super) unsafe fn load_index(view: &View, row: usize, column: usize) -> usize {
-    let address = view.address_of(0, row, column);
     // SAFETY: the caller's duty.
-    unsafe { if view.dtype == DType::I64 { read::<i64>(address) as usize } else { read::<i32>(address) as usize } }
+    unsafe { load_integer_at(view, 0, row, column) as usize }
 }
 
 pub(super) unsafe fn store_integer_at(view: &View, row: usize, column: usize, value: i32) {
+    let to = ptr::with_exposed_provenance_mut::<i32>(view.address_of(0, row, column));
     // SAFETY: the caller's duty; validation checked the alignment.
-    unsafe { ptr::with_exposed_provenance_mut::<i32>(view.address_of(0, row, column)).write(value) }
+    unsafe { if view.dtype == DType::I64 { to.cast::<i64>().write(value.into()) } else { to.write(value) } }
 }
 
 /// Whoever sees the sum also sees this thread's earlier writes.

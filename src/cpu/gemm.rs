@@ -7,14 +7,15 @@ use super::element::{add_and_release, load, store};
 use super::segments::{Segment, padding, segments, strips};
 use super::threads::for_each_task;
 use super::tile::{self, Rows, SIDE};
-use crate::problem::{GemmProblem, SIGNAL_ROWS};
+use crate::problem::{GemmProblem, Padding, SIGNAL_ROWS};
+use crate::types::Result;
 
 /// # Safety
 /// The problem's views must be live host memory that nothing else writes meanwhile.
-pub(crate) unsafe fn gemm(problem: &GemmProblem, threads: usize) {
+pub(crate) unsafe fn gemm(problem: &GemmProblem, threads: usize) -> Result<()> {
     let (m, n) = (problem.shape.m as usize, problem.shape.n as usize);
     // SAFETY: the caller's duty.
-    let (segments, depths) = unsafe { (segments(problem), k_runs(problem)) };
+    let (segments, depths) = unsafe { (segments(problem), k_runs(problem)?) };
     let strips = strips(&segments, SIDE);
     let across = n.div_ceil(SIDE);
     for_each_task(strips.len() * across, threads, |task| {
@@ -30,12 +31,13 @@ pub(crate) unsafe fn gemm(problem: &GemmProblem, threads: usize) {
         (first..first + segment.rows.end.div_ceil(SIGNAL_ROWS as usize))
             .for_each(|index| unsafe { add_and_release(signal, index, n as i32) });
     }
-    if let Some(groups) = problem.groups.filter(|groups| groups.zero_padding) {
-        for row in padding(&segments, groups.alignment as usize, m).into_iter().flatten() {
+    if let Some(groups) = problem.groups.filter(|groups| groups.padding != Padding::Kept) {
+        for row in padding(&segments, &groups, m).into_iter().flatten() {
             // SAFETY: the row is inside D.
             (0..n).for_each(|column| unsafe { store(&problem.d, 0, row, column, 0.0) });
         }
     }
+    Ok(())
 }
 
 unsafe fn multiply_tile(problem: &GemmProblem, strip: &Segment, depth: &[KRun], columns: Range<usize>) {

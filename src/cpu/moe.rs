@@ -8,19 +8,22 @@ use super::threads::for_each_task;
 use super::tile::{self, Rows, SIDE};
 use super::{cast, gemm};
 use crate::problem::{
-    CastKind, CastProblem, CombineProblem, GateUpProblem, MoeProblem, Problem, RouteProblem, Swiglu, View,
+    CastKind, CastProblem, CombineProblem, GateUpProblem, MoeProblem, Problem, Rescaling, RouteProblem, ScaleRule,
+    Swiglu, View,
 };
-use crate::types::DType;
+use crate::types::{DType, Result};
 
-pub(crate) unsafe fn moe(problem: &MoeProblem, threads: usize) {
+pub(crate) unsafe fn moe(problem: &MoeProblem, threads: usize) -> Result<()> {
     // SAFETY: the caller's duty, for the scratch memory too.
     unsafe {
         problem.cast.iter().for_each(|tokens| cast(tokens, threads));
         route(&problem.route);
         gate_up(&problem.gate_up, threads);
-        gemm(&problem.down, threads);
+        problem.fit.iter().for_each(|hidden| cast(hidden, threads));
+        gemm(&problem.down, threads)?;
         combine(&problem.combine, threads);
     }
+    Ok(())
 }
 
 pub(crate) unsafe fn route(problem: &RouteProblem) {
@@ -114,12 +117,13 @@ unsafe fn store_hidden(problem: &GateUpProblem, strip: &Segment, values: &[f32])
         };
         let address = values.as_ptr().expose_provenance();
         let quantise = CastProblem {
-            kind: CastKind::Quantize { power_of_two: problem.power_of_two_scales },
+            kind: CastKind::Quantize(ScaleRule { power_of_two: problem.power_of_two_scales, ..ScaleRule::default() }),
             values: View { address, dtype: DType::F32, strides: [0, 4 * width, 4], ..data },
             data: Some(data),
             scales: Some(scales.rows(&strip.rows)),
             extents: data.extents.map(|extent| extent as u32),
             block: (1, problem.hidden.block_k),
+            groups: None,
         };
         cast(&quantise, 1);
     }
@@ -131,11 +135,27 @@ pub(crate) unsafe fn combine(problem: &CombineProblem, threads: usize) {
     // SAFETY: the caller's duty; rows that do not exist are not read, and tasks write different tokens.
     for_each_task(tokens, threads, |token| unsafe {
         let weight = |slot| problem.weights.map_or(1.0, |weights| load(&weights, 0, token, slot));
-        let choices = (0..top_k).map(|slot| (load_index(&problem.places, token, slot), weight(slot)));
+        let choices = (0..top_k).map(|slot| (load_index(&problem.places, token, slot), slot));
         let live: Vec<_> = choices.filter(|&(row, _)| row < rows).collect();
         for column in 0..width {
-            let add = |sum, &(row, weight): &(usize, f32)| load(&problem.rows, 0, row, column).mul_add(weight, sum);
+            let add = |sum, &(row, slot): &(usize, usize)| {
+                let value = load(&problem.rows, 0, row, column);
+                let result =
+                    problem.rescaling.as_ref().map_or(value, |how| rescaled(how, value, [token, slot, row, column]));
+                result.mul_add(weight(slot), sum)
+            };
             store(&problem.output, 0, token, column, live.iter().fold(0.0, add));
         }
     });
+}
+
+/// For a choice that has a row, and so an expert.
+unsafe fn rescaled(rescaling: &Rescaling, value: f32, [token, slot, row, column]: [usize; 4]) -> f32 {
+    // SAFETY: the caller's duty.
+    unsafe {
+        let id = load_index(&rescaling.ids, token, slot);
+        let expert = rescaling.expert_map.map_or(id, |map| load_index(&map, 0, id));
+        let bias = rescaling.bias.map_or(0.0, |bias| load(&bias, expert, 0, column));
+        value.mul_add(load(&rescaling.row_scales, 0, row, 0), bias)
+    }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::element::load_integer_at;
-use crate::problem::{GemmProblem, GroupKind, Groups};
+use crate::problem::{GemmProblem, GroupKind, Groups, Padding};
 
 pub(super) struct Segment {
     /// Of A and D.
@@ -75,8 +75,14 @@ pub(super) unsafe fn ranges(groups: &Groups, length: usize) -> Vec<Range<usize>>
     values.map(range_of).collect()
 }
 
-/// The dead rows that share an aligned block with a live one.
-pub(super) fn padding(segments: &[Segment], alignment: usize, m: usize) -> Vec<Range<usize>> {
+/// The dead rows that are to be zeroed.
+pub(super) fn padding(segments: &[Segment], groups: &Groups, m: usize) -> Vec<Range<usize>> {
+    if groups.padding == Padding::AllZeroed {
+        let live_ends = [0].into_iter().chain(segments.iter().map(|segment| segment.rows.end));
+        let live_starts = segments.iter().map(|segment| segment.rows.start).chain([m]);
+        return live_ends.zip(live_starts).map(|(start, end)| start..end).collect();
+    }
+    let alignment = groups.alignment as usize;
     let around = |(index, segment): (usize, &Segment)| {
         let previous_end = index.checked_sub(1).map_or(0, |previous| segments[previous].rows.end);
         let next_start = segments.get(index + 1).map_or(m, |next| next.rows.start);

@@ -2,7 +2,7 @@
 
 use crate::catalog::params::{self, Activation, Divisor, ElementType, Epilogue, Feeding, Params, Portable, StoreKind};
 use crate::plan::{Plan, Request};
-use crate::problem::{BLOCK_BYTES, GemmProblem, Groups, Listing, ScaledView, View};
+use crate::problem::{BLOCK_BYTES, GemmProblem, GroupScales, Groups, Listing, ScaledView, View};
 use crate::types::DType;
 
 pub(super) fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -> Params {
@@ -63,22 +63,28 @@ fn has_scale_quads(operand: &ScaledView) -> bool {
     )
 }
 
-pub(super) fn groups_of(groups: Option<&Groups>) -> params::Groups {
+fn groups_of(groups: Option<&Groups>) -> params::Groups {
     groups.map_or_else(Default::default, |groups| params::Groups {
         layout: groups.layout.address as u64,
         stride: groups.layout.strides[2],
         kind: groups.kind as u32,
         count: groups.count,
-        zero_padding: groups.zero_padding.into(),
+        zero_padding: groups.padding as u32,
         alignment: Divisor::new(groups.alignment),
         listing: groups.listing as u32,
         listed: match groups.listing {
             Listing::None => 0,
             Listing::Segments => groups.layout.extents[2] as u32 / 4,
-            Listing::Choices | Listing::LongChoices => groups.layout.extents[2] as u32,
+            Listing::Choices => groups.layout.extents[2] as u32,
         },
         settled: 0,
+        is_long: (groups.layout.dtype == DType::I64).into(),
     })
+}
+
+pub(super) fn k_groups_of(groups: Option<&Groups>, k: i64, scales: Option<GroupScales>) -> params::KGroups {
+    let (scale_columns, scale_layout) = scales.map_or((0, 0), |scales| (scales.columns, scales.layout as u32));
+    params::KGroups { groups: groups_of(groups), k: k as u32, scale_columns, scale_layout }
 }
 
 pub(super) fn epilogue_of(problem: &GemmProblem, store: StoreKind, request: &Request) -> Epilogue {

@@ -1,13 +1,15 @@
 //! Joins the plans of the other operations with their pointers, and launches them.
 
-use super::arguments::{optional_view, view_of};
+use super::arguments::{k_groups_of, optional_view, view_of};
 use super::launch::Launch;
 use super::tensor_map::TensorMap;
 use super::{Device, Stream};
 use crate::catalog::auxiliary::Auxiliary;
-use crate::catalog::params::{Cast, Indexer, IndexerCuts, IndexerKeys, Prenorm};
+use crate::catalog::params::{Cast, GroupCast, Indexer, IndexerCuts, IndexerKeys, Prenorm};
 use crate::plan::{CastPlan, IndexerPlan, PrenormPlan};
-use crate::problem::{CastProblem, IndexerProblem, PrenormProblem, RepackProblem, ScheduleProblem};
+use crate::problem::{
+    CastProblem, GroupScales, IndexerProblem, PrenormProblem, RepackProblem, ScaleLayout, ScheduleProblem,
+};
 use crate::types::Result;
 
 pub(super) fn cast_of(problem: &CastProblem, plan: &CastPlan) -> Cast {
@@ -21,6 +23,24 @@ pub(super) fn cast_of(problem: &CastProblem, plan: &CastPlan) -> Cast {
 impl Device {
     pub fn prepare_cast(&self, problem: &CastProblem, plan: &CastPlan, dependent: bool) -> Result<Launch<Cast>> {
         self.prepare_auxiliary(plan.kernel, plan.blocks, dependent, cast_of(problem, plan))
+    }
+
+    pub fn prepare_group_cast(
+        &self,
+        problem: &CastProblem,
+        plan: &CastPlan,
+        dependent: bool,
+    ) -> Result<Launch<GroupCast>> {
+        let scales = problem
+            .scales
+            .map(|scales| GroupScales { layout: ScaleLayout::ByGroups, columns: scales.extents[2] as u32 });
+        let [_, row_stride, column_stride] = problem.values.strides.map(i64::abs);
+        let params = GroupCast {
+            cast: cast_of(problem, plan),
+            along_k: k_groups_of(problem.groups.as_ref(), problem.extents[2].into(), scales),
+            rows_are_near: (row_stride < column_stride).into(),
+        };
+        self.prepare_auxiliary(plan.kernel, plan.blocks, dependent, params)
     }
 
     pub fn prepare_repack_fp4(

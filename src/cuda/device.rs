@@ -31,8 +31,8 @@ pub(crate) struct Device {
     pub(super) driver: &'static Driver,
     pub ordinal: u32,
     pub gpu: Gpu,
-    handle: CUdevice,
-    context: CUcontext,
+    pub(super) handle: CUdevice,
+    pub(super) context: CUcontext,
     /// A reset of the device keeps the context's handle, but destroys our kernels and changes this.
     context_id: u64,
     /// Whether our kernels can wait for the one before them, and so may start early.
@@ -75,7 +75,7 @@ impl Device {
     }
 
     pub fn preload(&self) -> Result<()> {
-        let _current = self.make_current()?;
+        self.current_context()?;
         let exists = |program| !matches!(program, Program::Product(kernel, variant) if !kernel.has(variant));
         let mut runnable = programs()
             .enumerate()
@@ -84,7 +84,12 @@ impl Device {
     }
 
     /// Makes our context current until the guard drops, and then restores the caller's.
-    pub fn make_current(&self) -> Result<Option<Pushed>> {
+    fn make_current(&self) -> Result<Option<Pushed>> {
+        (self.current_context()? != self.context).then(|| self.push()).transpose()
+    }
+
+    /// It fails if ours is gone.
+    pub(super) fn current_context(&self) -> Result<CUcontext> {
         let (mut current, mut id) = (ptr::null_mut(), 0);
         // SAFETY: the pointers are to locals, and the context is retained.
         unsafe {
@@ -93,12 +98,13 @@ impl Device {
                 return Err(invalid!("GPU {} was reset after this context was made; make a new one", self.ordinal));
             }
             call!(self.driver, cuCtxGetCurrent(&mut current))?;
-            if current == self.context {
-                return Ok(None);
-            }
-            call!(self.driver, cuCtxPushCurrent_v2(self.context))?;
         }
-        Ok(Some(Pushed(self.driver)))
+        Ok(current)
+    }
+
+    pub(super) fn push(&self) -> Result<Pushed> {
+        // SAFETY: the context is retained.
+        unsafe { call!(self.driver, cuCtxPushCurrent_v2(self.context)) }.map(|()| Pushed(self.driver))
     }
 
     pub(super) fn product_function(&self, kernel_index: usize, variant: Variant) -> Result<CUfunction> {
@@ -111,9 +117,12 @@ impl Device {
         )
     }
 
-    /// Loads the kernel on first use. Our context must be current.
+    /// Loads the kernel on first use, into the primary context, whose kernels its green contexts share.
     fn function(&self, index: usize) -> Result<CUfunction> {
-        let load = || self.outside_capture(|| self.load(programs().nth(index).expect("the index is a kernel's")));
+        let load = || {
+            let _current = self.make_current()?;
+            self.outside_capture(|| self.load(programs().nth(index).expect("the index is a kernel's")))
+        };
         Ok(self.loaded[index].get_or_try_init(load)?.1)
     }
 
@@ -167,15 +176,21 @@ impl Device {
         Ok((module, function))
     }
 
+    /// For the driver's queries about clusters: a launch that has all of the shared memory, so each block takes an SM.
+    pub(super) fn whole_sm_kernel(&self, cluster: u32) -> Result<(CUfunction, Grid)> {
+        /// Every size of cluster divides it.
+        const BLOCKS: u32 = 840;
+        let index = KERNELS.iter().position(|kernel| kernel.family == Family::Narrow).unwrap_or_default();
+        let (threads, shared_bytes) = (KERNELS[index].threads(), self.gpu.shared_bytes);
+        let grid = Grid { blocks: BLOCKS, threads, cluster, shared_bytes, dependent: false };
+        Ok((self.product_function(index, Variant::General)?, grid))
+    }
+
     fn count_clusters(&self) -> Result<[u32; MAX_CLUSTER as usize + 1]> {
         let _current = self.make_current()?;
-        let index = KERNELS.iter().position(|kernel| kernel.family == Family::Narrow).unwrap_or_default();
-        let function = self.product_function(index, Variant::General)?;
         let mut counts = self.gpu.clusters;
         for size in 2..=MAX_CLUSTER {
-            // All of the shared memory, so that each block takes a whole SM.
-            let (threads, shared_bytes) = (KERNELS[index].threads(), self.gpu.shared_bytes);
-            let grid = Grid { blocks: size * self.gpu.sms, threads, cluster: size, shared_bytes, dependent: false };
+            let (function, grid) = self.whole_sm_kernel(size)?;
             let mut count = 0;
             // SAFETY: the pointers are to locals.
             let code = grid.with_config(ptr::null_mut(), |config| unsafe {

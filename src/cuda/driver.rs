@@ -5,9 +5,9 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr;
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice, CUdevice_attribute, CUfunction, CUfunction_attribute, CUlaunchConfig, CUmodule,
-    CUpointer_attribute, CUtensorMapDataType, CUtensorMapFloatOOBfill, CUtensorMapInterleave, CUtensorMapL2promotion,
-    CUtensorMapSwizzle,
+    CUcontext, CUdevResource, CUdevResourceType, CUdevice, CUdevice_attribute, CUfunction, CUfunction_attribute,
+    CUgreenCtx, CUlaunchConfig, CUmodule, CUpointer_attribute, CUtensorMapDataType, CUtensorMapFloatOOBfill,
+    CUtensorMapInterleave, CUtensorMapL2promotion, CUtensorMapSwizzle,
 };
 use once_cell::sync::OnceCell;
 
@@ -17,17 +17,23 @@ use crate::types::{Error, ErrorKind, Result};
 const LIBRARY: &CStr = c"libcuda.so.1";
 
 macro_rules! functions {
-    ($($name:ident($($argument:ty),*);)*) => {
+    ($($name:ident($($argument:ty),*);)* $(? $newer:ident($($newer_argument:ty),*);)*) => {
         #[allow(non_snake_case)]
         pub(crate) struct Driver {
             $(pub(super) $name: unsafe extern "C" fn($($argument),*) -> c_uint,)*
+            $(pub(super) $newer: Option<unsafe extern "C" fn($($newer_argument),*) -> c_uint>,)*
         }
 
         impl Driver {
             fn resolve(library: *mut c_void) -> Result<Self> {
-                Ok(Self {$($name: {
-                    // SAFETY: the library is open, and the name ends in a zero.
-                    let address = unsafe { libc::dlsym(library, concat!(stringify!($name), "\0").as_ptr().cast()) };
+                // SAFETY: the library is open, and each name ends in a zero.
+                let find = |name: &str| unsafe { libc::dlsym(library, name.as_ptr().cast()) };
+                Ok(Self {$($newer: {
+                    let address = find(concat!(stringify!($newer), "\0"));
+                    // SAFETY: this is the function's signature in cuda.h, and null is `None`.
+                    unsafe { std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn($($newer_argument),*) -> c_uint>>(address) }
+                },)* $($name: {
+                    let address = find(concat!(stringify!($name), "\0"));
                     if address.is_null() {
                         let message = concat!("the NVIDIA driver lacks ", stringify!($name), "; one for CUDA 12.0 or later is needed");
                         return Err(Error::new(ErrorKind::NoDevice, message));
@@ -52,21 +58,27 @@ functions! {
     cuDevicePrimaryCtxRelease_v2(CUdevice);
     cuCtxGetId(CUcontext, *mut u64);
     cuCtxGetCurrent(*mut CUcontext);
+    cuCtxGetDevice(*mut CUdevice);
     cuCtxPushCurrent_v2(CUcontext);
     cuCtxPopCurrent_v2(*mut CUcontext);
     cuThreadExchangeStreamCaptureMode(*mut c_uint);
+    cuStreamGetCtx(*mut c_void, *mut CUcontext);
     cuStreamIsCapturing(*mut c_void, *mut c_uint);
     cuModuleLoadData(*mut CUmodule, *const c_void);
     cuModuleUnload(CUmodule);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
     cuFuncSetAttribute(CUfunction, CUfunction_attribute, c_int);
     cuOccupancyMaxActiveClusters(*mut c_int, CUfunction, *const CUlaunchConfig);
+    cuOccupancyMaxPotentialClusterSize(*mut c_int, CUfunction, *const CUlaunchConfig);
     cuPointerGetAttributes(c_uint, *const CUpointer_attribute, *const *mut c_void, u64);
     cuTensorMapEncodeTiled(
         *mut TensorMap, CUtensorMapDataType, u32, *mut c_void, *const u64, *const u64, *const u32, *const u32,
         CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill
     );
     cuLaunchKernelEx(*const CUlaunchConfig, CUfunction, *const *const c_void, *mut *mut c_void);
+    // These may be absent: green contexts came with CUDA 12.4.
+    ? cuStreamGetGreenCtx(*mut c_void, *mut CUgreenCtx);
+    ? cuGreenCtxGetDevResource(CUgreenCtx, *mut CUdevResource, CUdevResourceType);
 }
 
 /// Calls a driver function, and turns a failure into an error that names it. Needs an `unsafe` block.

@@ -7,7 +7,7 @@ use super::launch::{Launch, Launches};
 use crate::catalog::auxiliary::{Auxiliary, route_shared_bytes};
 use crate::catalog::params::{Activate, Activation, Combine, Divisor, Gather, Route};
 use crate::plan::{self, CastPlan, Plan, Request};
-use crate::problem::{CastProblem, CombineProblem, Fusion, GateUpProblem, GateUpSteps, RouteProblem};
+use crate::problem::{CastProblem, CombineProblem, Fusion, GateUpProblem, GateUpSteps, Rescaling, RouteProblem};
 use crate::types::{Options, Result};
 
 /// Our context must be current for all of these.
@@ -68,8 +68,13 @@ impl Device {
     pub fn prepare_combine(&self, problem: &CombineProblem, options: &Options) -> Result<Launch<Combine>> {
         let plan = plan::moe::combine(problem, options, &self.gpu)?;
         let [rows, places, output] = [&problem.rows, &problem.places, &problem.output].map(view_of);
-        let params = Combine { rows, places, weights: optional_view(&problem.weights), output, ..plan.params };
-        self.prepare_auxiliary(Auxiliary::Combine, plan.blocks, options.dependent_launch, params)
+        let [row_scales, bias, ids, expert_map] = problem.rescaling.map_or_else(Default::default, |rescaling| {
+            let Rescaling { row_scales, bias, ids, expert_map } = rescaling;
+            [Some(row_scales), bias, Some(ids), expert_map].each_ref().map(optional_view)
+        });
+        let (weights, rescales) = (optional_view(&problem.weights), problem.rescaling.is_some());
+        let params = Combine { rows, places, weights, output, row_scales, bias, ids, expert_map, ..plan.params };
+        self.prepare_auxiliary(Auxiliary::Combine { rescales }, plan.blocks, options.dependent_launch, params)
     }
 }
 

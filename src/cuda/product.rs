@@ -1,6 +1,6 @@
 //! Joins a product's plan with its pointers, and launches it with the kernels that come before and after.
 
-use super::arguments::{epilogue_of, groups_of, params_of, view_of};
+use super::arguments::{epilogue_of, k_groups_of, params_of, view_of};
 use super::launch::{Grid, Launch};
 use super::tensor_map::TensorMap;
 use super::{Device, Stream};
@@ -33,7 +33,12 @@ impl Device {
         request: &Request,
         stream: Stream,
     ) -> Result<()> {
-        let mut product = self.prepare_product(&staged.product, plan, request)?;
+        let has_maps = plan.kernel().family != Family::Portable;
+        let mut product = self.prepare_product(
+            &if has_maps { staged.product } else { staged.product_without_maps() },
+            plan,
+            request,
+        )?;
         let most_blocks = self.gpu.most_blocks(request.sms, AUXILIARY_BLOCKS_PER_SM);
         // SAFETY: the caller's duty.
         unsafe {
@@ -47,7 +52,7 @@ impl Device {
                 )?;
                 return self.start(&(product, sum), stream);
             }
-            if plan.kernel().family != Family::Portable {
+            if has_maps {
                 product.params.group_maps = staged.group_maps as u64;
             }
             // Groups that stay in place leave the blocks nothing to do but start.
@@ -156,8 +161,8 @@ fn restage_of(problem: &GemmProblem, staged: &Staged, most_blocks: u32) -> Resul
         a: operand(0, &problem.a),
         b: operand(1, &problem.b),
         group_maps: 0,
-        groups: groups_of(problem.k_groups()),
-        k: problem.a.data.extents[2] as u32,
+        runs: staged.product.k_groups().map_or(0, |groups| groups.layout.address as u64),
+        along_k: k_groups_of(problem.k_groups(), problem.a.data.extents[2], problem.group_scales),
         k_blocks: Divisor::new(k_blocks),
     })
 }

@@ -2,10 +2,11 @@ use std::ffi::c_void;
 
 use super::boundary::{self, Versioned, fg_status, guard};
 use super::context::{borrow, fg_context};
+use super::grouped::group_layout;
 use super::query::{fg_plan_info, report};
 use super::tensor::{fg_operand, fg_options, fg_tensor, read_args};
 use crate::cuda::Stream;
-use crate::problem::{ConvertScales, Dequantize, Quantize};
+use crate::problem::{ConvertScales, Dequantize, KGroups, Quantize};
 use crate::types::Result;
 
 /// The arguments of fg_quantize.
@@ -25,6 +26,18 @@ pub struct fg_quantize_args {
     pub power_of_two_scales: u32,
     /// Must be 0.
     pub reserved: u32,
+    /// A block's largest magnitude counts as no less than this. DeepGEMM's casts have 1e-4.
+    pub least_magnitude: f32,
+    /// Unless 0, that magnitude is multiplied by 1 / 448 or 1 / 6, as torch divides on a GPU. A scale's last bit may differ.
+    pub scale_by_reciprocal: u32,
+    /// Optional: groups along K, as for fg_k_grouped_gemm. Each of the G groups then starts a block, and a column of
+    /// scales, of its own. The output is FG_E4M3 in 1x128 blocks with no batch axis, and has ceil(K / 128) + G columns of
+    /// FG_F32 or FG_UE8M0 scales. Columns that no group takes are not written.
+    pub layout: fg_tensor,
+    /// With a layout, as for fg_k_grouped_gemm.
+    pub layout_kind: u32,
+    /// Likewise.
+    pub alignment: u32,
 }
 
 impl Versioned for fg_quantize_args {
@@ -39,7 +52,7 @@ pub struct fg_dequantize_args {
     pub struct_size: u64,
     /// As for fg_quantize.
     pub options: fg_options,
-    /// As the output of fg_quantize. The scales may also be FG_BF16.
+    /// As the output of fg_quantize. The scales may also be FG_BF16 or FG_F16.
     pub input: fg_operand,
     /// The output, of the data's shape: FG_BF16, FG_F16 or FG_F32.
     pub values: fg_tensor,
@@ -76,11 +89,25 @@ unsafe fn convert_quantize<'a>(args: *const fg_quantize_args) -> Result<Quantize
     let (args, options) = unsafe { read_args(args)? };
     boundary::check_reserved("args", &[args.reserved])?;
     let (values, output) = (args.values.required("values", "")?, args.output.convert("output")?);
-    Ok(Quantize { values, output, power_of_two_scales: args.power_of_two_scales != 0, options })
+    let groups = match args.layout.optional("layout", "")? {
+        Some(layout) => {
+            Some(KGroups { layout, layout_kind: group_layout(args.layout_kind)?, alignment: args.alignment })
+        }
+        None => None,
+    };
+    Ok(Quantize {
+        values,
+        output,
+        power_of_two_scales: args.power_of_two_scales != 0,
+        least_magnitude: args.least_magnitude,
+        scale_by_reciprocal: args.scale_by_reciprocal != 0,
+        groups,
+        options,
+    })
 }
 
-/// Gives each block the scale s = max(largest magnitude, 1e-4) / 448, or / 6 for FG_E2M1, and each value the code
-/// nearest to value * (1 / s). FG_E4M3 rounds ties to even; FG_E2M1 rounds them towards zero and has no -0.
+/// Gives each block the scale s = largest magnitude / 448, or / 6 for FG_E2M1, but no less than 2^-126; and each value
+/// the code nearest to value * (1 / s). Ties go to the even code, and FG_E2M1 has no -0.
 /// A block of zeros gives zeros. A block with a NaN or an infinity gets a NaN scale, so that all of it reads as NaN.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fg_quantize(

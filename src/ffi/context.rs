@@ -4,7 +4,7 @@ use super::boundary::{self, Versioned, fg_status, guard, text_field};
 use crate::context::{Context, ContextInfo};
 use crate::types::{Path, Result, invalid};
 
-/// Runs on one GPU, in its primary context: the one that the CUDA runtime and PyTorch use.
+/// Runs on one GPU, in its primary context, which the CUDA runtime and PyTorch use, or in a green context of that.
 pub const FG_BACKEND_CUDA: u32 = 0;
 /// Runs on host memory, and returns when the work is done. It is never chosen for you.
 pub const FG_BACKEND_CPU: u32 = 1;

@@ -33,11 +33,12 @@ pub struct fg_grouped_gemm_args {
     pub b: fg_operand,
     /// The output: [M, N].
     pub d: fg_tensor,
-    /// FG_I32, on the context's device. Ends and offsets are clamped to [0, M].
+    /// FG_I32 or FG_I64, on the context's device. Ends and offsets are clamped to [0, M].
     pub layout: fg_tensor,
     /// An FG_LAYOUT_ constant.
     pub layout_kind: u32,
-    /// Of the groups' first rows; 0 is the default, 128. Offsets and sizes have none.
+    /// Of the groups' first rows; 0 is the default, 128. Offsets and sizes have none. With ids, UINT32_MAX makes
+    /// `zero_padding` reach every dead row.
     pub alignment: u32,
     /// Unless 0, dead rows that share an aligned block with a live row are zeroed.
     pub zero_padding: u32,
@@ -65,7 +66,7 @@ pub struct fg_masked_gemm_args {
     pub b: fg_operand,
     /// The output: [G, capacity, N].
     pub d: fg_tensor,
-    /// [G], FG_I32, on the context's device. They are clamped to [0, capacity].
+    /// [G], FG_I32 or FG_I64, on the context's device. They are clamped to [0, capacity].
     pub counts: fg_tensor,
     /// A typical count, or 0. It only guides the choice of kernel.
     pub expected_rows: u32,

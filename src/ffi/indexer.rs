@@ -24,9 +24,9 @@ pub struct fg_indexer_logits_args {
     pub key_scales: fg_tensor,
     /// [S, H], FG_F32, FG_BF16 or FG_F16.
     pub weights: fg_tensor,
-    /// Optional: [S], FG_I32, the first key of each query's window. The default is 0.
+    /// Optional: [S], FG_I32 or FG_I64, the first key of each query's window. The default is 0.
     pub starts: fg_tensor,
-    /// [S], FG_I32: the key after each window.
+    /// [S], FG_I32 or FG_I64: the key after each window.
     pub ends: fg_tensor,
     /// The output: [S, width], FG_F32, FG_BF16 or FG_F16.
     pub logits: fg_tensor,
@@ -99,9 +99,9 @@ pub struct fg_paged_indexer_logits_args {
     pub key_scales: fg_tensor,
     /// [B, T, H].
     pub weights: fg_tensor,
-    /// [B, T], FG_I32: each query sees the keys before this one.
+    /// [B, T], FG_I32 or FG_I64: each query sees the keys before this one.
     pub lengths: fg_tensor,
-    /// [B, pages of a request], FG_I32. A page that does not exist gives logits of 0.
+    /// [B, pages of a request], FG_I32 or FG_I64. A page that does not exist gives logits of 0.
     pub page_table: fg_tensor,
     /// Optional, from fg_indexer_schedule. It balances requests of different lengths; whatever it holds, the logits
     /// are the same.
@@ -170,7 +170,7 @@ pub struct fg_indexer_schedule_args {
     pub struct_size: u64,
     /// Settings for this call.
     pub options: fg_options,
-    /// [B, T], FG_I32.
+    /// [B, T], FG_I32 or FG_I64.
     pub lengths: fg_tensor,
     /// The output: [parts + 1, 2], FG_I32. Take a part for each SM.
     pub schedule: fg_tensor,

@@ -17,8 +17,15 @@ pub struct fg_k_grouped_gemm_args {
     pub struct_size: u64,
     /// FG_E4M3 needs workspace.
     pub options: fg_options,
-    /// [M, K], where K covers all the groups. FG_E4M3 has 1x128 scales, in which each group takes ceil(size / 128)
-    /// columns, one group after the other. A group is cut short where the scales end.
+    /// [M, K], where K covers all the groups. FG_E4M3 has 1x128 scales, in one of two layouts:
+    /// - By groups, as fg_quantize writes them when it gets the layout: each group takes ceil(size / 128) columns, one
+    ///   group after the other. FG_PACKING_BY_GROUPS says so, and so does any count of columns but ceil(K / 128).
+    /// - On the grid, as in any other product. FG_PACKING_SCALES_ON_GRID on both operands says so, and so do
+    ///   ceil(K / 128) columns that would not be enough by groups.
+    ///
+    /// Where nothing says which, the two must agree, as they do when 128 divides the sizes. A group for which they do
+    /// not, or whose scales run out, makes a CPU context refuse the call. A GPU, which alone sees the layout, gives that
+    /// group NaN.
     pub a: fg_operand,
     /// [N, K], likewise.
     pub b: fg_operand,
@@ -26,7 +33,7 @@ pub struct fg_k_grouped_gemm_args {
     pub d: fg_tensor,
     /// Optional, as for fg_gemm.
     pub c: fg_tensor,
-    /// FG_I32, on the context's device. It counts columns, and is clamped to [0, K].
+    /// FG_I32 or FG_I64, on the context's device. It counts columns, and is clamped to [0, K].
     pub layout: fg_tensor,
     /// FG_LAYOUT_SIZES, FG_LAYOUT_ENDS or FG_LAYOUT_OFFSETS.
     pub layout_kind: u32,

@@ -101,7 +101,8 @@ unsafe fn convert_layer<'a>(args: *const fg_moe_args) -> Result<Moe<'a>> {
 }
 
 /// Writes each token's weighted sum over its experts of down(swiglu(gate_up(token))), or zeros if it has none. It runs
-/// fg_quantize, fg_moe_route, fg_moe_gate_up, fg_grouped_gemm into the output's type, and fg_moe_combine. On a GPU it
+/// fg_quantize, fg_moe_route, fg_moe_gate_up, fg_grouped_gemm and fg_moe_combine. An expert's result is FG_F32, unless
+/// the output is FG_BF16, and hidden rows are scaled to fit FG_F16 experts, so only the output can overflow. On a GPU it
 /// needs workspace, and a forced kernel is the first product's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fg_moe(
@@ -134,15 +135,15 @@ pub struct fg_moe_route_args {
     pub options: fg_options,
     /// [T, top_k], FG_I32 or FG_I64. A choice that is no expert here, such as -1, is skipped.
     pub ids: fg_tensor,
-    /// Optional, FG_I32: for each id, the expert here or any other value. Ids past its end are skipped.
+    /// Optional, FG_I32 or FG_I64: for each id, the expert here or any other value. Ids past its end are skipped.
     pub expert_map: fg_tensor,
     /// Optional: [T, top_k], only to be sorted into row_weights.
     pub weights: fg_tensor,
-    /// An output, [E + 1] of FG_I32: where each expert's rows start, and the last one's end.
+    /// An output, [E + 1] of FG_I32 or FG_I64: where each expert's rows start, and the last one's end.
     pub offsets: fg_tensor,
-    /// An output, [T * top_k] of FG_I32: each row's token, or -1.
+    /// An output, [T * top_k] of FG_I32 or FG_I64: each row's token, or -1.
     pub sources: fg_tensor,
-    /// An output, [T, top_k] of FG_I32: each choice's row, or -1.
+    /// An output, [T, top_k] of FG_I32 or FG_I64: each choice's row, or -1.
     pub places: fg_tensor,
     /// An output that comes with weights, [T * top_k]: each row's weight, or 0.
     pub row_weights: fg_tensor,
@@ -194,7 +195,7 @@ pub struct fg_moe_gate_up_args {
     pub offsets: fg_tensor,
     /// The output, [R, I]: 16-bit, or FG_E4M3 with 1x128 or 1x32 scales. Rows outside the experts' are not written.
     pub hidden: fg_operand,
-    /// Optional, [R] of FG_I32: each row's token; one that does not exist reads as zeros. Without it, row i is token i.
+    /// Optional, [R] of FG_I32 or FG_I64: each row's token; one that does not exist reads as zeros. Without it, row i is token i.
     pub sources: fg_tensor,
     /// Optional: [E, 2I].
     pub gate_up_bias: fg_tensor,
@@ -264,7 +265,7 @@ pub struct fg_moe_combine_args {
     pub options: fg_options,
     /// [R, H].
     pub rows: fg_tensor,
-    /// [T, top_k], FG_I32: each choice's row. One that does not exist is skipped.
+    /// [T, top_k], FG_I32 or FG_I64: each choice's row. One that does not exist is skipped.
     pub places: fg_tensor,
     /// Optional, [T, top_k]; all 1 if absent.
     pub weights: fg_tensor,

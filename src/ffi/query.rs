@@ -16,7 +16,7 @@ pub struct fg_plan_info {
     pub workspace_bytes: u64,
     /// The cost model's estimate; 0 where it has none.
     pub estimated_microseconds: f64,
-    /// 1 if the call takes a slower kernel than the context's best for such operands. `text` says why.
+    /// 1 if the call takes a slower kernel, or more of them, than it would with other types or layouts. `text` says why.
     pub slow: u32,
     /// Always 0.
     pub reserved: u32,

@@ -22,7 +22,7 @@ pub const FG_UE8M0X4: u32 = 6;
 pub const FG_I32: u32 = 7;
 /// 4-bit float with the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Its last axis is contiguous and of even extent.
 pub const FG_E2M1: u32 = 8;
-/// 64-bit signed integer, for the ids of experts.
+/// 64-bit signed integer. It serves for FG_I32 everywhere but in a signal and in the indexer's schedule.
 pub const FG_I64: u32 = 9;
 /// Weights as GGUF's Q8_0: each 32 of a row are an FG_F16 scale and 32 signed bytes. They have no scales tensor.
 /// Extents and strides still count values, so K and the strides between rows are multiples of 32, and the last is 1.
@@ -41,6 +41,8 @@ pub const FG_PACKING_BY_GROUPS: u32 = 1;
 /// Word c has the magnitudes of values 4c + b and 16 + 4c + b in the low three bits of nibbles b and 4 + b, and their
 /// signs in bits 8b + 7 and 8b + 3, for b from 0 to 3.
 pub const FG_PACKING_FP4_V1: u32 = 2;
+/// As FG_PACKING_PLAIN, and says to fg_k_grouped_gemm that the scales' blocks are counted from column 0.
+pub const FG_PACKING_SCALES_ON_GRID: u32 = 3;
 
 /// Launch with programmatic stream serialisation: the kernel sets up while the one before it still runs, and waits
 /// for that one's results before it uses any input. It changes nothing before Hopper, on the portable16 path, or
@@ -53,8 +55,10 @@ pub const FG_BATCH_INVARIANT: u32 = 2;
 /// No kernel that may still be running writes b.data, so a dependent launch starts reading it early. It is ignored
 /// where B has 1x128 scales, is grouped, is summed over batches or goes through workspace.
 pub const FG_CONSTANT_WEIGHTS: u32 = 4;
-/// Do not ask the driver whose memory each pointer is. This allows peer and pinned memory; a wrong pointer faults.
+/// Do not ask the driver whose memory each pointer is, or how far it reaches. A wrong pointer then faults.
 pub const FG_TRUST_POINTERS: u32 = 8;
+/// K is never split. That is one part of FG_BATCH_INVARIANT, and changes no other choice of kernel.
+pub const FG_UNSPLIT_K: u32 = 16;
 
 /// Describes memory that the caller owns. Extents and strides count logical elements, whatever their size; elements
 /// smaller than a byte fill it from the low bits up, and rows start on whole bytes. A packing may give the strides
@@ -81,7 +85,7 @@ pub struct fg_operand {
     /// [rows, K], after an optional batch axis.
     pub data: fg_tensor,
     /// [ceil(rows / block_rows), ceil(K / block_k)], after the same batch axis, in any strides.
-    /// FG_F32, FG_BF16, FG_UE8M0 or FG_UE8M0X4. Absent for 16-bit data and for GGUF.
+    /// FG_F32, FG_BF16, FG_F16, FG_UE8M0 or FG_UE8M0X4. Absent for 16-bit data and for GGUF.
     pub scales: fg_tensor,
     /// Products take 1 or block_k. 0 is the default: block_k for an FG_E4M3 B of a product not grouped along K, and
     /// otherwise 1.
@@ -99,7 +103,7 @@ pub struct fg_operand {
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct fg_options {
-    /// FG_DEPENDENT_LAUNCH, FG_BATCH_INVARIANT, FG_CONSTANT_WEIGHTS and FG_TRUST_POINTERS, joined with |.
+    /// FG_DEPENDENT_LAUNCH, FG_BATCH_INVARIANT, FG_CONSTANT_WEIGHTS, FG_TRUST_POINTERS and FG_UNSPLIT_K, joined with |.
     pub flags: u32,
     /// The most SMs to occupy; 0 for all.
     pub sm_budget: u32,
@@ -160,6 +164,7 @@ impl fg_operand {
             FG_PACKING_PLAIN => Packing::Plain,
             FG_PACKING_BY_GROUPS => Packing::ByGroups,
             FG_PACKING_FP4_V1 => Packing::Fp4V1,
+            FG_PACKING_SCALES_ON_GRID => Packing::ScalesOnGrid,
             other => return Err(unsupported!("{name}.packing is {other}, which this version does not know")),
         };
         let (data, scales) = (self.data.required(name, ".data")?, self.scales.optional(name, ".scales")?);
@@ -170,8 +175,8 @@ impl fg_operand {
 impl fg_options {
     pub(super) unsafe fn convert<'a>(&self) -> Result<Options<'a>> {
         check_reserved("options", &self.reserved)?;
-        let unknown =
-            self.flags & !(FG_DEPENDENT_LAUNCH | FG_BATCH_INVARIANT | FG_CONSTANT_WEIGHTS | FG_TRUST_POINTERS);
+        let unknown = self.flags
+            & !(FG_DEPENDENT_LAUNCH | FG_BATCH_INVARIANT | FG_CONSTANT_WEIGHTS | FG_TRUST_POINTERS | FG_UNSPLIT_K);
         if unknown != 0 {
             return Err(unsupported!("options.flags has the bits {unknown:#x}, which this version does not know"));
         }
@@ -181,7 +186,9 @@ impl fg_options {
             batch_invariant: has(FG_BATCH_INVARIANT),
             constant_weights: has(FG_CONSTANT_WEIGHTS),
             trust_pointers: has(FG_TRUST_POINTERS),
+            unsplit_k: has(FG_UNSPLIT_K),
             sm_budget: self.sm_budget,
+            largest_cluster: None,
             workspace: Workspace::new(self.workspace, self.workspace_bytes),
             // SAFETY: the caller's duty.
             kernel: unsafe { boundary::optional_text("options.kernel", self.kernel)? },

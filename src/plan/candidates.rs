@@ -106,6 +106,7 @@ fn can_load(kernel: &Kernel, cluster: Cluster, shape: &GemmShape) -> bool {
 fn can_cooperate(kernel: &Kernel, cluster: Cluster, request: &Request) -> bool {
     match cluster {
         Cluster::Alone => true,
+        _ if cluster.size() > request.largest_cluster => false,
         Cluster::ShareWeights | Cluster::ShareTokens | Cluster::ShareEither => {
             kernel.family == Family::Wide && (cluster == Cluster::ShareEither) == request.shape.grouping.is_some()
         }
@@ -116,7 +117,7 @@ fn can_cooperate(kernel: &Kernel, cluster: Cluster, request: &Request) -> bool {
                 Family::Gated => splits.is_power_of_two() && kernel.rows <= 32,
                 _ => request.shape.grouping.is_none() && request.shape.runs.is_none(),
             };
-            can_split && !request.batch_invariant && request.shape.k_blocks() >= least_k_blocks
+            can_split && request.may_split_k && request.shape.k_blocks() >= least_k_blocks
         }
     }
 }

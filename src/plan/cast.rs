@@ -2,10 +2,11 @@
 
 use crate::catalog::auxiliary::{AUXILIARY_BLOCKS_PER_SM, AUXILIARY_THREADS, Auxiliary};
 use crate::catalog::params::{Cast, Divisor};
-use crate::problem::{CastKind, CastProblem, RepackProblem, View};
+use crate::problem::{CastKind, CastProblem, RepackProblem, ScaleRule, View};
 use crate::types::{DType, Gpu, Options, Result, unsupported};
 
 const TILE_SIDE: u32 = 128;
+const GROUP_TILE_ROWS: u32 = 32;
 
 pub(crate) struct CastPlan {
     pub kernel: Auxiliary,
@@ -22,22 +23,28 @@ impl CastPlan {
         let row_threads: u32 = if block_rows >= 4 { 4 } else { 1 };
         let tile_columns = block_columns * (2 * AUXILIARY_THREADS / row_threads / block_columns).max(1);
         let (kernel, per_batch, per_row, per_block) = match problem.kind {
-            CastKind::Quantize { .. } if has_aligned_runs(problem) => {
+            CastKind::Quantize(_) if problem.groups.is_some() => {
+                let blocks = columns.div_ceil(block_columns) + problem.groups.map_or(0, |groups| 2 * groups.count);
+                (Auxiliary::QuantizeGroups, blocks, rows.div_ceil(GROUP_TILE_ROWS), 1)
+            }
+            CastKind::Quantize(_) if has_aligned_runs(problem) => {
                 (Auxiliary::QuantizeRows, rows, columns.next_multiple_of(block_columns) / 16, 2 * AUXILIARY_THREADS)
             }
-            CastKind::Quantize { .. } if has_aligned_tiles(problem) => {
+            CastKind::Quantize(_) if has_aligned_tiles(problem) => {
                 let kernel = Auxiliary::QuantizeTiles { fp32: problem.values.dtype == DType::F32 };
                 (kernel, rows.div_ceil(TILE_SIDE), columns.div_ceil(TILE_SIDE), 1)
             }
-            CastKind::Quantize { .. } => {
+            CastKind::Quantize(_) => {
                 (Auxiliary::QuantizeBlocks, rows.div_ceil(block_rows), columns.div_ceil(tile_columns), 1)
             }
+            CastKind::FitRows => (Auxiliary::FitRows, rows, 1, AUXILIARY_THREADS / 32),
             CastKind::Dequantize => (Auxiliary::Dequantize, rows, columns.div_ceil(4), AUXILIARY_THREADS),
             CastKind::Round => (Auxiliary::RoundTokens, rows, columns.div_ceil(4), AUXILIARY_THREADS),
             CastKind::ConvertScales => (Auxiliary::ConvertScales, columns, rows, AUXILIARY_THREADS),
         };
         let work = count_work([batches, per_batch, per_row], &problem.extents)?;
         let most_blocks = gpu.most_blocks(options.sm_budget, AUXILIARY_BLOCKS_PER_SM);
+        let rule = if let CastKind::Quantize(rule) = problem.kind { rule } else { ScaleRule::default() };
         let params = Cast {
             rows,
             columns,
@@ -46,7 +53,9 @@ impl CastPlan {
             per_batch: Divisor::new(per_batch),
             per_row: Divisor::new(per_row),
             work,
-            power_of_two: (problem.kind == CastKind::Quantize { power_of_two: true }).into(),
+            power_of_two: rule.power_of_two.into(),
+            least_magnitude: rule.least_magnitude.to_bits(),
+            scale_by_reciprocal: rule.by_reciprocal.into(),
             vector: problem.values.has_aligned_quads().into(),
             tile_columns,
             row_threads_log2: row_threads.ilog2(),

@@ -28,7 +28,7 @@ use crate::catalog::memory::SharedLayout;
 use crate::catalog::params::{Boxes, Divisor, EVICT_FIRST, EVICT_NORMAL, Staging, StoreKind, Tiling};
 use crate::catalog::target::Target;
 use crate::problem::{Fusion, GemmShape, Output, Runs};
-use crate::types::{Gpu, Options, Path, Result, unsupported};
+use crate::types::{Gpu, MAX_CLUSTER, Options, Path, Result, unsupported};
 
 /// Everything besides the card and a forced kernel that decides a plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,7 +36,9 @@ pub(crate) struct Request {
     pub shape: GemmShape,
     /// Within the card's count.
     pub sms: u32,
+    pub largest_cluster: u32,
     pub batch_invariant: bool,
+    pub may_split_k: bool,
     pub dependent_launch: bool,
     pub constant_weights: bool,
 }
@@ -46,7 +48,9 @@ impl Request {
         Self {
             shape,
             sms: gpu.sms_within(options.sm_budget),
+            largest_cluster: options.largest_cluster.unwrap_or(MAX_CLUSTER),
             batch_invariant: options.batch_invariant,
+            may_split_k: options.may_split_k(),
             dependent_launch: options.dependent_launch,
             constant_weights: shape.is_settled
                 || (options.constant_weights && options.dependent_launch && !shape.b_is_fresh),
@@ -149,7 +153,7 @@ impl Plan {
             }
             (Some(text), _) => unsupported!(
                 "the forced kernel {text:?} cannot run this product: its stages must fit shared memory, its clusters \
-                 the SM budget; a split needs a kernel other than wide_128x256, enough K, a block for each share of each tile, and no batch_invariant or groups; \
+                 the SM budget; a split needs a kernel other than wide_128x256, enough K, a block for each share of each tile, and no batch_invariant, unsplit_k or groups; \
                  a transposed operand needs loads of 64 rows; signals need a wide kernel or a large portable one; and batch_invariant takes only some FP4 kernels"
             ),
             (None, _) => unsupported!("the product has more than 2^31 tiles"),
@@ -184,7 +188,7 @@ impl Plan {
         let (splits, (rows, columns)) = (self.cluster.splits(), self.grid);
         let (k, k_blocks, summed_blocks) = match shape.runs {
             None => (shape.k, shape.k_blocks(), 0),
-            Some(Runs::Groups { k, blocks }) => (k, blocks, 0),
+            Some(Runs::Groups { k }) => (k, k.div_ceil(shape.block_elements()), 0),
             Some(Runs::Summed { k, blocks }) => (k, shape.k_blocks(), blocks),
         };
         Tiling {

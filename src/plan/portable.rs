@@ -23,7 +23,7 @@ const FAST_MEMORY: f64 = 2e4;
 
 /// A kernel that shares K among its warps rounds differently, and needs K in one piece.
 pub(super) fn can_run(kernel: &Kernel, request: &Request) -> bool {
-    let may_share_k = !request.batch_invariant && request.shape.runs.is_none();
+    let may_share_k = request.may_split_k && request.shape.runs.is_none();
     (kernel.k_warps() == 1 || may_share_k) && (!request.shape.output.signals || kernel.rows.is_multiple_of(64))
 }
 

@@ -37,9 +37,10 @@ impl PrenormPlan {
                 + TILE_OVERHEAD_BYTES * if cluster > 1 { 2 } else { 1 };
             work(row_groups).div_ceil(capacity(cluster).into()).saturating_mul(tile)
         };
-        let choices = (1..=MAX_CLUSTER).flat_map(|cluster| [1, 2, 4, 8].map(|row_groups| (row_groups, cluster)));
+        let clusters = 1..=options.largest_cluster.unwrap_or(MAX_CLUSTER);
+        let choices = clusters.flat_map(|cluster| [1, 2, 4, 8].map(|row_groups| (row_groups, cluster)));
         // Both change the order of the sum.
-        let choices = choices.filter(|&(_, cluster)| capacity(cluster) > 0 && !options.batch_invariant);
+        let choices = choices.filter(|&(_, cluster)| capacity(cluster) > 0 && options.may_split_k());
         let (row_groups, cluster) = choices.min_by_key(bytes_of_busiest_sm).unwrap_or((1, 1));
         let k_blocks = k.div_ceil(SPLIT_BLOCK as u32);
         let params = Prenorm {

@@ -2,7 +2,7 @@
 
 use super::gemm::FLOAT_TYPES;
 use super::operand::{SCALE_TYPES, default_block_k};
-use super::{Problem, View, overlap};
+use super::{Groups, KGroups, Problem, View, check_rank, overlap};
 use crate::types::{DType, Operand, Options, Packing, Result, Tensor, invalid, unsupported};
 
 const WRITTEN_SCALE_TYPES: [DType; 3] = [DType::F32, DType::UE8M0, DType::UE8M0X4];
@@ -18,6 +18,13 @@ pub struct Quantize<'a> {
     pub output: Operand,
     /// Round FP32 scales up to powers of two, as UE8M0 ones always are.
     pub power_of_two_scales: bool,
+    /// A block's largest magnitude counts as no less than this. With 0, small values keep their precision.
+    pub least_magnitude: f32,
+    /// Multiply that magnitude by 1 / 448 or 1 / 6, as torch divides on a GPU. A scale's last bit may differ.
+    pub scale_by_reciprocal: bool,
+    /// For a product grouped along K: each group starts a 1x128 block of E4M3, and a column of scales, of its own. The
+    /// scales then have ceil(K / 128) + G columns, where G is the number of groups.
+    pub groups: Option<KGroups>,
     /// Settings for this call.
     pub options: Options<'a>,
 }
@@ -25,7 +32,15 @@ pub struct Quantize<'a> {
 impl Quantize<'_> {
     /// With default settings.
     pub fn new(values: Tensor, output: Operand) -> Self {
-        Self { values, output, power_of_two_scales: false, options: Options::default() }
+        Self {
+            values,
+            output,
+            power_of_two_scales: false,
+            least_magnitude: 0.0,
+            scale_by_reciprocal: false,
+            groups: None,
+            options: Options::default(),
+        }
     }
 }
 
@@ -69,11 +84,19 @@ impl ConvertScales<'_> {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How a block's largest magnitude becomes its scale.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct ScaleRule {
+    pub power_of_two: bool,
+    pub least_magnitude: f32,
+    pub by_reciprocal: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum CastKind {
-    Quantize {
-        power_of_two: bool,
-    },
+    Quantize(ScaleRule),
+    /// FP32 to FP16, with a scale for each row that keeps it in range.
+    FitRows,
     Dequantize,
     ConvertScales,
     /// Tokens to BF16, for GGUF weights.
@@ -92,14 +115,24 @@ pub(crate) struct CastProblem {
     /// Batches, rows, and values or scales in a row.
     pub extents: [u32; 3],
     pub block: (u32, u32),
+    /// Along K, for a quantiser.
+    pub groups: Option<Groups>,
 }
 
 impl CastProblem {
     pub fn quantize(args: &Quantize) -> Result<Self> {
         let is_fp32 = args.output.scales.is_some_and(|scales| scales.dtype == DType::F32);
-        let kind = CastKind::Quantize { power_of_two: args.power_of_two_scales || !is_fp32 };
-        let problem =
-            Self::between(kind, &args.values, &args.output, ["output.data", "output.scales"], &WRITTEN_SCALE_TYPES)?;
+        let rule = ScaleRule {
+            power_of_two: args.power_of_two_scales || !is_fp32,
+            least_magnitude: args.least_magnitude.abs(),
+            by_reciprocal: args.scale_by_reciprocal,
+        };
+        if !(0.0..f32::INFINITY).contains(&args.least_magnitude) {
+            return Err(invalid!("least_magnitude is {}, but must be finite, and 0 or more", args.least_magnitude));
+        }
+        let (kind, names) = (CastKind::Quantize(rule), ["output.data", "output.scales"]);
+        let groups = args.groups.map(|groups| check_groups(args, &groups)).transpose()?;
+        let problem = Self::between(kind, &args.values, &args.output, names, &WRITTEN_SCALE_TYPES, groups)?;
         match problem.block.1 {
             width if args.output.data.dtype == DType::E2M1 && width > 1 && width % 2 == 1 => {
                 Err(unsupported!("output.block_k is {width}, but two E2M1 codes share a byte, so it must be 1 or even"))
@@ -109,7 +142,14 @@ impl CastProblem {
     }
 
     pub fn dequantize(args: &Dequantize) -> Result<Self> {
-        Self::between(CastKind::Dequantize, &args.values, &args.input, ["input.data", "input.scales"], &SCALE_TYPES)
+        Self::between(
+            CastKind::Dequantize,
+            &args.values,
+            &args.input,
+            ["input.data", "input.scales"],
+            &SCALE_TYPES,
+            None,
+        )
     }
 
     fn between(
@@ -118,12 +158,13 @@ impl CastProblem {
         operand: &Operand,
         names: [&'static str; 2],
         scale_types: &[DType],
+        groups: Option<Groups>,
     ) -> Result<Self> {
         let (values, data) = (
             View::matrices("values", tensor, &FLOAT_TYPES)?,
             View::codes(names[0], &operand.data, &[DType::E4M3, DType::E2M1])?,
         );
-        if operand.packing != Packing::Plain {
+        if !matches!(operand.packing, Packing::Plain | Packing::ScalesOnGrid) {
             return Err(unsupported!("{} is packed {:?}, but casts take plain operands", names[0], operand.packing));
         }
         if tensor.shape() != operand.data.shape() {
@@ -142,20 +183,22 @@ impl CastProblem {
             (side(operand.block_rows, 1), side(operand.block_k, default_block_k(data.dtype))),
             values.extents.map(|x| x as u32),
         );
-        let needed = [extents[0], extents[1].div_ceil(block.0), stored(scales.dtype, extents[2].div_ceil(block.1))];
+        let columns = extents[2].div_ceil(block.1) + groups.map_or(0, |groups| groups.count);
+        let needed = [extents[0], extents[1].div_ceil(block.0), stored(scales.dtype, columns)];
         if scales.extents != needed.map(i64::from) {
             return Err(invalid!(
-                "{} has shape {:?}, but {:?} in {}x{} blocks needs {:?} of {}",
+                "{} has shape {:?}, but {:?} in {}x{} blocks{} needs {:?} of {}",
                 names[1],
                 scale_tensor.shape(),
                 tensor.shape(),
                 block.0,
                 block.1,
+                if groups.is_some() { ", with one more for each group," } else { "" },
                 &needed[3 - tensor.rank..],
                 scales.dtype
             ));
         }
-        Self { kind, values, data: Some(data), scales: Some(scales), extents, block }.with_distinct_outputs()
+        Self { kind, values, data: Some(data), scales: Some(scales), extents, block, groups }.with_distinct_outputs()
     }
 
     pub fn convert_scales(args: &ConvertScales) -> Result<Self> {
@@ -179,7 +222,7 @@ impl CastProblem {
             ));
         }
         let (extents, block) = ([batches, rows, blocks], (repeat, 1));
-        Self { kind: CastKind::ConvertScales, values, data: None, scales: Some(scales), extents, block }
+        Self { kind: CastKind::ConvertScales, values, data: None, scales: Some(scales), extents, block, groups: None }
             .with_distinct_outputs()
     }
 
@@ -188,7 +231,22 @@ impl CastProblem {
         let (values, data) =
             (View::matrices(name, values, &FLOAT_TYPES)?, View::matrices("workspace", rounded, &FLOAT_TYPES)?);
         let extents = values.extents.map(|extent| extent as u32);
-        Ok(Self { kind: CastKind::Round, values, data: Some(data), scales: None, extents, block: (1, 128) })
+        Ok(Self {
+            kind: CastKind::Round,
+            values,
+            data: Some(data),
+            scales: None,
+            extents,
+            block: (1, 128),
+            groups: None,
+        })
+    }
+
+    /// All three are scratch memory, with rows that are not empty.
+    pub(super) fn fit_rows(values: &Tensor, fitted: &Tensor, scales: &Tensor) -> Result<Self> {
+        let rounding = Self::round("workspace", values, fitted)?;
+        let scales = Some(View::matrices("workspace", scales, &[DType::F32])?);
+        Ok(Self { kind: CastKind::FitRows, scales, block: (1, rounding.extents[2]), ..rounding })
     }
 
     fn with_distinct_outputs(self) -> Result<Self> {
@@ -213,8 +271,21 @@ impl Problem for CastProblem {
     }
 
     fn inputs(&self) -> impl Iterator<Item = &View> {
-        self.views(false)
+        self.views(false).chain(self.groups.as_ref().map(|groups| &groups.layout))
     }
+}
+
+fn check_groups(Quantize { values, output, .. }: &Quantize, groups: &KGroups) -> Result<Groups> {
+    check_rank("values", values, 2)?;
+    let is_usual = output.data.dtype == DType::E4M3 && output.block_rows <= 1 && matches!(output.block_k, 0 | 128);
+    let is_packed = output.scales.is_some_and(|scales| scales.dtype == DType::UE8M0X4);
+    if !is_usual || is_packed || output.packing != Packing::Plain {
+        return Err(unsupported!(
+            "groups are given, so output must be plain E4M3 in 1x128 blocks, with F32 or UE8M0 scales"
+        ));
+    }
+    check_rank("layout", &groups.layout, 1)?;
+    groups.checked("layout", groups.count())
 }
 
 /// The elements that hold so many scales.

@@ -88,6 +88,7 @@ fn product(problem: &GateUpProblem, a: ScaledView, d: View, fusion: Fusion) -> G
         bias: problem.bias,
         gaps: None,
         groups: problem.listed_experts.or(Some(problem.experts)),
+        group_scales: None,
         signal: None,
         follows_larger_m: problem.follows_larger_m && (fusion != Fusion::None || problem.sources.is_none()),
         shape: GemmShape { fusion, grouping: Some(problem.spread), ..dense },

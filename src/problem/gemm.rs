@@ -2,7 +2,7 @@
 
 use super::operand::{self, ScaledView};
 use super::shape::{GemmShape, Runs};
-use super::{Gaps, Groups, HeadSplit, Problem, View, overlap};
+use super::{Gaps, GroupScales, Groups, HeadSplit, Problem, View, overlap};
 use crate::catalog::format::Format;
 use crate::types::{DType, Operand, Options, Result, Tensor, invalid, unsupported};
 
@@ -48,6 +48,8 @@ pub(crate) struct GemmProblem {
     pub gaps: Option<Gaps>,
     /// Along M, or with `Runs::Groups` along K.
     pub groups: Option<Groups>,
+    /// Of E4M3 groups along K.
+    pub group_scales: Option<GroupScales>,
     pub signal: Option<View>,
     /// A has one row, with a stride that TMA would refuse for two, and the bits must not depend on M.
     pub(super) follows_larger_m: bool,
@@ -101,7 +103,7 @@ impl GemmProblem {
 
         let shape = GemmShape::dense(format, [batches, m, n, k].map(|extent| extent as u32));
         let follows_larger_m = args.options.batch_invariant && super::layout::stated_stride_bars_tma(&args.a.data);
-        Ok(Self { a, b, d, c, bias, gaps, groups: None, signal: None, follows_larger_m, shape })
+        Ok(Self { a, b, d, c, bias, gaps, groups: None, group_scales: None, signal: None, follows_larger_m, shape })
     }
 
     fn sum_batches(&mut self, args: &Gemm) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use super::gemm::FLOAT_TYPES;
 use super::shape::Grouping;
-use super::{Gemm, GemmProblem, ScaledView, View, check_rank};
+use super::{Gemm, GemmProblem, INDEX_TYPES, ScaledView, View, check_rank};
 use crate::catalog::auxiliary::MAX_GROUPS;
 use crate::types::{DType, Operand, Options, Result, Tensor, invalid, unsupported};
 
@@ -36,11 +36,12 @@ pub struct GroupedGemm<'a> {
     pub b: Operand,
     /// `[M, N]`. Dead rows are not written.
     pub d: Tensor,
-    /// 32-bit integers on the context's device.
+    /// Integers on the context's device.
     pub layout: Tensor,
     /// What `layout` holds.
     pub layout_kind: GroupLayout,
-    /// Of the groups' first rows; 0 for the default, 128. Offsets and sizes have none.
+    /// Of the groups' first rows; 0 for the default, 128. Offsets and sizes have none. With ids, `u32::MAX` makes
+    /// `zero_padding` reach every dead row.
     pub alignment: u32,
     /// Zero the dead rows that share an aligned block with a live one.
     pub zero_padding: bool,
@@ -80,7 +81,7 @@ pub struct MaskedGemm<'a> {
     pub b: Operand,
     /// `[G, capacity, N]`. Rows past a group's count are not written.
     pub d: Tensor,
-    /// `[G]`: 32-bit integers on the context's device. They are clamped to the capacity and to 0.
+    /// `[G]`: integers on the context's device. They are clamped to the capacity and to 0.
     pub counts: Tensor,
     /// A hint: a typical count, or 0.
     pub expected_rows: u32,
@@ -113,7 +114,14 @@ pub(crate) enum Listing {
     None,
     Segments,
     Choices,
-    LongChoices,
+}
+
+/// The values of the kernels' `Padding`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Padding {
+    Kept,
+    Zeroed,
+    AllZeroed,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -123,7 +131,7 @@ pub(crate) struct Groups {
     pub layout: View,
     pub count: u32,
     pub alignment: u32,
-    pub zero_padding: bool,
+    pub padding: Padding,
     /// For a GPU only.
     pub listing: Listing,
 }
@@ -146,7 +154,7 @@ impl Groups {
             layout: integers("layout", layout, length, meaning)?,
             count,
             alignment,
-            zero_padding: false,
+            padding: Padding::Kept,
             listing: Listing::None,
         })
     }
@@ -156,10 +164,13 @@ impl GemmProblem {
     pub fn grouped(args: &GroupedGemm) -> Result<Self> {
         let (mut problem, count) = Self::with_groups_in_b(args.a, args.b, args.d, args.options, 2)?;
         problem.bias = biases("bias", args.bias, &problem.b)?;
-        let groups = Groups::new(&args.layout, args.layout_kind, args.alignment, count, problem.shape.m)?;
+        let is_one_block = args.layout_kind == GroupLayout::Ids && args.alignment == u32::MAX;
+        let alignment = if is_one_block { 0 } else { args.alignment };
+        let groups = Groups::new(&args.layout, args.layout_kind, alignment, count, problem.shape.m)?;
         let share = problem.shape.m.div_ceil(count.max(1));
         let guess = share.saturating_sub(groups.alignment / 2).max(share / 2);
-        let groups = Groups { zero_padding: args.zero_padding, ..groups };
+        let zeroed = if is_one_block { Padding::AllZeroed } else { Padding::Zeroed };
+        let groups = Groups { padding: if args.zero_padding { zeroed } else { Padding::Kept }, ..groups };
         Ok(problem.with(groups, if args.expected_rows == 0 { guess } else { args.expected_rows }))
     }
 
@@ -176,7 +187,7 @@ impl GemmProblem {
             layout,
             count,
             alignment: 1,
-            zero_padding: false,
+            padding: Padding::Kept,
             listing: Listing::None,
         };
         Ok(problem.with(groups, if args.expected_rows == 0 { problem.shape.m / 2 } else { args.expected_rows }))
@@ -233,5 +244,5 @@ pub(super) fn integers(name: &'static str, tensor: &Tensor, length: u32, meaning
     if tensor.shape() != [length.into()] {
         return Err(invalid!("{name} has shape {:?}, but must hold {meaning}: [{length}]", tensor.shape()));
     }
-    View::vectors(name, tensor, &[DType::I32])
+    View::vectors(name, tensor, &INDEX_TYPES)
 }

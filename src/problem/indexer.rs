@@ -2,7 +2,7 @@
 
 use super::gemm::FLOAT_TYPES;
 use super::layout::tma_obstacle;
-use super::{IndexerLogits, IndexerSchedule, PagedIndexerLogits, Problem, View, check_shape, overlap};
+use super::{INDEX_TYPES, IndexerLogits, IndexerSchedule, PagedIndexerLogits, Problem, View, check_shape, overlap};
 use crate::types::{DType, Result, Tensor, invalid, unsupported};
 
 const MAX_HEADS: i64 = 64;
@@ -41,7 +41,7 @@ impl IndexerProblem {
         check_shape("weights", &args.weights, &[rows, heads], "[S, H]")?;
         check_shape("logits", &args.logits, &[rows, width], "[S, width]")?;
         let edges =
-            |name, tensor| super::shaped(name, tensor, &[DType::I32], &[rows], "[S]").map(|view| view.transposed());
+            |name, tensor| super::shaped(name, tensor, &INDEX_TYPES, &[rows], "[S]").map(|view| view.transposed());
         let problem = Self::of_tensors(
             [&args.queries, &args.keys, &args.key_scales, &args.weights, &args.logits],
             edges("ends", &args.ends)?,
@@ -71,10 +71,10 @@ impl IndexerProblem {
         if page_size <= 0 || page_size % PAGE_GRAIN != 0 {
             return Err(unsupported!("a page has {page_size} keys, but must have a multiple of {PAGE_GRAIN}"));
         }
-        let ends = View::vectors("lengths", &args.lengths, &[DType::I32])?.transposed();
+        let ends = View::vectors("lengths", &args.lengths, &INDEX_TYPES)?.transposed();
         let problem =
             Self::of_tensors([&args.queries, &args.keys, &args.key_scales, &args.weights, &args.logits], ends)?;
-        let pages = Some(View::vectors("page_table", &args.page_table, &[DType::I32])?);
+        let pages = Some(View::vectors("page_table", &args.page_table, &INDEX_TYPES)?);
         Ok(Self { pages, schedule: args.schedule.as_ref().map(schedule_view).transpose()?, fill: args.fill, ..problem })
     }
 
@@ -161,7 +161,7 @@ impl ScheduleProblem {
         }
         let schedule = schedule_view(&args.schedule)?;
         overlap::check_distinct_elements(&schedule)?;
-        Ok(Self { lengths: View::vectors("lengths", &args.lengths, &[DType::I32])?.transposed(), schedule })
+        Ok(Self { lengths: View::vectors("lengths", &args.lengths, &INDEX_TYPES)?.transposed(), schedule })
     }
 }
 

@@ -4,13 +4,13 @@ use super::grouped::{Groups, check_group_count, check_ranks};
 use super::shape::Runs;
 use super::{Gemm, GemmProblem, GroupLayout, ScaledView};
 use crate::catalog::format::{Format, ROWS_128};
-use crate::types::{DType, Operand, Options, Result, Tensor, invalid, unsupported};
+use crate::types::{DType, Operand, Options, Packing, Result, Tensor, invalid, unsupported};
 
 /// The arguments of `D[g] = A_g·B_gᵀ + C[g]`, where `A_g` and `B_g` are group g's columns.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct KGroupedGemm<'a> {
-    /// `[M, K]`. E4M3 has 1x128 scales, in which each group starts a column of its own.
+    /// `[M, K]`. E4M3 has 1x128 scales, on the grid or by groups, as `fg_k_grouped_gemm_args` describes.
     pub a: Operand,
     /// `[N, K]`, likewise.
     pub b: Operand,
@@ -18,7 +18,7 @@ pub struct KGroupedGemm<'a> {
     pub d: Tensor,
     /// Shaped as `d`, and may be `d` itself.
     pub c: Option<Tensor>,
-    /// 32-bit integers on the context's device.
+    /// Integers on the context's device.
     pub layout: Tensor,
     /// What `layout` holds: sizes, ends or offsets along K.
     pub layout_kind: GroupLayout,
@@ -35,30 +35,97 @@ impl KGroupedGemm<'_> {
     }
 }
 
+/// How K is cut into groups.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct KGroups {
+    /// Integers on the context's device.
+    pub layout: Tensor,
+    /// What `layout` holds: sizes, ends or offsets.
+    pub layout_kind: GroupLayout,
+    /// Of the groups' starts, for ends; 0 for the default, 128.
+    pub alignment: u32,
+}
+
+impl KGroups {
+    /// With the default alignment.
+    pub fn new(layout: Tensor, layout_kind: GroupLayout) -> Self {
+        Self { layout, layout_kind, alignment: 0 }
+    }
+
+    /// By the layout's length.
+    pub(super) fn count(&self) -> i64 {
+        self.layout.shape[0].saturating_sub((self.layout_kind == GroupLayout::Offsets).into()).max(0)
+    }
+
+    /// `counted_by` names the tensor that gives the count.
+    pub(super) fn checked(&self, counted_by: &str, count: i64) -> Result<Groups> {
+        if self.layout_kind == GroupLayout::Ids {
+            return Err(invalid!("the layout holds ids, but groups along K take sizes, ends or offsets"));
+        }
+        Groups::new(&self.layout, self.layout_kind, self.alignment, check_group_count(counted_by, count)?, 0)
+    }
+}
+
+/// The values of the kernels' `ScaleLayout`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ScaleLayout {
+    /// Each group starts a column of its own.
+    ByGroups,
+    /// Blocks are counted from column 0 of the data, as in any other product.
+    OnGrid,
+    /// The shape fits both. It is the grid if the groups would run out of columns; otherwise the two must agree.
+    Either,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct GroupScales {
+    pub layout: ScaleLayout,
+    pub columns: u32,
+}
+
 impl GemmProblem {
     pub fn k_grouped(args: &KGroupedGemm) -> Result<Self> {
         check_ranks(&args.a, &args.b, &args.d, [2, 2, 3])?;
-        if args.layout_kind == GroupLayout::Ids {
-            return Err(invalid!("the layout holds ids, but groups along K take sizes, ends or offsets"));
-        }
         let b = Operand { block_rows: args.b.block_rows.max(u32::from(args.b.scales.is_some())), ..args.b };
         let mut problem = Self::with_any_batches(&Gemm { c: args.c, ..Gemm::new(args.a, b, args.d) }, true)?;
-        let (count, k) = (check_group_count("d", problem.d.extents[0])?, problem.shape.k);
-        let blocks = match problem.shape.format {
-            Format::Halves => problem.shape.k_blocks() + count,
-            ROWS_128 if problem.a.block_rows == 1 => problem.common_scale_columns()?,
+        let KGroupedGemm { layout, layout_kind, alignment, .. } = *args;
+        let (groups, k) =
+            (KGroups { layout, layout_kind, alignment }.checked("d", problem.d.extents[0])?, problem.shape.k);
+        let scales = match problem.shape.format {
+            Format::Halves => None,
+            ROWS_128 if problem.a.block_rows == 1 => Some(problem.group_scales([args.a.packing, args.b.packing])?),
             _ => return Err(unsupported!("groups along K take 1x128 scales on both a and b")),
         };
-        problem.groups = Some(Groups::new(&args.layout, args.layout_kind, args.alignment, count, 0)?);
-        problem.shape.runs = Some(Runs::Groups { k, blocks });
-        problem.shape.k = if blocks == 0 { 0 } else { k.div_ceil(count.max(1)) };
+        // With no columns, every group is empty, whatever the layout holds.
+        if k > 0 {
+            (problem.groups, problem.group_scales) = (Some(groups), scales);
+            (problem.shape.runs, problem.shape.k) = (Some(Runs::Groups { k }), k.div_ceil(groups.count.max(1)));
+        }
         problem.note_layouts();
         Ok(problem)
     }
 
+    fn group_scales(&self, packings: [Packing; 2]) -> Result<GroupScales> {
+        let (columns, on_grid) = (self.common_scale_columns()?, self.shape.k_blocks());
+        let fits_grid = |operand: &ScaledView| {
+            operand.scale_columns() == on_grid.next_multiple_of(if is_packed(operand) { 4 } else { 1 }).into()
+        };
+        let may_be_on_grid = fits_grid(&self.a) && fits_grid(&self.b) && !packings.contains(&Packing::ByGroups);
+        let layout = match packings.map(|packing| packing == Packing::ScalesOnGrid) {
+            [true, true] if may_be_on_grid => ScaleLayout::OnGrid,
+            _ if may_be_on_grid => ScaleLayout::Either,
+            [false, false] => ScaleLayout::ByGroups,
+            _ => {
+                return Err(invalid!(
+                    "an operand's scales are on the grid, so both need {on_grid} columns, not {columns}, and neither may be packed by groups"
+                ));
+            }
+        };
+        Ok(GroupScales { layout, columns })
+    }
+
     fn common_scale_columns(&self) -> Result<u32> {
-        // Packed scales come in fours.
-        let is_packed = |operand: &ScaledView| operand.scales.is_some_and(|scales| scales.dtype == DType::UE8M0X4);
         let covers = |longer: &ScaledView, extra: i64| extra <= 0 || (extra < 4 && is_packed(longer));
         match [self.a.scale_columns(), self.b.scale_columns()] {
             [a, b] if a.min(b) > 1 << 23 => {
@@ -68,4 +135,9 @@ impl GemmProblem {
             [a, b] => Err(invalid!("a.scales has {a} columns and b.scales {b}, but they cover the same groups")),
         }
     }
+}
+
+/// Such scales come in fours.
+fn is_packed(operand: &ScaledView) -> bool {
+    operand.scales.is_some_and(|scales| scales.dtype == DType::UE8M0X4)
 }

@@ -23,23 +23,24 @@ mod shape;
 mod staging;
 mod view;
 
-pub(crate) use cast::{CastKind, CastProblem};
+pub(crate) use cast::{CastKind, CastProblem, ScaleRule};
 pub use cast::{ConvertScales, Dequantize, Quantize};
 pub(crate) use gaps::Gaps;
 pub use gaps::HeadSplit;
 pub(crate) use gate_up::{GateUpSteps, Unfused};
 pub use gemm::Gemm;
 pub(crate) use gemm::GemmProblem;
-pub(crate) use grouped::{GroupKind, Groups, Listing, SIGNAL_ROWS};
+pub(crate) use grouped::{GroupKind, Groups, Listing, Padding, SIGNAL_ROWS};
 pub use grouped::{GroupLayout, GroupedGemm, MaskedGemm};
 pub(crate) use indexer::{IndexerProblem, ScheduleProblem};
 pub use indexer_args::{IndexerLogits, IndexerSchedule, PagedIndexerLogits};
-pub use k_grouped::KGroupedGemm;
+pub(crate) use k_grouped::{GroupScales, ScaleLayout};
+pub use k_grouped::{KGroupedGemm, KGroups};
 pub use linear::Linear;
 pub(crate) use linear::LinearProblem;
 pub(crate) use moe::MoeProblem;
 pub use moe_args::{Moe, MoeCombine, MoeGateUp, MoeRoute, Swiglu};
-pub(crate) use moe_stages::{CombineProblem, GateUpProblem, RouteProblem};
+pub(crate) use moe_stages::{CombineProblem, GateUpProblem, Rescaling, RouteProblem};
 pub(crate) use operand::{BLOCK_BYTES, ScaledView};
 pub use prenorm::PrenormGemm;
 pub(crate) use prenorm::{PrenormProblem, SPLIT_BLOCK};
@@ -52,6 +53,9 @@ pub(crate) use staging::Staged;
 pub(crate) use view::View;
 
 use crate::types::{DType, Error, ErrorKind, Result, Tensor, Workspace, invalid};
+
+/// Of ids, offsets, counts and the like.
+const INDEX_TYPES: [DType; 2] = [DType::I32, DType::I64];
 
 /// The memory of an operation whose shapes agree.
 pub(crate) trait Problem {

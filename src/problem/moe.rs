@@ -8,7 +8,7 @@ use super::scratch::{Quantiser, Scratch};
 use super::shape::Grouping;
 use super::{
     CastProblem, CombineProblem, GateUpProblem, GemmProblem, GemmShape, GroupLayout, GroupedGemm, Groups, Listing, Moe,
-    MoeCombine, MoeGateUp, MoeRoute, Problem, RouteProblem, Steps, View, check_shape, shaped,
+    MoeCombine, MoeGateUp, MoeRoute, Problem, Rescaling, RouteProblem, Steps, View, check_shape, shaped,
 };
 use crate::types::{DType, Result, invalid};
 
@@ -19,6 +19,8 @@ pub(crate) struct MoeProblem {
     pub cast: Option<CastProblem>,
     pub route: RouteProblem,
     pub gate_up: GateUpProblem,
+    /// With FP16 experts, the first product writes FP32, and this rounds it.
+    pub fit: Option<CastProblem>,
     pub down: GemmProblem,
     pub combine: CombineProblem,
     scratch_bytes: i64,
@@ -40,7 +42,14 @@ impl MoeProblem {
         };
         let hidden = scratch.activations(&[rows, down.k()], &down, quantiser)?;
         let segments = scratch.tensor(DType::I32, &[4 * i64::from(LISTED_SEGMENTS)]);
-        let results = scratch.tensor(output.dtype, &[rows, model_width]);
+        let has_fp16_hidden = hidden.data.dtype == DType::F16;
+        // A result may pass FP16's range before its weight is applied, but BF16 has the range of FP32.
+        let result_type = if output.dtype == DType::BF16 && !has_fp16_hidden { DType::BF16 } else { DType::F32 };
+        let results = scratch.tensor(result_type, &[rows, model_width]);
+        let fit = (has_fp16_hidden && down.k() > 0).then(|| {
+            let [values, scales] = [down.k(), 1].map(|width| scratch.tensor(DType::F32, &[rows, width]));
+            CastProblem::fit_rows(&values, &hidden.data, &scales)
+        });
 
         let mut second =
             GemmProblem::grouped(&GroupedGemm::new(hidden, args.down, results, offsets, GroupLayout::Offsets))?;
@@ -64,6 +73,7 @@ impl MoeProblem {
                 options: args.options,
                 ..MoeGateUp::new(tokens, args.gate_up, offsets, hidden)
             })?,
+            fit: fit.transpose()?,
             down: second,
             combine: CombineProblem::new(&MoeCombine {
                 weights: (!weights_before_down).then_some(weights),
@@ -72,6 +82,7 @@ impl MoeProblem {
             scratch_bytes: scratch.bytes,
         };
         layer.guess_spread();
+        layer.go_through_fit();
         if rows <= LISTED_SEGMENTS.into() {
             let layout = View::vectors("workspace", &segments, &[DType::I32])?;
             layer.route.segments = Some(layout);
@@ -88,9 +99,8 @@ impl MoeProblem {
         if !is_short || self.route.expert_map.is_some() || self.gate_up.is_empty() {
             return None;
         }
-        let listing = if ids.dtype == DType::I64 { Listing::LongChoices } else { Listing::Choices };
         let first = &mut layer.gate_up;
-        first.listed_experts = Some(Groups { layout: ids, listing, ..first.experts });
+        first.listed_experts = Some(Groups { layout: ids, listing: Listing::Choices, ..first.experts });
         (first.sources, first.row_weights) = (None, self.route.weights);
         if let Some(cast) = layer.cast.take() {
             (first.tokens.data, first.tokens.scales) = (cast.values, None);
@@ -103,6 +113,14 @@ impl MoeProblem {
     pub fn down_on_gpu(&self) -> GemmProblem {
         let shape = GemmShape { is_settled: !self.gate_up.is_empty(), ..self.down.shape };
         GemmProblem { groups: self.gate_up.listed_experts.or(self.down.groups), shape, ..self.down }
+    }
+
+    fn go_through_fit(&mut self) {
+        let Some(CastProblem { values, scales: Some(row_scales), .. }) = self.fit else { return };
+        let (RouteProblem { ids, expert_map, .. }, bias) = (self.route, self.down.bias.take());
+        self.gate_up.hidden.data = values;
+        self.down.note_layouts();
+        self.combine.rescaling = Some(Rescaling { row_scales, bias, ids, expert_map });
     }
 
     /// With an expert map, only the experts' share of the choices is expected here.
@@ -149,6 +167,7 @@ impl Problem for MoeProblem {
         let values = self.cast.iter().map(|cast| &cast.values);
         let tokens = values.chain(self.gate_up.tokens.views().filter(|_| self.cast.is_none()));
         let optional = [&self.gate_up.bias, &self.down.bias, &self.combine.weights].into_iter().flatten();
+        let optional = optional.chain(self.combine.rescaling.iter().flat_map(|rescaling| &rescaling.bias));
         tokens.chain(self.route.inputs()).chain(self.gate_up.weights.views()).chain(self.down.b.views()).chain(optional)
     }
 }

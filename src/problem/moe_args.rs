@@ -86,7 +86,7 @@ impl Moe<'_> {
 pub struct MoeRoute<'a> {
     /// `[T, top_k]`, I32 or I64. A choice that is no expert here, such as -1, is skipped.
     pub ids: Tensor,
-    /// I32, for each id: the expert here, or any other value.
+    /// Integers, for each id: the expert here, or any other value.
     pub expert_map: Option<Tensor>,
     /// `[T, top_k]`, only to be sorted into `row_weights`.
     pub weights: Option<Tensor>,
@@ -160,7 +160,7 @@ impl MoeGateUp<'_> {
 pub struct MoeCombine<'a> {
     /// `[R, H]`.
     pub rows: Tensor,
-    /// `[T, top_k]`, I32: each choice's row. One that does not exist is skipped.
+    /// `[T, top_k]`, integers: each choice's row. One that does not exist is skipped.
     pub places: Tensor,
     /// `[T, top_k]`; all 1 if absent.
     pub weights: Option<Tensor>,

@@ -5,8 +5,8 @@ use super::grouped::{biases, check_group_count, integers};
 use super::operand::{ScaledView, Side, common_format};
 use super::shape::Grouping;
 use super::{
-    GroupKind, Groups, Listing, MoeCombine, MoeGateUp, MoeRoute, Problem, Swiglu, View, check_rank, check_shape,
-    overlap, shaped,
+    GroupKind, Groups, INDEX_TYPES, Listing, MoeCombine, MoeGateUp, MoeRoute, Padding, Problem, Swiglu, View,
+    check_rank, check_shape, overlap, shaped,
 };
 use crate::catalog::format::Format;
 use crate::types::{DType, Operand, Result, Tensor, invalid, unsupported};
@@ -35,7 +35,7 @@ pub(crate) struct RouteProblem {
 impl RouteProblem {
     pub fn new(args: &MoeRoute) -> Result<Self> {
         let ids = choices(&args.ids)?;
-        let offsets = vector("offsets", &args.offsets, &[DType::I32])?;
+        let offsets = vector("offsets", &args.offsets, &INDEX_TYPES)?;
         if offsets.is_empty() {
             return Err(invalid!("offsets is empty, but must hold one offset more than there are experts"));
         }
@@ -48,11 +48,11 @@ impl RouteProblem {
         let by_choice = |name, tensor: &Tensor, types: &[DType]| shaped(name, tensor, types, choices, "[T, top_k]");
         let problem = Self {
             ids,
-            expert_map: args.expert_map.map(|map| vector("expert_map", &map, &[DType::I32])).transpose()?,
+            expert_map: args.expert_map.map(|map| vector("expert_map", &map, &INDEX_TYPES)).transpose()?,
             weights: args.weights.map(|weights| by_choice("weights", &weights, &FLOAT_TYPES)).transpose()?,
             offsets,
-            sources: by_row("sources", &args.sources, &[DType::I32])?,
-            places: by_choice("places", &args.places, &[DType::I32])?,
+            sources: by_row("sources", &args.sources, &INDEX_TYPES)?,
+            places: by_choice("places", &args.places, &INDEX_TYPES)?,
             row_weights: args.row_weights.map(|weights| by_row("row_weights", &weights, &FLOAT_TYPES)).transpose()?,
             segments: None,
         };
@@ -107,8 +107,8 @@ impl GateUpProblem {
             check_shape("tokens.data", &args.tokens.data, &[rows, tokens.k()], "[R, H] without sources")?;
         }
         let scale_type = hidden.scales.map(|scales| scales.dtype);
-        if scale_type == Some(DType::BF16) {
-            return Err(invalid!("hidden.scales has type BF16, but must be F32, UE8M0 or UE8M0X4"));
+        if let Some(dtype @ (DType::BF16 | DType::F16)) = scale_type {
+            return Err(invalid!("hidden.scales has type {dtype}, but must be F32, UE8M0 or UE8M0X4"));
         }
         hidden.views().try_for_each(overlap::check_distinct_elements)?;
         let layout = integers("offsets", &args.offsets, count as u32 + 1, "one offset more than there are experts")?;
@@ -126,11 +126,11 @@ impl GateUpProblem {
                 layout,
                 count: count as u32,
                 alignment: 1,
-                zero_padding: false,
+                padding: Padding::Kept,
                 listing: Listing::None,
             },
             hidden,
-            sources: by_row("sources", args.sources, &[DType::I32])?,
+            sources: by_row("sources", args.sources, &INDEX_TYPES)?,
             bias: biases("gate_up_bias", args.gate_up_bias, &weights)?,
             row_weights: by_row("row_weights", args.row_weights, &FLOAT_TYPES)?,
             activation: checked(args.activation, width as u32)?,
@@ -163,17 +163,27 @@ pub(crate) struct CombineProblem {
     pub places_are_ids_of: u32,
     pub weights: Option<View>,
     pub output: View,
+    pub rescaling: Option<Rescaling>,
+}
+
+/// Within a layer of FP16 experts, whose hidden rows are scaled to fit that type: what turns a row into its result.
+#[derive(Clone, Copy)]
+pub(crate) struct Rescaling {
+    pub row_scales: View,
+    /// Of the second product, which would add it before the scale.
+    pub bias: Option<View>,
+    pub ids: View,
+    pub expert_map: Option<View>,
 }
 
 impl CombineProblem {
     pub fn new(args: &MoeCombine) -> Result<Self> {
-        let (rows, places) =
-            (matrix("rows", &args.rows, &FLOAT_TYPES)?, matrix("places", &args.places, &[DType::I32])?);
+        let (rows, places) = (matrix("rows", &args.rows, &FLOAT_TYPES)?, matrix("places", &args.places, &INDEX_TYPES)?);
         let output = shaped("output", &args.output, &FLOAT_TYPES, &[places.extents[1], rows.extents[2]], "[T, H]")?;
         overlap::check_distinct_elements(&output)?;
         let weights =
             args.weights.map(|weights| shaped("weights", &weights, &FLOAT_TYPES, args.places.shape(), "[T, top_k]"));
-        Ok(Self { rows, places, places_are_ids_of: 0, weights: weights.transpose()?, output })
+        Ok(Self { rows, places, places_are_ids_of: 0, weights: weights.transpose()?, output, rescaling: None })
     }
 }
 
@@ -206,7 +216,7 @@ fn checked(activation: Swiglu, width: u32) -> Result<Swiglu> {
 }
 
 pub(super) fn choices(ids: &Tensor) -> Result<View> {
-    let view = matrix("ids", ids, &[DType::I32, DType::I64])?;
+    let view = matrix("ids", ids, &INDEX_TYPES)?;
     if view.extents[1] * view.extents[2] > MAX_ROWS {
         return Err(unsupported!("ids has shape {:?}, but the most choices supported are 2^30", ids.shape()));
     }

@@ -7,7 +7,7 @@ use crate::types::{DType, Operand, Packing, Result, Tensor, invalid, unsupported
 pub(crate) const BLOCK_BYTES: u32 = 128;
 const DEFAULT_BLOCK_K: u32 = 128;
 const FP4_BLOCK_K: u32 = 32;
-pub(super) const SCALE_TYPES: [DType; 4] = [DType::F32, DType::BF16, DType::UE8M0, DType::UE8M0X4];
+pub(super) const SCALE_TYPES: [DType; 5] = [DType::F32, DType::BF16, DType::F16, DType::UE8M0, DType::UE8M0X4];
 
 pub(super) fn default_block_k(codes: DType) -> u32 {
     if codes == DType::E2M1 { FP4_BLOCK_K } else { DEFAULT_BLOCK_K }

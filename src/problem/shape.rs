@@ -88,8 +88,8 @@ pub(crate) enum Fusion {
 /// Where each batch of the output takes a run of K of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Runs {
-    /// Groups out of `k` elements, which take up to `blocks` K blocks.
-    Groups { k: u32, blocks: u32 },
+    /// Groups out of `k` elements.
+    Groups { k: u32 },
     /// Partial sums over the `blocks` K blocks of all the operands' batches, which have `k` elements each.
     Summed { k: u32, blocks: u32 },
 }

@@ -2,7 +2,7 @@
 //! sums over batches, which go by way of partial sums.
 
 use super::shape::Runs;
-use super::{BLOCK_BYTES, GemmProblem, View};
+use super::{BLOCK_BYTES, GemmProblem, Groups, View};
 use crate::types::{DType, Options};
 
 /// Of each part of the workspace, if its start is.
@@ -36,7 +36,7 @@ impl Staged {
         let shape = &problem.shape;
         let restaged = [&problem.a, &problem.b]
             .map(|operand| problem.a.scales.is_some() && (shape.runs.is_some() || !operand.data.rows_are_contiguous()));
-        let parts = if options.batch_invariant { 1 } else { partial_sums(problem) };
+        let parts = if options.may_split_k() { partial_sums(problem) } else { 1 };
         if shape.k == 0 || (restaged == [false; 2] && parts == 1) {
             return None;
         }
@@ -49,6 +49,15 @@ impl Staged {
         staged.product.note_layouts();
         // The portable kernels take any strides, though not groups of E4M3.
         (staged.product.shape.obstacle.is_none() || shape.runs.is_some()).then_some(staged)
+    }
+
+    /// A kernel without tensor maps finds each group's blocks by a batch stride.
+    pub fn product_without_maps(&self) -> GemmProblem {
+        let mut product = self.product;
+        if product.group_scales.is_some() {
+            (product.a.data.strides[0], product.b.data.strides[0]) = (BLOCK_BYTES.into(), BLOCK_BYTES.into());
+        }
+        product
     }
 
     fn claim(&mut self, start: usize, dtype: DType, extents: [i64; 3], is_batched: bool) -> View {
@@ -66,8 +75,11 @@ impl Staged {
 
     fn restage(&mut self, start: usize) {
         let shape = self.product.shape;
-        let blocks =
-            if let Some(Runs::Groups { blocks, .. }) = shape.runs { blocks } else { shape.k.div_ceil(BLOCK_BYTES) };
+        // Group g lies g blocks past its first scale, since on the grid two groups can share one.
+        let blocks = self
+            .product
+            .group_scales
+            .map_or(shape.k.div_ceil(BLOCK_BYTES), |scales| scales.columns.max(1) + shape.batches);
         let mut views = [self.product.a.data, self.product.b.data];
         for (view, _) in views.iter_mut().zip(self.restaged).filter(|(_, is_restaged)| *is_restaged) {
             let extents = [view.extents[0], view.extents[1], i64::from(blocks) * i64::from(BLOCK_BYTES)];
@@ -75,7 +87,15 @@ impl Staged {
         }
         [self.product.a.data, self.product.b.data] = views;
         self.product.shape.b_is_fresh |= self.restaged[1];
-        if shape.runs.is_some() {
+        if let Some(groups) = self.product.groups.filter(|_| shape.runs.is_some()) {
+            let runs = self.claim(start, DType::I32, [1, 1, 2 * i64::from(groups.count)], false);
+            self.product.groups = Some(Groups { layout: runs, ..groups });
+            // A group that lacks scales still reads one, to multiply NaN by.
+            for scales in [&mut self.product.a.scales, &mut self.product.b.scales].into_iter().flatten() {
+                if scales.is_empty() {
+                    *scales = View { dtype: DType::F32, strides: [0; 3], ..runs };
+                }
+            }
             self.group_maps = start.wrapping_add((self.bytes + MAP_BYTES - 1) as usize) & !(MAP_BYTES as usize - 1);
             self.bytes += MAP_BYTES * (4 * i64::from(shape.batches) + 1);
         }

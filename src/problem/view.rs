@@ -73,7 +73,8 @@ impl View {
         let Tensor { address, dtype, .. } = *tensor;
         let shape = tensor.shape();
         if !types.contains(&dtype) {
-            return Err(invalid!("{name} has type {dtype}, but must be one of {types:?}"));
+            let types = types.iter().map(DType::to_string).collect::<Vec<_>>().join(", ");
+            return Err(invalid!("{name} has type {dtype}, but must be one of [{types}]"));
         }
         if extents.iter().any(|&extent| extent < 0) {
             return Err(invalid!("{name} has shape {shape:?}, but extents cannot be negative"));

@@ -20,7 +20,7 @@ pub enum DType {
     I32,
     /// 4-bit float with the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6. An even column is in the low bits of its byte.
     E2M1,
-    /// 64-bit signed integer, for the ids of experts.
+    /// 64-bit signed integer.
     I64,
     /// Weights as GGUF's Q8_0: each 32 of a row are an F16 scale and 32 signed bytes.
     GgufQ8_0,
@@ -48,6 +48,10 @@ impl DType {
 
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
+        match self {
+            Self::GgufQ8_0 => f.write_str("GGUF_Q8_0"),
+            Self::GgufMxfp4 => f.write_str("GGUF_MXFP4"),
+            _ => fmt::Debug::fmt(self, f),
+        }
     }
 }

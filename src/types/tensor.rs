@@ -52,6 +52,8 @@ pub enum Packing {
     ByGroups,
     /// E2M1 as [`Context::repack_fp4`](crate::Context::repack_fp4) writes it, in version 1 of that format.
     Fp4V1,
+    /// As `Plain`, and says to a product grouped along K that the scales' blocks are counted from column 0.
+    ScalesOnGrid,
 }
 
 /// An input of a product: a value is its element of `data` times its block's element of `scales`.

@@ -63,7 +63,7 @@ static void run_on_warp(std::function<void()> body) {
     swapcontext(&caller, &lanes[lane = 0]);
 }
 
-constexpr int DEAD = -1, ZEROED = -2;
+constexpr int DEAD = -1, CLEARED = -2;
 
 // The group of each row, with the batches of a masked product end to end.
 static std::vector<int> expected_rows(const Groups& groups, const std::vector<int>& layout, int m) {
@@ -80,7 +80,8 @@ static std::vector<int> expected_rows(const Groups& groups, const std::vector<in
     }
     for (int top = 0; top < m && groups.zero_padding; top += alignment) {
         const auto begin = rows.begin() + top, end = rows.begin() + std::min(top + alignment, m);
-        if (*std::max_element(begin, end) >= 0) std::replace(begin, end, DEAD, ZEROED);
+        if (groups.zero_padding == ALL_ZEROED || *std::max_element(begin, end) >= 0)
+            std::replace(begin, end, DEAD, CLEARED);
     }
     return rows;
 }
@@ -113,7 +114,7 @@ static void check(Tiling t, const Groups& groups, const std::vector<int>& layout
                     if (lane == 0) tiles[rank].push_back(tile);
                 };
                 const auto zero = [&](int row) {
-                    for (int column = 0; column < columns && lane == 0; ++column) mark(column, 0, row, ZEROED);
+                    for (int column = 0; column < columns && lane == 0; ++column) mark(column, 0, row, CLEARED);
                 };
                 GroupedSchedule<ROWS, SLABS, COLUMNS>{t, groups, {cluster, clusters, rank}}.for_each_tile(visit);
                 const int block = cluster * t.sharing_blocks + rank;
@@ -149,8 +150,10 @@ int main() {
                         : up_to(kind == ROW_IDS ? 2 : 20) == 1                      ? hostile[up_to(5) - 1]
                                                                                     : ordinary;
         }
-        const Groups groups = {(const char*)layout.data(),           4,        kind, count, is_aligned && up_to(2) == 1,
-                               divisor(is_aligned ? up_to(130) : 1), UNLISTED, 0,    0};
+        const int padding = is_aligned ? up_to(kind == ROW_IDS ? 3 : 2) - 1 : KEPT,
+                  alignment = is_aligned ? up_to(130) : 1;
+        const Groups groups = {(const char*)layout.data(), 4,        kind, count, padding,
+                               divisor(alignment),         UNLISTED, 0,    0,     0};
         const auto checks = {check<1>, check<2>, check<3>};
         checks.begin()[up_to(3) - 1](tiling, groups, layout, up_to(4) * tiling.sharing_blocks, up_to(5));
     }

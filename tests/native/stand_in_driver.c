@@ -3,7 +3,9 @@
 // STAND_IN_CAPABILITY sets the cards' compute capability, and STAND_IN_FAIL names a function that fails.
 // With STAND_IN_FREED, no memory is a GPU's, and after STAND_IN_RESET the contexts are new ones. STAND_IN_VERSION is
 // the CUDA version, and STAND_IN_CLUSTER the largest cluster.
-// The bits of an address from 40 up are 1 + its GPU, or 0 for the host.
+// The bits of an address from 40 up are 1 + its GPU, 3 for pinned memory, or else the host's. With STAND_IN_PEERS each
+// GPU reaches the other's, and STAND_IN_ALLOCATION is the size of each allocation. A stream is the current context's,
+// but for FOREIGN and GREEN, which are also contexts on GPU 0.
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,6 +18,8 @@ enum {
     INVALID_CLUSTER_SIZE = 912,
     FROM_A_LATER_DRIVER = 4242
 };
+
+enum { FOREIGN = 100, GREEN = 200, GREEN_SMS = 8, GREEN_CLUSTER = 2 };
 
 #define MAY_FAIL \
     if (getenv("STAND_IN_FAIL") && strcmp(getenv("STAND_IN_FAIL"), __func__) == 0) return FROM_A_LATER_DRIVER
@@ -83,10 +87,15 @@ int cuDevicePrimaryCtxRetain(intptr_t* context, int device) { return ++retained,
 int cuDevicePrimaryCtxRelease_v2(void) { return --retained, 0; }
 int cuCtxGetId(intptr_t context, uint64_t* id) { return *id = (uint64_t)(context + setting("STAND_IN_RESET", 0)), 0; }
 int cuCtxGetCurrent(intptr_t* context) { return *context = stack[depth], 0; }
+int cuCtxGetDevice(int* device) { return *device = stack[depth] == 2, 0; }
 int cuCtxPushCurrent_v2(intptr_t context) { return stack[++depth] = context, 0; }
 int cuCtxPopCurrent_v2(intptr_t* context) { return *context = stack[depth--], 0; }
 int cuThreadExchangeStreamCaptureMode(void) { return 0; }
 
+static intptr_t context_of(intptr_t stream) { return stream == FOREIGN || stream == GREEN ? stream : stack[depth]; }
+int cuStreamGetCtx(intptr_t stream, intptr_t* context) { return *context = context_of(stream), 0; }
+int cuStreamGetGreenCtx(intptr_t stream, intptr_t* green) { return *green = context_of(stream) == GREEN, 0; }
+int cuGreenCtxGetDevResource(intptr_t green, unsigned* resource) { return (void)green, resource[24] = GREEN_SMS, 0; }
 int cuStreamIsCapturing(void* stream, int* status) { return (void)stream, *status = 0, 0; }
 
 int cuCtxSetCurrent(intptr_t context) { return stack[depth] = context, 0; }
@@ -121,12 +130,36 @@ int cuOccupancyMaxActiveClusters(int* count, intptr_t function, const launch_con
     return *count = 120 / (int)config->attributes[1].value[0], 0;
 }
 
-int cuPointerGetAttributes(unsigned count, const int* attributes, int** values, uint64_t address) {
-    const int owner = address >> 40 <= 2 ? (int)(address >> 40) : 0;
-    for (unsigned i = 0; i < count; ++i)
-        *values[i] = attributes[i] == 2   ? 2 * (owner > 0 && !getenv("STAND_IN_FREED"))
-                     : attributes[i] == 9 ? owner - 1
-                                          : 0;
+int cuOccupancyMaxPotentialClusterSize(int* size, intptr_t function, const launch_config* config) {
+    return (void)function, *size = context_of((intptr_t)config->stream) == GREEN ? GREEN_CLUSTER : 8, 0;
+}
+
+int cuPointerGetAttributes(unsigned count, const int* attributes, void** values, uint64_t address) {
+    enum { TYPE = 2, DEVICE_POINTER = 3, ORDINAL = 9, IS_PLAIN = 10, START = 11, SIZE = 12, ACCESS = 16 };
+    const int owner = address >> 40 <= 3 && !getenv("STAND_IN_FREED") ? (int)(address >> 40) : 0;
+    const int is_mapped = owner == 3 || owner == stack[depth] || (owner && getenv("STAND_IN_PEERS"));
+    for (unsigned i = 0; i < count; ++i) switch (attributes[i]) {
+            case TYPE:
+                *(int*)values[i] = owner == 3 ? 1 : owner ? 2 : 0;
+                break;
+            case ORDINAL:
+                *(int*)values[i] = owner - 1;
+                break;
+            case DEVICE_POINTER:
+                *(uint64_t*)values[i] = is_mapped ? address : 0;
+                break;
+            case ACCESS:
+                *(int*)values[i] = is_mapped ? 3 : 0;
+                break;
+            case START:
+                *(uint64_t*)values[i] = address;
+                break;
+            case SIZE:
+                *(uint64_t*)values[i] = (uint64_t)setting("STAND_IN_ALLOCATION", 0);
+                break;
+            default:
+                *(int*)values[i] = attributes[i] == IS_PLAIN;
+        }
     return 0;
 }
 
@@ -147,13 +180,15 @@ int cuTensorMapEncodeTiled(void* map, int type, unsigned rank, void* base, const
 int cuLaunchKernelEx(const launch_config* config, intptr_t function) {
     MAY_FAIL;
     const unsigned cluster = config->attribute_count > 1 ? config->attributes[1].value[0] : 1;
-    if (function != stack[depth]) return INVALID_CONTEXT;
+    const intptr_t context = context_of((intptr_t)config->stream);
+    if (function != (context == GREEN ? 1 : context)) return INVALID_CONTEXT;
+    if (context == GREEN && cluster > GREEN_CLUSTER) return INVALID_CLUSTER_SIZE;
     if (config->grid[0] == 0 || config->grid[0] % cluster || cluster > largest_cluster() ||
         config->shared_bytes > (unsigned)shared_bytes())
         return INVALID_VALUE;
     if (config->attribute_count > 0 && capability() < 90) return INVALID_VALUE;
     if (getenv("STAND_IN_QUIET")) return 0;
-    printf("launch gpu=%d blocks=%u dependent=%u stream=%d\n", (int)function - 1, config->grid[0],
-           config->attribute_count && config->attributes[0].value[0], (int)(intptr_t)config->stream);
+    printf("launch gpu=%d blocks=%u dependent=%u stream=%d green=%d\n", (int)function - 1, config->grid[0],
+           config->attribute_count && config->attributes[0].value[0], (int)(intptr_t)config->stream, context == GREEN);
     return fflush(stdout);
 }

@@ -31,7 +31,8 @@ enum Command {
         #[arg(long, conflicts_with = "device")]
         gpu: Option<String>,
     },
-    /// Compute that product on random data, check it and time it.
+    /// Compute that product on random data, check it and time it. It may fill a third of the host's memory, and on the
+    /// CPU, M x N x K may be 2^39.
     Run {
         #[command(flatten)]
         call: Call,

@@ -1,5 +1,6 @@
 //! Computes, checks and times one product.
 
+use std::hint::black_box;
 use std::io::Write;
 
 use ferrogemm::{Context, Options};
@@ -7,14 +8,17 @@ use half::bf16;
 
 use crate::Result;
 use crate::product::{Inputs, Random, Size};
-use crate::target::{Buffer, Target};
+use crate::target::{Buffer, HOST_COPIES, Target};
 
 /// More than any L2 holds.
 const ROTATED_BYTES: usize = 200_000_000;
 const CHECKED_OUTPUTS: usize = 4096;
 
-pub fn run(context: &Context, target: &Target, size: Size, options: Options, out: &mut impl Write) -> Result<()> {
-    let (bytes, free) = (size.bytes().iter().sum::<usize>(), target.free_bytes()?);
+/// Of the CPU context, whose tiles are 32 on each side: a few minutes on two cores.
+const MOST_MULTIPLICATIONS_LOG2: u32 = 39;
+
+/// Refuses at once what would end in an abort or a long wait.
+fn check_limits(target: &Target, size: Size, bytes: usize, free: usize) -> Result<()> {
     if bytes > free {
         return Err(format!(
             "{size} needs {:.1} GB, but there is room for {:.1} GB",
@@ -23,6 +27,29 @@ pub fn run(context: &Context, target: &Target, size: Size, options: Options, out
         )
         .into());
     }
+    let multiplications: u128 =
+        [size.m, size.n, size.k].map(|extent| u128::from(extent).next_multiple_of(32)).iter().product();
+    if matches!(target, Target::Cpu) && multiplications > 1 << MOST_MULTIPLICATIONS_LOG2 {
+        let rule = "M x N x K, each rounded up to 32";
+        return Err(format!(
+            "{size} would take too long: on the CPU, the limit is 2^{MOST_MULTIPLICATIONS_LOG2} for {rule}"
+        )
+        .into());
+    }
+    // Without `black_box`, the compiler drops an allocation that nothing uses.
+    if black_box(&mut Vec::<u8>::new()).try_reserve_exact(HOST_COPIES * bytes).is_err() {
+        let needed = (HOST_COPIES * bytes) as f64 / 1e9;
+        return Err(format!(
+            "{size} needs {needed:.1} GB on the host, which is past this process's limit (see ulimit -v)"
+        )
+        .into());
+    }
+    Ok(())
+}
+
+pub fn run(context: &Context, target: &Target, size: Size, options: Options, out: &mut impl Write) -> Result<()> {
+    let (bytes, free) = (size.bytes().iter().sum::<usize>(), target.free_bytes()?);
+    check_limits(target, size, bytes, free)?;
     if size.m == 0 || size.n == 0 {
         return Ok(());
     }

@@ -10,6 +10,8 @@ use ferrogemm::Stream;
 use crate::Result;
 
 const ROUNDS: usize = 5;
+/// Of a product's tensors: as they are made, as the CPU context has them, and as they are read back.
+pub const HOST_COPIES: usize = 3;
 
 pub enum Target {
     Cpu,
@@ -33,7 +35,8 @@ impl Target {
     /// The inputs are made on the host, so they must fit there too.
     pub fn free_bytes(&self) -> Result<usize> {
         // SAFETY: sysconf takes no pointers.
-        let host = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) * libc::sysconf(libc::_SC_PAGESIZE) } as usize / 3;
+        let host =
+            unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) * libc::sysconf(libc::_SC_PAGESIZE) } as usize / HOST_COPIES;
         match self {
             Self::Cpu => Ok(host),
             Self::Gpu(_) => Ok(cudarc::driver::result::mem_get_info()?.0.min(host)),
