@@ -1,6 +1,7 @@
 """The shapes that ferrogemm.bench reads from tables and from models."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 from ferrogemm import bench
 from ferrogemm.bench.models import KNOWN_TYPES, read_model
+from ferrogemm.bench.results import Run
 from ferrogemm.bench.shapes import BenchError, Shape
 from ferrogemm.bench.tables import read_shapes
 
@@ -128,3 +130,32 @@ def test_an_unknown_model_is_called_a_guess(saved):
 def test_a_bad_model(saved, text, message):
     with pytest.raises(BenchError, match=message):
         read_model(saved(text), 3, [1], print)
+
+
+def test_ignored_columns_are_named_with_the_first_shape(saved):
+    said = []
+    assert read_shapes(saved("m,n,k,tflops\n16,4096,7,168\n"), said.append) == [Shape(16, 4096, 7)]
+    assert said[0].endswith("these columns are ignored: tflops. The first shape is dense 16x4096x7.")
+    read_shapes(saved("name,m,n,k,\nq,16,4096,7168,\n"), pytest.fail)
+
+
+def test_comments(saved):
+    text = '# was: name,m,n,k\nname,m,n,k\n#old,1,2,3\n  # a "quote\nq,1,8,8\n"two\n# lines",2,8,8\n'
+    assert read_shapes(saved(text)) == [Shape(1, 8, 8, name="q"), Shape(2, 8, 8, name="two\n# lines")]
+    assert read_shapes(saved("#,m,n,k\n1,4,8,8\n"), print) == [Shape(4, 8, 8)]
+
+
+@pytest.mark.parametrize("read", [read_shapes, lambda path: read_model(path, 1, [1], print), Run.read])
+def test_a_huge_file_is_refused_unread(saved, read):
+    path = saved("")
+    os.truncate(path, 6 << 30)
+    with pytest.raises(BenchError, match=r"larger than \d+ MiB, which is the limit"):
+        read(path)
+
+
+def test_too_many_lines_and_too_deep_a_config(saved):
+    with pytest.raises(BenchError, match="line 20001: the limit is 20,000 lines"):
+        read_shapes(saved("m,n,k\n" + "1,8,8\n" * 1_000_000))
+    with pytest.raises(BenchError, match="line 2 is nested over 100 deep"):
+        read_model(saved('{"a":\n' + "[" * 2000 + "]" * 2000 + "}"), 1, [1], print)
+    assert read_model(saved(json.dumps(QWEN3_32B | {"template": '"' + "{" * 200})), 1, [1], pytest.fail)

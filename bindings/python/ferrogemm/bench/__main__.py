@@ -53,7 +53,7 @@ def _shapes(args: argparse.Namespace) -> list[Shape]:
     if args.sweep:
         n, k = (read_size("--sweep", text) for text in args.sweep)
         return [Shape(m, n, k, suite="sweep") for m in tokens or _SWEEP_TOKENS]
-    shapes = read_shapes(args.shapes or Path(__file__).with_name("suites.csv"))
+    shapes = read_shapes(args.shapes or Path(__file__).with_name("suites.csv"), _say)
     known = dict.fromkeys(shape.suite for shape in shapes)
     if unknown := [suite for suite in args.suites or () if suite not in known]:
         raise BenchError(f"there is no suite {unknown[0]!r}; the suites are {', '.join(known)}")

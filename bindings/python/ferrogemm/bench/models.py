@@ -1,6 +1,7 @@
 """The products of a model, from its Hugging Face config.json."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from .tables import read_text
 
 # Up to this many rows an expert, engines use the masked layout.
 _MOST_MASKED_ROWS = 64
+_MOST_DEPTH = 100
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*"?|[][{}]')
 KNOWN_TYPES = {"deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "gemma3_text", "glm4_moe", "gpt_oss"}
 KNOWN_TYPES |= {"llama", "minimax_m2", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
 
@@ -44,6 +47,7 @@ def read_model(path: Path, ranks: int, tokens: list[int], say: Callable[[str], N
     """One rank's FP8 products under tensor parallelism, for each count of tokens."""
     text = read_text(path)
     try:
+        _check_depth(text)
         values = json.loads(text)
         if not isinstance(values, dict) or not isinstance(values := values.get("text_config", values), dict):
             raise BenchError("it is not a JSON object")
@@ -55,6 +59,15 @@ def read_model(path: Path, ranks: int, tokens: list[int], say: Callable[[str], N
         return dense + [shape for m in tokens for shape in _experts(config, m)]
     except (BenchError, ValueError) as error:
         raise BenchError(f"{path}: {error}") from None
+
+
+def _check_depth(text: str) -> None:
+    depth = 0
+    for found in _STRING_OR_BRACKET.finditer(text):
+        depth += (found[0] in ("[", "{")) - (found[0] in ("]", "}"))
+        if depth > _MOST_DEPTH:
+            line = text.count("\n", 0, found.start()) + 1
+            raise BenchError(f"line {line} is nested over {_MOST_DEPTH} deep, which is the limit")
 
 
 def _attention(config: _Config) -> Iterator[tuple[str, int, int]]:

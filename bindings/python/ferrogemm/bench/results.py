@@ -10,6 +10,8 @@ from pathlib import Path
 from .shapes import BenchError, Shape
 from .tables import read_text
 
+# Far more than any run writes.
+_MOST_MEBIBYTES = 64
 FORMAT_VERSION = 1
 RIVALS = ("deep_gemm", "cublaslt")
 # A floor below this is less than a launch costs.
@@ -102,7 +104,7 @@ class Run:
 
     @staticmethod
     def read(path: Path) -> "Run":
-        rows, results, settings = csv.DictReader(io.StringIO(read_text(path)), restval=""), [], set()
+        rows, results, settings = csv.DictReader(io.StringIO(read_text(path, _MOST_MEBIBYTES)), restval=""), [], set()
         try:
             for row in rows:
                 setting, result = _parse({name: str(cell).removeprefix("'") for name, cell in row.items()})
