@@ -24,7 +24,7 @@ def relative_error(found, expected):
     return float((found.float() - expected.float()).norm() / expected.float().norm())
 
 
-@pytest.mark.parametrize("alignment", [128, deep_gemm.get_theoretical_mk_alignment_for_contiguous_layout(4)])
+@pytest.mark.parametrize("alignment", [128, 16])
 def test_contiguous(randn, alignment):
     assert deep_gemm.get_m_alignment_for_contiguous_layout() == 128
     deep_gemm.set_mk_alignment_for_contiguous_layout(alignment)
@@ -62,12 +62,12 @@ def test_casts_and_their_inverses(randn, gran_k, packed):
     assert relative_error(data.float() * scales.repeat_interleave(2, 0), x) < 0.03
 
 
-def test_custom_dims_keep_an_axis_of_one_and_cast_back(randn):
+def test_custom_dims_drop_an_axis_of_one_and_cast_back(randn):
     x = randn(5, 1, 3, 7)
     data, scales = utils.per_custom_dims_cast_to_fp8(x, (1, -1), False)
-    assert scales.shape == (1, 7)
+    assert scales.shape == (7,)
     assert torch.allclose(scales, x.float().abs().amax((0, 2)) / 448)
-    assert relative_error(data.float() * scales[:, None], x) < 0.03
+    assert relative_error(data.float() * scales, x) < 0.03
     matrix = randn(4, 300)
     assert (
         relative_error(utils.cast_back_from_fp8(*utils.per_custom_dims_cast_to_fp8(matrix, (0,), False)), matrix) < 0.03

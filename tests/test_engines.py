@@ -19,8 +19,6 @@ def _engine(device):
     torch.manual_seed(0), deep_gemm.set_pdl(True)
     with torch.device("cpu" if device == CPU else device):
         yield
-    deep_gemm.set_pdl(False), deep_gemm.set_num_sms(0), deep_gemm.set_mk_alignment_for_contiguous_layout(128)
-    deep_gemm.use_deterministic_algorithms(False)
 
 
 in_an_engine = pytest.mark.usefixtures("_engine")
@@ -157,9 +155,13 @@ def test_the_plug_in_inside_vllm(tmp_path):
 
 
 @pytest.mark.parametrize("is_ours", [True, False])
-def test_the_plug_in_lifts_the_check_for_nvcc_only_for_ferrogemm(tmp_path, is_ours):
+@pytest.mark.parametrize("is_invariant", [True, False])
+def test_the_plug_in_passes_on_the_mode_and_lifts_the_check_for_nvcc_only_for_ferrogemm(
+    tmp_path, is_ours, is_invariant
+):
     (tmp_path / "vllm/utils").mkdir(parents=True)
     (tmp_path / "vllm/__init__.py").touch()
+    (tmp_path / "vllm/envs.py").write_text(f"VLLM_BATCH_INVARIANT = {is_invariant}")
     (tmp_path / "vllm/utils/deep_gemm.py").write_text("""if True:
         import functools
         _deep_gemm_nvcc_path, _nvcc_version = lambda: None, lambda path: (11, 0)
@@ -173,8 +175,10 @@ def test_the_plug_in_lifts_the_check_for_nvcc_only_for_ferrogemm(tmp_path, is_ou
         from vllm.utils.deep_gemm import is_deep_gemm_supported as supported
         import ferrogemm_vllm
         print(supported(), ferrogemm_vllm.register(), supported())
+        from ferrogemm.deep_gemm._settings import options
+        print(options.batch_invariant, options.unsplit_k)
     """
     assert (
         run(sys.executable, "-c", code, PYTHONPATH=f"{tmp_path}:{DISTRIBUTION}:{PYTHON_PATH}")
-        == f"False None {is_ours}\n"
+        == f"False None {is_ours}\n{is_ours and is_invariant} {is_invariant or not is_ours}\n"
     )

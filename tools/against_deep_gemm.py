@@ -3,7 +3,7 @@
 usage: against_deep_gemm.py [part of a case's name ...]
 
 A time is the median of five interleaved rounds from a CUDA graph, over inputs that rotate past L2. DeepGEMM gets the
-better of dependent launch off and on. The exit status is 1 if any result differs.
+better of dependent launch off and on. Ours may split K. The exit status is 1 if any result differs.
 """
 
 import sys
@@ -34,6 +34,7 @@ def microseconds(copies: list[Case]) -> tuple[float, float]:
 
 def main() -> int:
     differs = False
+    ours.use_deterministic_algorithms(False)
     print(f"{torch.cuda.get_device_name()}: case, difference, DeepGEMM's us, our us, our speed over theirs")
     with torch.cuda.stream(torch.cuda.Stream()):
         for name, make in CASES.items():

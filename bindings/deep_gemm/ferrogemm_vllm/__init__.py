@@ -1,4 +1,4 @@
-"""A vLLM plug-in. vLLM turns DeepGEMM off unless it finds nvcc 12.9 or later, which ferrogemm has no use for."""
+"""A vLLM plug-in. It passes on the batch-invariant mode, and lifts vLLM's demand for nvcc."""
 
 import importlib
 
@@ -10,6 +10,9 @@ def register() -> None:
     # Another distribution's files may have taken the name, and they do need the compiler.
     if importlib.import_module("deep_gemm") is not ferrogemm.deep_gemm:
         return
+    # vLLM does not tell DeepGEMM of its mode, since that library's FP8 products are batch invariant anyway.
+    is_invariant = getattr(importlib.import_module("vllm.envs"), "VLLM_BATCH_INVARIANT", True)
+    ferrogemm.deep_gemm.use_deterministic_algorithms(is_invariant)
     wrapper = importlib.import_module("vllm.utils.deep_gemm")
     if not all(hasattr(wrapper, name) for name in ("_deep_gemm_nvcc_path", "_nvcc_version")):
         wrapper.logger.warning(

@@ -1,9 +1,16 @@
 """DeepGEMM's names, on ferrogemm. They take CUDA or CPU tensors. Importing this touches no GPU."""
 
 from .. import __version__
-from . import locality_domain, testing, utils
+from . import epilogue, locality_domain, testing, utils
 from ._attention import fp8_mqa_logits, fp8_paged_mqa_logits, get_mqa_logits_metadata, get_paged_mqa_logits_metadata
-from ._cublaslt import cublaslt_gemm_nn, cublaslt_gemm_nt, cublaslt_gemm_tn, cublaslt_gemm_tt
+from ._cublaslt import (
+    batched_symm,
+    batched_syrk,
+    cublaslt_gemm_nn,
+    cublaslt_gemm_nt,
+    cublaslt_gemm_tn,
+    cublaslt_gemm_tt,
+)
 from ._dense import (
     bf16_gemm_nn,
     bf16_gemm_nt,
@@ -51,7 +58,13 @@ from ._settings import (
     shutdown,
     use_deterministic_algorithms,
 )
-from .locality_domain import get_num_locality_domains, is_localization_available, is_localized, localize
+from .locality_domain import (
+    destroy_localizer,
+    get_num_locality_domains,
+    is_localization_available,
+    is_localized,
+    localize,
+)
 from .utils import *  # noqa: F403
 
 # The same functions under other versions' names.

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .._errors import InvalidArgumentError
 from ._dense import in_layout
 from .utils._torch import torch
 
@@ -17,6 +18,10 @@ cublaslt_gemm_nn, cublaslt_gemm_tn, cublaslt_gemm_tt = (
 
 
 def multiply_by_torch(a: Any, b: Any, d: Any, c: Any) -> None:
+    # Torch would resize `d`, or broadcast into it.
+    if a.shape[-1] != b.shape[-1] or a.shape[:-2] != b.shape[:-2] or d.shape != (*a.shape[:-1], b.shape[-2]):
+        shapes = [list(each.shape) for each in (a, b, d)]
+        raise InvalidArgumentError(f"the operands and d are {shapes}, but must be [M, K], [N, K] and [M, N]")
     if not d.is_cuda:
         product = a.float() @ b.float().mT
     elif a.element_size() == 1:
@@ -46,3 +51,13 @@ def _multiply_in_place(a: Any, b: Any, d: Any, c: Any) -> None:
             torch.addmm(c, a, b.mT, out=d)
     finally:
         setattr(matmul, flag, before)
+
+
+def batched_syrk(a: Any, d: Any) -> None:
+    """D = A·Aᵀ, with or without a batch axis."""
+    multiply_by_torch(a, a, d, None)
+
+
+def batched_symm(a: Any, b: Any, d: Any) -> None:
+    """D = A·B for a symmetric A, with or without a batch axis."""
+    multiply_by_torch(a, b.mT, d, None)

@@ -20,9 +20,11 @@ _SUMMED = "bmk,bnk->mn"
 
 def einsum(expr: str, a: Any, b: Any, d: Any, c: Any = None, use_cublaslt: bool = False, epilogue: Any = None) -> None:
     """In BF16 or FP16. Except in `bmk,bnk->mn`, K is never split, so the bits are those of one unbroken sum."""
+    if not isinstance(use_cublaslt, int):  # DeepGEMM 2.9 has the epilogue in this place
+        use_cublaslt, epilogue = False, use_cublaslt or epilogue
     refuse_epilogue(epilogue)
     if expr.replace(" ", "") == _SUMMED and not use_cublaslt:
-        gemm(a, b, d, c=c, sum_batches=True, options=_settings.options)
+        gemm(a, b, d, c=c, sum_batches=True, options=_settings.splitting_options)
     elif use_cublaslt:
         multiply_by_torch(*_as_batches(expr, a, b, d, c))
     else:

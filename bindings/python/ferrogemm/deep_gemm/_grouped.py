@@ -24,7 +24,10 @@ def m_grouped_bf16_gemm_nt_contiguous(
     *,
     m_indices: Any = None,
 ) -> None:
-    """The layout holds an id for each row, or each group's end. `m_indices` is its name in DeepGEMM 2.1."""
+    """The layout holds an id for each row, or each group's end. `m_indices` is its name in DeepGEMM 2.1.
+
+    Every row whose id is -1 is zeroed. With ends, `ensure_zero_padding` zeroes each group's up to the alignment.
+    """
     refuse_epilogue(epilogue)
     layout = grouped_layout if m_indices is None else m_indices
     grouped_gemm(
@@ -34,7 +37,7 @@ def m_grouped_bf16_gemm_nt_contiguous(
         ids=None if use_psum_layout else layout,
         ends=layout if use_psum_layout else None,
         alignment=_settings.get_mk_alignment_for_contiguous_layout(),
-        zero_padding=ensure_zero_padding,
+        zero_padding=ensure_zero_padding if use_psum_layout else "all",
         expected_rows=expected_m_for_psum_layout or 0,
         options=_settings.options,
     )

@@ -13,6 +13,7 @@ from .._tensors import Operand, Packing
 from . import _settings
 from ._operands import Recipe, apply_recipes, permuted, refuse_epilogue
 from .utils._torch import torch
+from .utils.math import ceil_div
 
 Sizes = Sequence[int] | None
 
@@ -83,11 +84,15 @@ def _multiply_fp8(
         raise UnsupportedError(
             "padded and packed K-grouped scales are not offered; DeepGEMM has them only on Blackwell"
         )
-    if use_psum_layout and 128 % _settings.get_mk_alignment_for_contiguous_layout():
-        raise UnsupportedError(
-            "K-grouped FP8 ends need an alignment that divides 128: beyond that, versions of DeepGEMM disagree on "
-            "where a group's scales start"
-        )
+    alignment = _settings.get_mk_alignment_for_contiguous_layout()
+    if use_psum_layout and 128 % alignment:
+        if alignment % 128 or packing == Packing.BY_GROUPS:
+            raise UnsupportedError(
+                f"the alignment is {alignment}, but K-grouped FP8 ends need one that divides 128, "
+                "or in the tn form a multiple of 128"
+            )
+        # The padding has scales too.
+        a, b = (operand._replace(packing=Packing.SCALES_ON_GRID) for operand in (a, b))
     _multiply(a, b, d, c, use_psum_layout, ks, grouped_layout, **other_names)
 
 
@@ -104,12 +109,23 @@ def _multiply(
 ) -> None:
     sizes, layout = ks or ks_cpu, layout if ks_tensor is None else ks_tensor
     if sizes and not by_ends:
-        blocks = 0 if a.scales is None else sum(-(-size // 128) for size in sizes)
+        blocks = 0 if a.scales is None else sum(ceil_div(size, 128) for size in sizes)
         if min(sizes) < 0 or sum(sizes) > a.data.shape[-1] or (blocks and blocks > a.scales.shape[-1]):
             raise InvalidArgumentError(
                 f"the sizes {list(sizes)} do not fit K = {a.data.shape[-1]}, or need more scales"
             )
+        if blocks and a.packing == Packing.PLAIN and a.scales.shape[-1] == ceil_div(a.data.shape[-1], 128):
+            _check_on_grid([size for size in sizes if size])
     kind = {"ends" if by_ends else "sizes": layout}
     k_grouped_gemm(
         a, b, d, c=c, **kind, alignment=_settings.get_mk_alignment_for_contiguous_layout(), options=_settings.options
     )
+
+
+def _check_on_grid(sizes: list[int]) -> None:
+    """A GPU could only answer with NaN."""
+    if any(size % 128 for size in sizes[:-1]):
+        raise InvalidArgumentError(
+            f"the scales fit both a cast of each of the sizes {sizes} and one of the whole, which differ; "
+            "cast each group by itself, and give the scales a spare row"
+        )

@@ -1,8 +1,11 @@
 """DeepGEMM's placement of weights in the halves of a GPU. Here the halves are ordinary memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from .._errors import InvalidArgumentError
+from ._not_offered import refuse as __getattr__  # noqa: F401
+from .utils._torch import torch
 
 
 def get_num_locality_domains() -> int:
@@ -15,6 +18,21 @@ def is_localization_available() -> bool:
 
 def is_localized(t: Any) -> bool:
     return False
+
+
+def empty(sizes: Sequence[int], dtype: Any, domain_idx: int) -> Any:
+    return torch.empty(tuple(sizes), dtype=dtype, device="cuda" if torch.cuda.is_available() else "cpu")
+
+
+def empty_per_domain(sizes: Sequence[int], dtype: Any) -> Any:
+    return empty((get_num_locality_domains(), *sizes), dtype, 0)
+
+
+def destroy_localizer() -> None:
+    """There is no allocator to stop."""
+
+
+release_mlopart = destroy_localizer
 
 
 def localize(t: Any, dim: int = -2) -> Any:

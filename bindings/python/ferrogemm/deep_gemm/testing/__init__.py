@@ -2,11 +2,13 @@
 
 from . import numeric, utils
 from .bench import bench, bench_kineto, empty_suppress, suppress_stdout_stderr
-from .numeric import assert_bitwise_equal, calc_diff, count_bytes
-from .utils import get_arch_major, ignore_env, test_filter
+from .numeric import assert_bitwise_equal, assert_check, calc_diff, count_bytes
+from .utils import JIT_DRY_RUN, get_arch_major, ignore_env, test_filter
 
 __all__ = [
+    "JIT_DRY_RUN",
     "assert_bitwise_equal",
+    "assert_check",
     "bench",
     "bench_kineto",
     "calc_diff",

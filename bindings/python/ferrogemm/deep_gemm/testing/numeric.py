@@ -18,6 +18,11 @@ def count_bytes(*tensors: Any) -> int:
     return sum(count_bytes(*item) if isinstance(item, (tuple, list)) else item.nbytes for item in given)
 
 
+def assert_check(condition: Any, message: str = "") -> None:
+    if not condition:
+        raise AssertionError(message)
+
+
 def assert_bitwise_equal(x: Any, y: Any, label: str = "") -> None:
     prefix = f"{label}: " if label else ""
     if (x.shape, x.dtype) != (y.shape, y.dtype):

@@ -9,6 +9,9 @@ from ..utils._torch import torch
 
 Test = Callable[..., Any]
 
+#: DeepGEMM has a mode that only compiles. Here nothing is compiled, so results are always real.
+JIT_DRY_RUN = False
+
 
 def get_arch_major() -> int:
     return int(torch.cuda.get_device_capability()[0])

@@ -12,7 +12,7 @@ from .._settings import (
     set_mk_alignment_for_contiguous_layout,
 )
 from ._torch import torch
-from .math import ceil_div
+from .math import align, ceil_div
 
 __all__ = [
     "get_k_alignment_for_contiguous_layout",
@@ -30,8 +30,8 @@ __all__ = [
 get_m_alignment_for_contiguous_layout = get_k_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
 
 
-def get_tma_aligned_size(mn: int, element_size: int) -> int:
-    return tma_aligned_size(mn, element_size)
+def get_tma_aligned_size(x: int, element_size: int) -> int:
+    return tma_aligned_size(x, element_size)
 
 
 def get_mn_major_tma_aligned_tensor(sf: Any) -> Any:
@@ -45,7 +45,11 @@ def get_mn_major_tma_aligned_tensor(sf: Any) -> Any:
 
 
 def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Any, psum_layout: Any = None) -> Any:
-    """The same layout, of words with four scales each. Dead rows are packed like the rest, so the layout is unused."""
+    """The same layout, of words with four scales each. With the groups' ends, the dead rows get zeros."""
+    if psum_layout is not None:
+        starts = _starts_of(psum_layout, get_mk_alignment_for_contiguous_layout())
+        rows = torch.arange(sf.shape[-2], device=sf.device)[:, None]
+        sf = sf.where(((rows >= starts) & (rows < psum_layout)).any(1, keepdim=True), 0)
     words = ceil_div(sf.shape[-1], 4) if sf.dim() else 0
     strides = _mn_major_strides(sf, words)
     return convert_scales(
@@ -56,26 +60,36 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Any, psum_layout: Any = Non
 def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     sf: Any,
     grouped_layout: Any,
-    ks: Sequence[int] | None,
+    ks_cpu: Sequence[int] | None = None,
     gran_k: int = 128,
     k_alignment: int | None = None,
     use_psum_layout: bool = False,
     use_padded_sf_layout: bool = False,
+    *,
+    ks: Sequence[int] | None = None,
 ) -> Any:
-    """Packs [K blocks, MN] scales along the first axis, each group of `ks` from a word of its own."""
-    if ks is None or use_psum_layout or use_padded_sf_layout:
-        raise UnsupportedError(
-            "the K-grouped packed layout takes the sizes in `ks`, and no prefix sums or padded layout"
-        )
-    blocks = [ceil_div(k, gran_k) for k in ks] if gran_k > 0 and min(ks, default=0) >= 0 else None
-    if blocks is None or sf.dim() != 2 or len(sf) != sum(blocks):
+    """Packs [K blocks, MN] scales along the first axis, each group from a word of its own.
+
+    Without the sizes on the host, `ks_cpu`, the result has room for any groups, and zeros after the last.
+    """
+    if use_padded_sf_layout:
+        raise UnsupportedError("the padded layout of K-grouped scales is not offered")
+    sizes = list(ks_cpu or ks or ())
+    blocks = [ceil_div(size, gran_k) for size in sizes if size >= 0 < gran_k]
+    if sf.dim() != 2 or gran_k <= 0 or len(blocks) < len(sizes) or (sizes and len(sf) != sum(blocks)):
         raise InvalidArgumentError(
-            f"sf has shape {list(sf.shape)}, but needs a row for each {gran_k} of the sizes {list(ks)}"
+            f"sf has shape {list(sf.shape)}, but needs a row for each {gran_k} of the sizes {sizes}"
         )
-    words = [ceil_div(count, 4) for count in blocks]
-    packed = sf.new_empty(sum(words), sf.shape[1], dtype=torch.int32)
-    for source, target in zip(sf.split(blocks), packed.split(words), strict=True) if ks else ():
-        convert_scales(source.T, target.T, options=_settings.options)
+    words = sum(ceil_div(count, 4) for count in blocks) if sizes else (len(sf) + 3 * len(grouped_layout)) // 4
+    packed = sf.new_zeros(words, sf.shape[1], dtype=torch.int32)
+    if not len(sf) or not words:
+        return packed
+    extents = torch.tensor(sizes, device=sf.device) if grouped_layout is None else grouped_layout.long()
+    if use_psum_layout:
+        alignment = k_alignment or get_mk_alignment_for_contiguous_layout()
+        extents = align(extents - _starts_of(extents, alignment), alignment)
+    rows = ceil_div(extents.clamp(min=0), gran_k)
+    convert_scales(_padded_to_words(sf, rows, words).T, packed.T, options=_settings.options)
     return packed
 
 
@@ -109,3 +123,17 @@ def _mn_major_strides(sf: Any, columns: int) -> tuple[int, ...]:
         raise InvalidArgumentError(f"sf has shape {list(sf.shape)}, but must have 2 or 3 axes")
     pitch = tma_aligned_size(sf.shape[-2], 4)
     return (pitch * columns, 1, pitch)[-sf.dim() :]
+
+
+def _starts_of(ends: Any, alignment: int) -> Any:
+    return align(torch.nn.functional.pad(ends[:-1], (1, 0)), alignment)
+
+
+def _padded_to_words(sf: Any, rows: Any, words: int) -> Any:
+    """Group g has the next `rows[g]` of `sf`, and gets zeros up to a multiple of four. Nothing waits for the device."""
+    padded: Any = align(rows, 4)
+    slots = torch.arange(4 * words, device=sf.device)
+    group = torch.searchsorted(padded.cumsum(0), slots, right=True).clamp(max=len(rows) - 1)
+    within = slots - (padded.cumsum(0) - padded)[group]
+    source = (rows.cumsum(0) - rows)[group] + within
+    return sf[source.clamp(max=len(sf) - 1)].where(((within < rows[group]) & (source < len(sf)))[:, None], 0)
