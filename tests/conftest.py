@@ -7,6 +7,7 @@ from support import cuda
 from support.processes import compile_program
 
 import ferrogemm
+from ferrogemm import deep_gemm
 
 
 @pytest.fixture(scope="session")
@@ -44,3 +45,25 @@ def stand_in_driver(tmp_path_factory):
         "tests/native/stand_in_driver.c", folder, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", name="libcuda.so.1"
     )
     return {"LD_LIBRARY_PATH": str(folder), "FERROGEMM_PATH": ""}
+
+
+@pytest.fixture
+def enabled_place(device, monkeypatch):
+    """The device as torch names it, with transformers running on ferrogemm."""
+    from support.hugging_face import integration, torch, transformers  # noqa: PLC0415 (it may skip the test)
+
+    torch.manual_seed(0), integration.enable()
+    if device == ferrogemm.CPU:  # there, transformers would dequantise what it loads
+        quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
+        monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
+    with torch.no_grad():
+        yield "cpu" if device == ferrogemm.CPU else "cuda"
+    integration.disable()
+
+
+@pytest.fixture(autouse=True)
+def _settings_of_deep_gemm():
+    """They are the process's, and no call leads back to the first state."""
+    before = dict(vars(deep_gemm._settings))
+    yield
+    vars(deep_gemm._settings).update(before)

@@ -8,12 +8,12 @@ import re
 import sys
 
 import pytest
+from support.hugging_face import error, integration, torch, transformers
 from support.processes import ROOT, run
 
-from ferrogemm import CPU, InvalidArgumentError, UnsupportedError
+from ferrogemm import InvalidArgumentError, UnsupportedError
 
-torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-integration = pytest.importorskip("ferrogemm.transformers")
+architectures = pytest.importorskip("support.architectures")
 fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
 
 SIZES = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2}
@@ -26,14 +26,8 @@ MODELS = {
 
 
 @pytest.fixture
-def place(device, monkeypatch):
-    torch.manual_seed(0), integration.enable()
-    if device == CPU:  # there, transformers would dequantise what it loads
-        quantizer = transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer
-        monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
-    with torch.no_grad():
-        yield "cpu" if device == CPU else "cuda"
-    integration.disable()
+def place(enabled_place):
+    return enabled_place
 
 
 def new_model(name, **changes):
@@ -41,28 +35,21 @@ def new_model(name, **changes):
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def dequantised(weight, scales, parts=1):
-    """`parts` of the rows are scaled apart."""
-    weight, scales = (each.float().unflatten(-2, (parts, -1)) for each in (weight, scales))
-    spread = scales.repeat_interleave(128, -2).repeat_interleave(128, -1)
-    return (weight * spread[..., : weight.shape[-2], : weight.shape[-1]]).flatten(-3, -2)
+def dequantised(weight, scales):
+    spread = scales.float().repeat_interleave(128, -2).repeat_interleave(128, -1)
+    return weight.float() * spread[..., : weight.shape[-2], : weight.shape[-1]]
 
 
 def reference_for(model, plain):
     state = model.state_dict()
     for name in [name for name in state if name.endswith("_scale_inv")]:
         of_weight = name.removesuffix("_scale_inv")
-        state[of_weight] = dequantised(state[of_weight], state.pop(name), 1 + ("gate_up" in name))
+        state[of_weight] = dequantised(state[of_weight], state.pop(name))
     plain.float().load_state_dict(state)
     return plain.to(model.device)
 
 
-def error(found, expected):
-    return ((found.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
-
-
 def check(model, plain, fuses_experts=True):
-    """A token near a tie may choose other experts, so the errors are medians over the tokens."""
     reference, tokens, seen = reference_for(model, plain), torch.randint(256, (2, 70), device=model.device), {}
     layers = {name: each for name, each in model.named_modules() if isinstance(each, (fp8.FP8Linear, fp8.FP8Experts))}
     hooks = [
@@ -114,17 +101,19 @@ def test_a_model_that_we_quantised(place, name, width):
     check(integration.quantize(copy.deepcopy(plain).to(place)), plain)
 
 
-def test_a_whole_model_compiles(place):
-    model, tokens = integration.quantize(new_model("qwen3_moe").to(place)), torch.randint(256, (1, 9), device=place)
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_a_whole_model_compiles(place, activation):
+    model = integration.quantize(new_model("qwen3_moe", hidden_act=activation).to(place))
+    tokens = torch.randint(256, (1, 9), device=place)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(tokens, use_cache=False).logits, model(tokens, use_cache=False).logits)
 
 
-def test_other_activations_run_expert_by_expert_and_say_so(place, monkeypatch):
+def test_other_activations_run_unfused_and_say_so(place, monkeypatch):
     warnings, plain = [], new_model("qwen3_moe", hidden_act="gelu")
     monkeypatch.setattr(integration._dispatch.logger, "warning_once", warnings.append)
     check(integration.quantize(copy.deepcopy(plain).to(place)), plain, fuses_experts=False)
-    assert "one at a time" in warnings[0]
+    assert "two grouped products" in warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -168,8 +157,8 @@ def test_other_layers_stay_with_transformers_as_all_do_once_disabled(place, monk
 
 def test_a_refused_model_is_left_as_it_was():
     model = new_model("qwen3_moe")
-    model.model.layers[1].mlp.experts.has_bias = True
-    with pytest.raises(UnsupportedError, match=r"layers\.1\.mlp\.experts must have"):
+    model.model.layers[1].mlp.experts.down_proj_bias = torch.nn.Parameter(torch.zeros(8, 256).bfloat16())
+    with pytest.raises(UnsupportedError, match=r"layers\.1\.mlp\.experts, .* name it in skip"):
         integration.quantize(model)
     assert {each.dtype for each in model.parameters()} == {torch.bfloat16}
     integration.quantize(model, skip=["experts"])
@@ -178,10 +167,14 @@ def test_a_refused_model_is_left_as_it_was():
         integration.quantize(model)
 
 
-def test_a_model_that_transformers_fails_on_half_way_is_restored():
+def test_a_model_that_transformers_fails_on_half_way_is_restored(monkeypatch):
+    def fail_half_way(model, *_, **__):
+        model.set_submodule("model.layers.0.self_attn.q_proj", torch.nn.Identity())
+        raise AttributeError("num_experts")
+
     model = new_model("qwen3_moe")
     before = dict(model.named_modules())
-    model.model.layers[1].mlp.experts.config = object()
+    monkeypatch.setattr(integration._adopt, "replace_with_fp8_linear", fail_half_way)
     with pytest.raises(UnsupportedError, match="transformers has no FP8 layers"):
         integration.quantize(model)
     assert dict(model.named_modules()) == before
@@ -200,6 +193,49 @@ def test_a_quantised_model_is_saved_only_if_it_would_load_again(place, tmp_path)
             integration.quantize(new_model("qwen3_moe", **sizes)).save_pretrained(tmp_path / "cut")
     with pytest.raises(ValueError, match="cast"):
         model.to(torch.bfloat16)(tokens)
+
+
+@pytest.mark.parametrize("folder", ["step3p7", "longcat_flash"])
+def test_a_model_that_was_loaded_before_enable(place, folder, tmp_path):
+    plain = architectures.shrunk(folder)
+    architectures.save_as_fp8(plain, tmp_path)
+    integration.disable()
+    model = type(plain).from_pretrained(tmp_path, device_map=place)
+    integration.enable()
+    if folder == "longcat_flash":
+        with pytest.raises(UnsupportedError, match="a LongcatFlashExperts, in FP8"):
+            architectures.outputs(model)
+        return
+    name, routing = "layers.3.mlp.experts", torch.rand(9, 4, device=place).topk(2)
+    given = 30 * torch.randn(9, architectures.HIDDEN, device=place), routing.indices, routing.values
+    assert error(copy.deepcopy(model).get_submodule(name)(*given), plain.to(place).get_submodule(name)(*given)) < 0.2
+
+
+def test_a_weight_that_the_model_reads_directly_stays_plain(place, tmp_path):
+    plain = architectures.shrunk("jamba")
+    architectures.save_as_fp8(plain, tmp_path)
+    name = "layers.0.mamba.dt_proj"
+    for model in (integration.quantize(copy.deepcopy(plain)), type(plain).from_pretrained(tmp_path, device_map=place)):
+        torch.testing.assert_close(model.get_submodule(name).weight.cpu(), plain.get_submodule(name).weight)
+    router = integration.quantize(architectures.shrunk("longcat_flash"), skip=["experts"]).layers[0].mlp.router
+    assert type(router.classifier) is torch.nn.Linear
+
+
+def test_it_says_when_it_leaves_a_whole_model(place, tmp_path, monkeypatch):
+    said, load = [], transformers.AutoModelForCausalLM.from_pretrained
+    monkeypatch.setattr(integration._dispatch.logger, "warning", said.append)
+    new_model("qwen3_moe").save_pretrained(tmp_path / "plain")
+    integration.quantize(load(tmp_path / "plain")).save_pretrained(tmp_path / "fp8")
+    load(tmp_path / "fp8", device_map=place)
+    load(tmp_path / "fp8", quantization_config=transformers.FineGrainedFP8Config(dequantize=True))
+    other = architectures.shrunk("gpt_oss")
+    other.is_quantized, other.quantization_method = True, "mxfp4"
+    integration.disable(), integration.enable()
+    assert "all of Qwen3MoeForCausalLM to other kernels: it has no block-FP8 layers" in said[0]
+    assert said[1].endswith("transformers has dequantised it")
+    assert (
+        "ferrogemm leaves all of GptOssModel to other kernels: it is quantised by mxfp4, and not as block FP8" in said
+    )
 
 
 def test_the_perplexity_of_a_pretrained_model(place):

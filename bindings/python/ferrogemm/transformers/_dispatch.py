@@ -1,50 +1,62 @@
-"""Takes the place of the three functions through which transformers runs FP8 layers."""
+"""Takes the place of the functions through which transformers loads models and runs FP8 layers."""
 
 import functools
-import math
+import gc
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers.activations import SiLUActivation
+from transformers import PreTrainedModel
 from transformers.integrations import finegrained_fp8 as theirs
-from transformers.utils import logging
 
-from .._moe import Swiglu
 from .._options import DEFAULT_OPTIONS, Options
 from .._tensors import Operand
 from ..torch import linear, moe
+from ._adopt import adopt, logger, replace_layers
+from ._definition import Definition, as_swiglu
+from ._experts import first_weights, for_each_row, has_cut_halves, operand_of, unfused_moe
 
 _BLOCKS = [(128, 128), (1, 128), (32, 32), (1, 32)]
 _their_linear, _their_grouped_linear = theirs.fp8_linear, theirs.FP8GroupedLinear.forward
 _their_choice_of_experts = theirs.ALL_FP8_EXPERTS_FUNCTIONS.get_interface
-logger = logging.get_logger("transformers.ferrogemm")
+_their_replacement, _their_loader = theirs.replace_with_fp8_linear, PreTrainedModel.from_pretrained.__func__
 _options = DEFAULT_OPTIONS
 
 
 def enable(options: Options = DEFAULT_OPTIONS) -> None:
-    """From now on, in this process, for every model. A layer of another kind stays as it is, with a warning."""
+    """From now on, in this process, for every model. A layer or a model of another kind is left, with a warning."""
     global _options  # noqa: PLW0603
     _options = options
-    _install(_linear, _grouped_linear, _choose_experts)
+    if theirs.fp8_linear is _linear:
+        return
+    _install(_linear, _grouped_linear, _choose_experts, replace_layers, _load)
+    # An FP8 layer no longer knows its model, so those that were loaded before are looked for.
+    for model in [each for each in gc.get_objects() if issubclass(type(each), PreTrainedModel)]:
+        if getattr(model, "is_quantized", False):
+            adopt(model)
 
 
 def disable() -> None:
     """Gives transformers its own kernels back."""
-    _install(_their_linear, _their_grouped_linear, _their_choice_of_experts)
+    _install(_their_linear, _their_grouped_linear, _their_choice_of_experts, _their_replacement, _their_loader)
 
 
-def _install(plain: Callable[..., Any], grouped: Callable[..., Any], choose_experts: Callable[..., Any]) -> None:
+def _install(plain: Any, grouped: Any, choose_experts: Any, replace: Any, load: Any) -> None:
     theirs.fp8_linear, theirs.FP8GroupedLinear.forward = plain, grouped
     theirs.ALL_FP8_EXPERTS_FUNCTIONS.get_interface = choose_experts
+    theirs.replace_with_fp8_linear, PreTrainedModel.from_pretrained = replace, classmethod(load)
+
+
+@functools.wraps(_their_loader)
+def _load(*arguments: Any, **keywords: Any) -> Any:
+    loaded = _their_loader(*arguments, **keywords)
+    adopt(loaded[0] if isinstance(loaded, tuple) else loaded)
+    return loaded
 
 
 def _is_ours(weight: Any, block: Any, activation_scale: Any) -> bool:
-    return activation_scale is None and (weight.dtype == torch.int8 or tuple(block or ()) in _BLOCKS)
-
-
-def _operand(weight: Any, scales: Any, block: Any) -> Operand:
-    return Operand(weight, scales) if weight.dtype == torch.int8 else Operand(weight, scales, *block)
+    is_blocked = weight.dtype == torch.float8_e4m3fn and tuple(block or ()) in _BLOCKS
+    return activation_scale is None and (weight.dtype == torch.int8 or is_blocked)
 
 
 def _warn(message: str) -> None:
@@ -62,7 +74,7 @@ def _linear(
     **keywords: Any,
 ) -> Any:
     if _is_ours(weight, block_size, activation_scale):
-        return linear(input, _operand(weight, weight_scale_inv, block_size), bias=bias, options=_options)
+        return linear(input, operand_of(weight, weight_scale_inv, block_size), bias=bias, options=_options)
     _warn(f"ferrogemm leaves a layer to transformers: it takes dynamic activation scales and the blocks {_BLOCKS}")
     return _their_linear(input, weight, weight_scale_inv, block_size, bias, activation_scale, **keywords)
 
@@ -73,11 +85,11 @@ def _grouped_linear(layer: Any, x: Any) -> Any:
     if not _is_ours(layer.weight, layer.block_size, layer.activation_scale):
         _warn("ferrogemm leaves a grouped linear layer to transformers: it is not block FP8")
         return _their_grouped_linear(layer, x)
-    weights = _operand(layer.weight, layer.weight_scale_inv, layer.block_size)
+    weights = operand_of(layer.weight, layer.weight_scale_inv, layer.block_size)
     if len(layer.weight) // layer.n_groups % (weights.block_rows or 1):
         # A block of scales reaches over two groups.
         weights = Operand(
-            weights.data, _for_each_row(weights.scales, weights.block_rows, len(weights.data)), 1, weights.block_k
+            weights.data, for_each_row(weights.scales, weights.block_rows, len(weights.data)), 1, weights.block_k
         )
     data, scales, bias = (
         None if each is None else each.unflatten(0, (layer.n_groups, -1)) for each in (*weights[:2], layer.bias)
@@ -97,38 +109,24 @@ def _choose_experts(implementation: str | None, expert_by_expert: Callable[..., 
 def _experts(
     expert_by_expert: Callable[..., Any], layer: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any
 ) -> Any:
-    activation, is_dynamic = _swiglu_of(layer), layer.activation_scheme == "dynamic"
-    if not (
-        activation
-        and is_dynamic
-        and layer.down_proj.element_size() == 1
-        and _is_ours(layer.down_proj, layer.block_size, None)
-    ):
-        _warn("ferrogemm fuses only block-FP8 or FP4 SwiGLU experts. These run one at a time, which is far slower.")
+    weights = (layer.gate_up_proj if layer.has_gate else layer.up_proj), layer.down_proj
+    if layer.activation_scheme != "dynamic" or not all(_is_ours(each, layer.block_size, None) for each in weights):
+        _warn("ferrogemm leaves experts that are not block FP8 or FP4 to transformers, which runs one at a time")
         return expert_by_expert(layer, hidden_states, top_k_index, top_k_weights)
-    down = _operand(layer.down_proj, layer.down_proj_scale_inv, layer.block_size)
-    return moe(
-        hidden_states, top_k_index, top_k_weights, _gate_up_of(layer), down, activation=activation, options=_options
-    )
+    if has_cut_halves(layer):
+        _warn("ferrogemm scales each row of experts whose gate and up blocks are cut short, which is slower")
+    definition, routing = _definition_of(layer), (hidden_states, top_k_index, top_k_weights)
+    first, down = first_weights(layer), operand_of(layer.down_proj, layer.down_proj_scale_inv, layer.block_size)
+    if definition.swiglu:
+        return moe(*routing, first, down, activation=definition.swiglu, options=_options)
+    _warn("ferrogemm fuses only SwiGLU. These experts run as two grouped products, which is slower.")
+    return unfused_moe(*routing, first, down, definition.activate, _options)
 
 
-def _swiglu_of(layer: Any) -> Swiglu | None:
-    limit = math.inf if layer.swiglu_limit is None else layer.swiglu_limit
-    if layer.has_gate and layer.swiglu_alpha is not None:
-        return Swiglu(limit=limit, alpha=layer.swiglu_alpha, beta=1)
-    return Swiglu(limit=limit) if layer.has_gate and isinstance(layer.act_fn, (torch.nn.SiLU, SiLUActivation)) else None
-
-
-def _gate_up_of(layer: Any) -> Operand:
-    """Checkpoints scale gate and up apart, so where a block of rows is cut short, there is one in each half."""
-    both = _operand(layer.gate_up_proj, layer.gate_up_proj_scale_inv, layer.block_size)
-    width, rows = both.data.shape[1] // 2, both.block_rows or 1
-    if width % rows == 0 or both.scales.shape[1] != 2 * -(-width // rows):
-        return both
-    return Operand(
-        both.data, _for_each_row(both.scales.unflatten(1, (2, -1)), rows, width).flatten(1, 2), 1, both.block_k
-    )
-
-
-def _for_each_row(scales: Any, block_rows: int, rows: int) -> Any:
-    return scales.float().repeat_interleave(block_rows, -2)[..., :rows, :]
+def _definition_of(layer: Any) -> Definition:
+    """A layer that was made by itself, and not for a model, is its own definition."""
+    if not hasattr(layer, "ferrogemm_definition"):
+        activate = layer._apply_gate if layer.has_gate else layer.act_fn
+        layer.ferrogemm_definition = Definition(activate, as_swiglu(layer, activate) if layer.has_gate else None)
+    definition: Definition = layer.ferrogemm_definition
+    return definition

@@ -5,18 +5,17 @@ from typing import Any
 
 import torch
 from transformers import FineGrainedFP8Config
-from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear, replace_with_fp8_linear
+from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from .._errors import InvalidArgumentError, UnsupportedError
 from ..torch import quantize as quantize_tensor
-from ._dispatch import logger
+from ._adopt import logger, read_directly, replace_layers
+from ._definition import define
 
 _BLOCK = (128, 128)
-# Mamba's layers multiply by its weight themselves.
-_READ_DIRECTLY = ["dt_proj"]
 
 
 class _Quantizer(FineGrainedFP8HfQuantizer):
@@ -34,23 +33,19 @@ class _Quantizer(FineGrainedFP8HfQuantizer):
 def quantize(model: Any, skip: Sequence[str] = ()) -> Any:
     """Replaces the linear layers and experts of `model` by transformers' FP8 ones, and returns it. `enable` runs them.
 
-    The output layer stays as it is. `skip` names more such modules, as transformers' `modules_to_not_convert` does.
-    If it raises, the model is unchanged.
+    The output layer stays as it is, and so does one whose weight the model reads directly. `skip` names more such
+    modules, as transformers' `modules_to_not_convert` does. If it raises, the model is unchanged.
     """
-    named = [*([skip] if isinstance(skip, str) else skip), *_READ_DIRECTLY]
+    named = [*([skip] if isinstance(skip, str) else skip), *read_directly(model)]
     skipped = HfQuantizer.get_modules_to_not_convert(model, named, model._keep_in_fp32_modules, add_default_skips=True)
     originals = _replaceable(model, skipped)
     parameters = {name: _parameters_of(name, module) for name, module in originals.items()}
     config = FineGrainedFP8Config(weight_block_size=_BLOCK, modules_to_not_convert=skipped)
-    try:
-        replace_with_fp8_linear(model, skipped, config)
-    except Exception as error:
-        for name, module in originals.items():
-            model.set_submodule(name, module)
-        raise UnsupportedError(f"transformers has no FP8 layers for {type(model).__name__}: {error}") from error
+    replace_layers(model, skipped, config)
     for name, tensors in parameters.items():
         layer = model.get_submodule(name).train(originals[name].training)
         layer.register_forward_pre_hook(_refuse_cast_weights)
+        layer.ferrogemm_scales_halves = False
         for key, tensor in tensors.items():
             setattr(layer, key, torch.nn.Parameter(tensor, requires_grad=False))
     model.config.quantization_config, model.hf_quantizer = config, _Quantizer(config, pre_quantized=True)
@@ -98,15 +93,13 @@ def _parameters_of(name: str, module: Any) -> dict[str, Any]:
         raise InvalidArgumentError(f"{name} is offloaded or not loaded; load it, or name it in skip")
     if isinstance(module, torch.nn.Linear):
         return _quantized("weight", module.weight) | ({} if module.bias is None else {"bias": module.bias.detach()})
-    traits = [getattr(module, trait, None) for trait in ("has_gate", "is_concatenated", "has_bias", "is_transposed")]
-    if traits != [True, True, False, False]:
-        raise UnsupportedError(f"{name} must have gate_up_proj [E, 2I, H], gate first, and no bias; or name it in skip")
-    experts = len(module.gate_up_proj)
-    halves = _quantized("gate_up_proj", module.gate_up_proj.unflatten(1, (2, -1)).flatten(0, 1))
-    gate_up = {key: each.view(experts, -1, each.shape[-1]) for key, each in halves.items()}
-    return gate_up | _quantized("down_proj", module.down_proj)
+    try:
+        define(name, module)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{error}; to leave it as it is, name it in skip") from error.__cause__
+    return {key: each for own in module.named_parameters() for key, each in _quantized(*own).items()}
 
 
 def _quantized(name: str, weight: Any) -> dict[str, Any]:
-    data, scales = quantize_tensor(weight, _BLOCK)[:2]
+    data, scales = quantize_tensor(weight.detach(), _BLOCK)[:2]
     return {name: data, f"{name}_scale_inv": scales}
