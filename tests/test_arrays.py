@@ -68,7 +68,7 @@ def test_numpy_arrays_that_cannot_be_used():
     frozen.flags.writeable = False
     for d, message in [
         (frozen, "read-only"),
-        (OnlyDLPack(np.zeros((2, 2), np.float32)), "read-only"),
+        (OnlyDLPack(frozen), "read-only"),
         (np.zeros((2, 2)), "d has type float64"),
         (np.zeros((2, 2), ">f4"), "byte order"),
     ]:

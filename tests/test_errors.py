@@ -50,7 +50,7 @@ def assert_refused(product, arguments, error, message):
         ),
         ("a_scales", {"shape": (3, M)}, r"a.scales has shape \[3, 20\], but M = 20 .* need \[20, 3\]"),
         ("a_scales", {"dtype": DType.UE8M0X4}, r"four to a word, need \[20, 1\]"),
-        ("a_scales", {"dtype": DType.F16}, "a.scales has type F16"),
+        ("a_scales", {"dtype": DType.E4M3}, "a.scales has type E4M3"),
         ("d", {"shape": (N, M)}, r"d has shape \[264, 20\], but M = 20 and N = 264"),
         ("c", {"shape": (M, 1)}, r"c has shape \[20, 1\]"),
         ("bias", {"shape": (M,)}, r"bias has shape \[20\], but N = 264"),

@@ -103,7 +103,7 @@ def test_the_two_products_of_a_layer_may_differ_in_format(device):
 def test_the_weights_are_never_copied(card, path, m, workspace):
     a, b = Tensor(0, DType.F32, (m, 4096)), Tensor(0, DType.GGUF_Q8_0, (4096, 4096))
     plan = ferrogemm.explain_linear(a, b, a, context=Context.model(card, path=path))
-    assert (plan.path, plan.slow, plan.workspace_bytes) == ("portable", False, workspace)
+    assert (plan.path, plan.slow, plan.workspace_bytes) == ("portable", path == "hopper", workspace)
 
 
 def test_bad_arguments():

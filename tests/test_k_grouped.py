@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support import cuda
-from support.formats import E4M3_VALUES, encode
+from support.formats import encode
 from support.groups import integers
 from support.k_groups import KGrouped
 from support.memory import POISON, Placed, padded, row_major, transposed, with_workspace
@@ -52,20 +52,6 @@ def test_layouts_that_broke_other_libraries(device, data, layout, sizes, m, n):
 def test_groups_read_in_place_beside_repacked_ones(device):
     for sizes in ([144, 0, 16, 256, 7, 9, 128, 0], [128, 48, 0, 3, 13, 320, 16, 16]):
         KGrouped(device, sizes, 150, 136, layout="by_groups").check("sizes", sizes)
-
-
-@pytest.mark.parametrize("size", [256, 250])
-def test_a_group_is_cut_short_where_the_scales_end(device, size):
-    product = KGrouped(device, [size], 40, 24, layout="by_groups")
-    a, b = (E4M3_VALUES[placed.bits()].ravel() for placed in product.placed[::2])
-    a_scales, b_scales = (placed.values()[:, :1] for placed in product.placed[1::2])
-    a, b = a[: 40 * size].reshape(40, size)[:, :128] * a_scales, b[: 24 * size].reshape(24, size)[:, :128] * b_scales
-    product.product = (a @ b.T)[None]
-    product.operands = [
-        operand._replace(scales=replace(operand.scales, shape=(rows, 1)))
-        for operand, rows in zip(product.operands, (40, 24), strict=True)
-    ]
-    product.check("sizes", [size])
 
 
 def test_a_16_bit_operand_that_ends_at_an_unmapped_page(gpu):

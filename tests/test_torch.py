@@ -151,3 +151,15 @@ def test_a_small_model_trains_as_well_as_in_bf16(place):
     print(output)
     assert bf16 < 0.6 * first
     assert fp8 == pytest.approx(bf16, rel=0.02)
+
+
+def test_repacked_weights_are_not_taken_for_plain_ones(place):
+    x = torch.ones(4, 128, device=place)
+    plain = torch.randint(-128, 128, (8, 64), dtype=torch.int8, device=x.device), x.new_ones(8, 4)
+    codes, expected = plain[0].clone(), ops.linear(x, plain)
+    assert torch.equal(ops.linear(x, ferrogemm.repack_fp4(plain, plain[0])), expected)
+    for call in (lambda: ops.linear(x, plain), lambda: ferrogemm.repack_fp4(plain, plain[0])):
+        with pytest.raises(InvalidArgumentError, match="has been repacked"):
+            call()
+    plain[0].copy_(codes)
+    assert torch.equal(ops.linear(x, plain), expected)

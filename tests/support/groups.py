@@ -13,8 +13,9 @@ DEAD = -1
 INT_MAX, INT_MIN = 2**31 - 1, -(2**31)
 
 
-def integers(device, values, layout=row_major):
-    return Placed(device, np.asarray(values, np.int64).astype(np.int32).view(np.uint32), DType.I32, layout)
+def integers(device, values, layout=row_major, dtype=DType.I32):
+    size = dtype.bits // 8
+    return Placed(device, np.asarray(values, np.int64).astype(f"i{size}").view(f"u{size}"), dtype, layout)
 
 
 def ids_of(sizes, alignment=1):
@@ -79,8 +80,8 @@ class Grouped:
         expected = decode(encode(self.exact[written], self.output), self.output)
         np.testing.assert_array_equal(decode(bits[written], self.output), expected, err_msg=label)
 
-    def check(self, kind, values, **keywords):
-        layout = integers(self.device, values)
+    def check(self, kind, values, index_type=DType.I32, **keywords):
+        layout = integers(self.device, values, dtype=index_type)
         self.d.poison()
         self.launch(kind, layout, **keywords)
         self.verify(keywords.get("alignment", 128) if keywords.get("zero_padding") else None, f"{kind} {keywords}")

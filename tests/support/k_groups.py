@@ -26,7 +26,12 @@ class KGrouped:
                 random.choice([0.5, 1, 1.5] if data == DType.E4M3 else [1], (rows, cdiv(size, 128))) for size in sizes
             ]
             parts.append([dequantize(*pair, 1) for pair in zip(values, scales, strict=True)])
-            self.operands.append(self._place(values, np.hstack(scales), data, layout))
+            scales = np.hstack(scales)
+            # Without a spare column, they could be taken for scales on the grid.
+            fits_grid = scales.shape[1] == cdiv(self.ends[-1] + spare, 128) and layout != "by_groups"
+            if fits_grid and any((self.ends - sizes) % 128):
+                scales = np.pad(scales, [(0, 0), (0, 1)], constant_values=1)
+            self.operands.append(self._place(values, scales, data, layout))
         self.product = np.stack([a @ b.T for a, b in zip(*parts, strict=True)])
         self.start = random.integers(-9, 10, self.product.shape)
         self.d = Placed(device, encode(self.start, output), output)
@@ -50,9 +55,9 @@ class KGrouped:
             self.placed[-2].tensor, self.placed[-1].tensor, packing=Packing.BY_GROUPS if by_groups else Packing.PLAIN
         )
 
-    def check(self, kind, values, *, accumulate=True, alignment=0, **options):
+    def check(self, kind, values, *, accumulate=True, alignment=0, index_type=DType.I32, **options):
         self.d.write(encode(self.start, self.output)) if accumulate else self.d.poison()
-        layout = integers(self.device, values)
+        layout = integers(self.device, values, dtype=index_type)
         keywords = {kind: layout.tensor, "c": self.d.tensor if accumulate else None, "alignment": alignment}
         functions = ferrogemm.k_grouped_gemm, ferrogemm.explain_k_grouped_gemm
         with_workspace(self.device, *functions, *self.operands, self.d.tensor, **keywords, options=Options(**options))

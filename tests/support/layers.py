@@ -48,7 +48,7 @@ def through_e4m3(values, block_k, power_of_two=False, nudge=1):
     blocks = np.pad(values, [(0, 0)] * len(front) + [(0, -k % block_k)]).reshape(*front, cdiv(k, block_k), block_k)
     # In FP32, as documented: 16-bit values often lie midway between two codes.
     blocks = blocks.astype(np.float32)
-    scales = np.maximum(np.abs(blocks).max(-1, keepdims=True), np.float32(1e-4)) / np.float32(448)
+    scales = np.maximum(np.abs(blocks).max(-1, keepdims=True) / np.float32(448), np.float32(2.0**-126))
     scales = 2 ** np.ceil(np.log2(scales)) if power_of_two else scales
     scaled = (blocks * (1 / scales)).astype(np.float64) * nudge
     steps = 2 ** (np.floor(np.log2(np.maximum(np.abs(scaled), E4M3_VALUES[8]))) - 3)

@@ -70,7 +70,7 @@ class Product:
                 given = np.asarray(values[name], np.float64)
                 self.values[name] = given if given.ndim == len(shapes[name]) else np.broadcast_to(given, shape)
             elif name.endswith("scales"):
-                choices = [0.5, 1, 2] + ([0.75, 1.5] if dtype in (DType.F32, DType.BF16) else [])
+                choices = [0.5, 1, 2] + ([0.75, 1.5] if dtype in (DType.F32, DType.BF16, DType.F16) else [])
                 self.values[name] = random.choice(choices, shape)
             elif dtype == DType.E2M1:
                 self.values[name] = random.choice(E2M1_VALUES, shape)

@@ -22,15 +22,13 @@ def reference(values, block, codes, power_of_two):
     grown = np.pad(np.abs(values), [(0, 0)] * len(batch) + [(0, -rows % block[0]), (0, -k % block[1])])
     largest = grown.reshape(*batch, -1, block[0], cdiv(k, block[1]), block[1]).max((-3, -1))
     magnitudes = MAGNITUDES[codes]
-    scales = np.maximum(largest, np.float32(1e-4)) / np.float32(magnitudes[-1])
+    scales = np.maximum(largest / np.float32(magnitudes[-1]), np.float32(2.0**-126))
     if power_of_two:
         scales = (2.0 ** np.ceil(np.log2(scales.astype(np.float64)))).astype(np.float32)
     scaled = values * spread(np.float32(1) / scales, block, values.shape)
     midpoints = (magnitudes[1:] + magnitudes[:-1]) / 2
     down, up = (np.searchsorted(midpoints, np.abs(scaled), side) for side in ("left", "right"))
-    return scales, np.copysign(magnitudes[np.where((down % 2 == 1) & (codes == DType.E4M3), up, down)], scaled).astype(
-        np.float32
-    )
+    return scales, np.copysign(magnitudes[np.where(down % 2 == 1, up, down)], scaled).astype(np.float32)
 
 
 class Quantized:
@@ -89,4 +87,4 @@ class Quantized:
 
 def random_values(*shape):
     random = np.random.default_rng(shape)
-    return random.normal(size=shape) * 10.0 ** random.integers(-6, 3, (*shape[:-1], 1))
+    return random.normal(size=shape) * 10.0 ** random.integers(-12, 3, (*shape[:-1], 1))

@@ -12,7 +12,7 @@ from support.products import KERNEL_FORMATS, PRODUCT_KERNELS, format_of
 from ferrogemm import CPU, DType, UnsupportedError
 
 FLOATS = [DType.BF16, DType.BF16, DType.F16, DType.F32]
-SCALES = [DType.F32, DType.F32, DType.F32, DType.BF16, DType.UE8M0, DType.UE8M0X4]
+SCALES = [DType.F32, DType.F32, DType.F32, DType.BF16, DType.F16, DType.UE8M0, DType.UE8M0X4]
 
 
 class Draw(random.Random):

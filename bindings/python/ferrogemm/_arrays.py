@@ -1,6 +1,7 @@
 """Reads address, type and layout from the arrays of other libraries, without importing any of them."""
 
 import dataclasses
+import re
 import sys
 from typing import Any
 
@@ -22,6 +23,14 @@ _DTYPES_BY_NAME = {
     "int8": DType.E2M1,
     "float4_e2m1fn_x2": DType.E2M1,
 }
+_PACKED_SCALES = "is read as four UE8M0 scales a word"
+_READINGS = {
+    "uint8": "is read as UE8M0 scales; view FP4 as int8, and FP8 as float8_e4m3fn, "
+    "or name the type, as in Tensor.of(array, DType.E2M1) or DType.GGUF_Q8_0",
+    "int8": "is read as two FP4 (E2M1) values a byte",
+    "int32": _PACKED_SCALES,
+    "uint32": _PACKED_SCALES,
+}
 
 
 def is_torch(array: Any) -> bool:
@@ -33,14 +42,18 @@ def describe(name: str, array: Any, dtype: DType | None = None, stream: int | No
     if not isinstance(array, Tensor) or dtype is not None:
         return _count_values(name, _describe_storage(name, array, dtype, stream))
     if stream is not None and array.owner is not None and _is_foreign(array.owner):
-        _dlpack.export(array.owner, array.device, stream)
+        _dlpack.export(name, array.owner, array.device, stream)
     return array
 
 
 def describe_memory(like: Any, address: int, device: int) -> Tensor:
     """Row-major memory with the shape and type of `like`."""
-    dtype = _element_type("an array", like, like.dtype.itemsize, None)
+    dtype = _element_type("an array", type_name_of(like), 8 * like.dtype.itemsize, None)
     return _count_values("an array", Tensor(address, dtype, tuple(like.shape), None, device))
+
+
+def type_name_of(array: Any) -> str:
+    return str(array.dtype).removeprefix("torch.")
 
 
 def _is_foreign(array: Any) -> bool:
@@ -66,31 +79,36 @@ def _describe_storage(name: str, array: Any, dtype: DType | None, stream: int | 
     if is_torch(array):
         if array.is_neg():
             raise InvalidArgumentError(f"{name} is a lazily negated view; call resolve_neg() on it")
-        element = _element_type(name, array, array.element_size(), dtype)
+        element = _element_type(name, type_name_of(array), 8 * array.element_size(), dtype)
         return Tensor(array.data_ptr(), element, tuple(array.shape), array.stride(), array.get_device(), owner=array)
     if interface := getattr(array, "__array_interface__", None):
         size, (address, read_only) = array.dtype.itemsize, interface["data"]
         if not array.dtype.isnative or any(stride % size for stride in array.strides):
             raise InvalidArgumentError(f"{name} has a foreign byte order, or strides that are not whole elements")
-        element, strides = _element_type(name, array, size, dtype), [stride // size for stride in array.strides]
+        element = _element_type(name, type_name_of(array), 8 * size, dtype)
+        strides = [stride // size for stride in array.strides]
         return Tensor(address, element, array.shape, strides, CPU, not read_only, array)
     if hasattr(array, "__dlpack__"):
-        stream = current_stream(array, _dlpack.device_of(name, array)) if stream is None else stream
-        return _dlpack.describe(name, array, _element_type(name, array, array.dtype.itemsize, dtype), stream)
+        return _describe_export(name, array, dtype, stream)
     kind = type(array).__name__
     raise InvalidArgumentError(f"{name} is a {kind}, but must be a torch, NumPy or DLPack array, or a ferrogemm.Tensor")
 
 
-def output_device(name: str, array: Any) -> int:
+def _describe_export(name: str, array: Any, dtype: DType | None, stream: int | None) -> Tensor:
+    device = _dlpack.device_of(name, array)
+    found = _dlpack.export(name, array, device, current_stream(array, device) if stream is None else stream)
+    element = _element_type(name, found.type_name, found.bits, dtype)
+    # CuPy and JAX also describe their own memory, by another protocol.
+    own_address, read_only = getattr(array, "__cuda_array_interface__", {}).get("data", (None, None))
+    is_own = own_address == found.address
+    writable = not read_only and (is_own if found.writable is None else found.writable)
+    capsule = None if is_own else found.capsule
+    return Tensor(found.address, element, found.shape, found.strides, device, writable, array, capsule)
+
+
+def device_of(name: str, array: Any) -> int:
     # A DLPack export ties the array to a stream, which is not known yet.
-    if _is_foreign(array):
-        device, writable = _dlpack.device_of(name, array), _dlpack.is_writable(array)
-    else:
-        tensor = describe(name, array)
-        device, writable = tensor.device, tensor.writable
-    if not writable:
-        raise InvalidArgumentError(f"{name} is read-only, but it is the output; for JAX, see ferrogemm.jax.call")
-    return device
+    return _dlpack.device_of(name, array) if _is_foreign(array) else describe(name, array).device
 
 
 def current_stream(array: Any, device: int) -> int:
@@ -104,12 +122,29 @@ def current_stream(array: Any, device: int) -> int:
     return int(getattr(array, "__cuda_array_interface__", {}).get("stream") or 0)
 
 
-def _element_type(name: str, array: Any, size: int, wanted: DType | None) -> DType:
+def in_users_words(message: str, arrays: list[tuple[str, Any]]) -> str:
+    """The library speaks of the type that an array of integers is read as, and not of the one that it has."""
+    for name, array in arrays:
+        passed = type_name_of(array) if hasattr(array, "dtype") else ""
+        # An operand's data sets the shape that its scales must have.
+        subject = re.escape(name).replace("data", "(data|scales)")
+        is_usual = passed == "uint8" and not name.endswith(".data")
+        if (
+            passed in _READINGS
+            and not is_usual
+            and re.search(rf"(?<![\w.]){subject} (has|is \[|is absent|E2M1)", message)
+        ):
+            message = message.replace(f"{name} has type {_DTYPES_BY_NAME[passed].name}", f"{name} has type {passed}")
+            if name.endswith((".data", ".scales")) or name in ("input", "output"):
+                message += f" ({name} is {list(array.shape)} of {passed}, which {_READINGS[passed]})"
+    return message
+
+
+def _element_type(name: str, type_name: str, bits: int, wanted: DType | None) -> DType:
     if wanted is not None:
-        if max(wanted.bits, 8) != 8 * size:
-            raise InvalidArgumentError(f"{name} has {8 * size}-bit elements, so it cannot be read as {wanted.name}")
+        if max(wanted.bits, 8) != bits:
+            raise InvalidArgumentError(f"{name} has {bits}-bit elements, so it cannot be read as {wanted.name}")
         return wanted
-    type_name = str(array.dtype).removeprefix("torch.")
     if type_name not in _DTYPES_BY_NAME:
         error = UnsupportedError if type_name.startswith(("float8", "float4")) else InvalidArgumentError
         raise error(f"{name} has type {type_name}, but the types known are {', '.join(_DTYPES_BY_NAME)}")

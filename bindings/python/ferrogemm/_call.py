@@ -1,16 +1,22 @@
 """What the operations share between packing their tensors and calling the library."""
 
+import dataclasses
 import inspect
 import struct
+import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
-from ._arrays import current_stream, describe, is_torch
+from ._arrays import current_stream, in_users_words, is_torch
+from ._autograd import note_writes
 from ._context import Context, shared_contexts
-from ._errors import InvalidArgumentError, WorkspaceError
+from ._dlpack import LEGACY_DEFAULT_STREAM
+from ._errors import InvalidArgumentError, UnsupportedError, WorkspaceError
 from ._library import check, library
 from ._options import WORKSPACE_FIELDS, WORKSPACE_OFFSET, Explanation, Options, query
-from ._packing import check_device
+from ._packing import Call, describe_for
+from ._streams import hold_until_done
+from ._tensors import CPU, Tensor
 
 Arguments = ParamSpec("Arguments")
 Output = TypeVar("Output")
@@ -18,15 +24,81 @@ Output = TypeVar("Output")
 _SIZE = struct.Struct("Q")
 
 
-def argument_struct(options: Options, *fields: bytes) -> bytes:
+def run(
+    name: str, call: Call, context: Context | None, options: Options, *fields: bytes, workspace: Any = None
+) -> None:
+    """`fields` are those of the function's struct, after its options."""
+    if options.trust_pointers and any(each.device != call.device for each in call.described):
+        options = dataclasses.replace(options, trust_pointers=False)
     body = b"".join((options._packed, *fields))
-    return _SIZE.pack(_SIZE.size + len(body)) + body
+    args = _SIZE.pack(_SIZE.size + len(body)) + body
+    if workspace is not None:
+        args = _with_workspace(args, workspace, call)
+    try:
+        if type(context) is _Question:
+            return context.ask(name, call.device, args)
+        return _launch(getattr(library, name), (context or shared_contexts[call.device])._handle, args, call)
+    except (InvalidArgumentError, UnsupportedError) as error:
+        raise type(error)(in_users_words(str(error), call.arrays)) from None
 
 
-def run(name: str, context: Context | None, device: int, args: bytes, stream: Any) -> None:
-    if type(context) is _Question:
-        return context.ask(name, device, args)
-    check(getattr(library, name)((context or shared_contexts[device])._handle, args, stream))
+def _launch(function: Callable[..., int], context: int | None, args: bytes, call: Call) -> None:
+    torch, output = sys.modules.get("torch"), next(iter(call.outputs.values()))
+    tensors = _torch_tensors(torch, [array for _, array in call.arrays]) if torch else []
+    on_torch_stream = is_torch(output) and (not call.has_stream or call.stream == current_stream(output, call.device))
+    strangers = [] if on_torch_stream or call.device == CPU else _on_other_streams(torch, tensors, call)
+    if tensors:
+        note_writes(_torch_tensors(torch, list(call.outputs.values())), tensors)
+    try:
+        check(function(context, args, call.stream))
+    except WorkspaceError as error:
+        # Torch's allocator is safe on its current stream.
+        if not on_torch_stream or "workspace" in call.outputs:
+            raise
+        workspace = output.new_empty(-(-error.needed_bytes // output.element_size()))
+        check(function(context, _with_workspace(args, workspace, call), call.stream))
+    if call.device != CPU and (strangers or call.described):
+        arrays = strangers + [each.owner for each in call.described if _may_be_freed_early(each, call)]
+        capsules = [each.capsule for each in call.described if each.capsule is not None]
+        if arrays or capsules:
+            hold_until_done(call.device, call.stream, arrays, capsules)
+
+
+def _torch_tensors(torch: Any, arrays: list[Any]) -> list[Any]:
+    owners = [array.owner if type(array) is Tensor else array for array in arrays]
+    return [owner for owner in owners if isinstance(owner, torch.Tensor)]
+
+
+def _on_other_streams(torch: Any, tensors: list[Any], call: Call) -> list[Any]:
+    """Unless the caller chose the stream, it then waits for torch's, as DLPack would have it."""
+    if not tensors or not torch.cuda.is_initialized():
+        return []
+    own = torch.cuda.current_stream(call.device)
+    if _is_same_stream(own.cuda_stream, call.stream):
+        return []
+    if not call.has_stream:
+        is_default = _is_same_stream(call.stream, 0)
+        ours = (
+            torch.cuda.default_stream(call.device)
+            if is_default
+            else torch.cuda.ExternalStream(call.stream, call.device)
+        )
+        ours.wait_stream(own)
+    return tensors
+
+
+def _may_be_freed_early(tensor: Tensor, call: Call) -> bool:
+    """A library's allocator hands memory out again in the order of its own stream, and host memory at once."""
+    if tensor.owner is None or tensor.device == CPU:
+        return tensor.owner is not None
+    if is_torch(tensor.owner):
+        return False  # see `_on_other_streams`
+    own = getattr(tensor.owner, "__cuda_array_interface__", {}).get("stream")
+    return own is None or not _is_same_stream(own, call.stream)
+
+
+def _is_same_stream(first: int, second: int) -> bool:
+    return (first or LEGACY_DEFAULT_STREAM) == (second or LEGACY_DEFAULT_STREAM)
 
 
 class _Question(Context):
@@ -57,24 +129,11 @@ def explaining(operation: Callable[Arguments, Any]) -> Callable[Arguments, Expla
     return explain
 
 
-def run_product(
-    name: str, context: Context | None, device: int, args: bytes, stream: int, d: Any, workspace: Any
-) -> None:
-    """Workspace that is needed and not given comes from torch, whose allocator is safe on its current stream."""
-    if workspace is None:
-        try:
-            return run(name, context, device, args, stream)
-        except WorkspaceError as error:
-            if not is_torch(d) or stream != current_stream(d, device):
-                raise
-            workspace = d.new_empty(-(-error.needed_bytes // d.element_size()))
-    return run(name, context, device, _with_workspace(args, workspace, device, stream), stream)
-
-
-def _with_workspace(args: bytes, workspace: Any, device: int, stream: int) -> bytes:
-    tensor = describe("workspace", workspace, stream=stream)
-    check_device("workspace", tensor, device)
-    if list(tensor.element_strides()) != [1] or not tensor.writable:
+def _with_workspace(args: bytes, workspace: Any, call: Call) -> bytes:
+    call.outputs["workspace"] = workspace
+    call.arrays.append(("workspace", workspace))
+    tensor = describe_for(call, "workspace", workspace)
+    if list(tensor.element_strides()) != [1]:
         raise InvalidArgumentError("workspace must be a writable, contiguous array with one axis")
     start, fields = (
         _SIZE.size + WORKSPACE_OFFSET,

@@ -1,13 +1,14 @@
 """Quantising, its inverse, and converting scales. The caller owns the outputs."""
 
+import ctypes
 from typing import Any
 
-from ._call import Output, argument_struct, explaining, run
+from ._call import Output, explaining, run
 from ._context import Context
 from ._errors import InvalidArgumentError
 from ._library import library
 from ._options import DEFAULT_OPTIONS, Options
-from ._packing import check_writable, locate, operand_names, pack_counts, pack_operand, pack_tensor
+from ._packing import Call, operand_names, pack_counts, pack_layout, pack_operand, pack_tensor
 
 _OUTPUT, _INPUT = operand_names("output"), operand_names("input")
 
@@ -17,6 +18,12 @@ def quantize(
     output: Output,
     *,
     power_of_two_scales: bool = False,
+    least_magnitude: float = 0.0,
+    scale_by_reciprocal: bool = False,
+    sizes: Any = None,
+    ends: Any = None,
+    offsets: Any = None,
+    alignment: int = 0,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
     context: Context | None = None,
@@ -24,15 +31,23 @@ def quantize(
     """Quantises `values` [rows, K] into `output`, and returns that.
 
     `output` is a (data, scales) pair, or an `Operand` with any block. The data is E4M3, by default in 1x128 blocks, or
-    int8 that holds two E2M1 codes a byte, in 1x32. UE8M0 scales are always powers of two.
+    int8 that holds two E2M1 codes a byte, in 1x32. UE8M0 scales are always powers of two. `least_magnitude` and
+    `scale_by_reciprocal`, which ferrogemm.h describes, serve to match another quantiser's bits.
+
+    With a layout as for `k_grouped_gemm`, each of the G groups gets 1x128 blocks of E4M3 of its own. The scales are
+    then [rows, ceil(K / 128) + G].
     """
     if not isinstance(output, (tuple, list)) or len(output) < 2:
         raise InvalidArgumentError("output must be a (data, scales) pair or a ferrogemm.Operand")
-    check_writable("output.scales", output[1])
-    device, stream = locate("output.data", output[0], stream)
-    tensors = pack_tensor("values", values, device, stream) + pack_operand(_OUTPUT, output, device, stream)
-    args = argument_struct(options, tensors, pack_counts(power_of_two=bool(power_of_two_scales), reserved=0))
-    run("fg_quantize", context, device, args, stream)
+    call = Call(stream, {"output.data": output[0], "output.scales": output[1]})
+    has_groups = not (sizes is ends is offsets is None)
+    fields = (
+        pack_tensor("values", values, call) + pack_operand(_OUTPUT, output, call),
+        pack_counts(power_of_two=bool(power_of_two_scales), reserved=0),
+        bytes(ctypes.c_float(least_magnitude)) + pack_counts(scale_by_reciprocal=bool(scale_by_reciprocal)),
+        pack_layout(call, None, ends, offsets, sizes) + pack_counts(alignment=alignment) if has_groups else b"",
+    )
+    run("fg_quantize", call, context, options, *fields)
     return output
 
 
@@ -48,11 +63,8 @@ def dequantize(
     context: Context | None = None,
 ) -> Output:
     """Writes codes times scales into `values`, and returns that. `input` is as the output of `quantize`."""
-    device, stream = locate("values", values, stream)
-    args = argument_struct(
-        options, pack_operand(_INPUT, input, device, stream), pack_tensor("values", values, device, stream)
-    )
-    run("fg_dequantize", context, device, args, stream)
+    call = Call(stream, {"values": values})
+    run("fg_dequantize", call, context, options, pack_operand(_INPUT, input, call), pack_tensor("values", values, call))
     return values
 
 
@@ -69,15 +81,9 @@ def convert_scales(
 
     In UE8M0, a value that is neither zero nor a power of two becomes NaN.
     """
-    device, stream = locate("output", output, stream)
-    tensors = pack_tensor("input", input, device, stream) + pack_tensor("output", output, device, stream)
-    run(
-        "fg_convert_scales",
-        context,
-        device,
-        argument_struct(options, tensors, pack_counts(repeat_rows=repeat_rows, reserved=0)),
-        stream,
-    )
+    call = Call(stream, {"output": output})
+    tensors = pack_tensor("input", input, call) + pack_tensor("output", output, call)
+    run("fg_convert_scales", call, context, options, tensors, pack_counts(repeat_rows=repeat_rows, reserved=0))
     return output
 
 

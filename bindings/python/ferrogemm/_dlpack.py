@@ -1,14 +1,24 @@
-"""Reads an array's layout through DLPack, as CuPy and JAX offer it."""
+"""Reads an array through DLPack. The capsule alone says what the memory holds, and keeps it alive."""
 
 import ctypes
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._errors import InvalidArgumentError
-from ._tensors import CPU, DType, Tensor
+from ._tensors import CPU
 
 _HOST_DEVICES = {1, 3}  # ordinary and pinned
 _CUDA_DEVICES = {2, 13}  # ordinary and managed
-_LEGACY_DEFAULT_STREAM = 1
+LEGACY_DEFAULT_STREAM = 1
+_VERSION = (1, 0)
+_READ_ONLY, _IS_COPIED = 1, 2
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_SMALL_FLOATS = {
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    14: "float8_e8m0fnu",
+    17: "float4_e2m1fn",
+}
 
 
 class _DLTensor(ctypes.Structure):
@@ -16,16 +26,42 @@ class _DLTensor(ctypes.Structure):
         ("data", ctypes.c_size_t),
         ("device", ctypes.c_int32 * 2),
         ("ndim", ctypes.c_int32),
-        ("dtype", ctypes.c_uint32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
         ("shape", ctypes.POINTER(ctypes.c_int64)),
         ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
     )
 
 
-_open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)(
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _DLTensor),
+    )
+
+
+_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_open = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+class Export(NamedTuple):
+    """The capsule stays unconsumed, so its own destructor gives the memory back."""
+
+    capsule: Any
+    address: int
+    type_name: str
+    bits: int
+    shape: list[int]
+    strides: list[int] | None
+    #: Whether a write reaches the array. None if the capsule is too old to say.
+    writable: bool | None
 
 
 def device_of(name: str, array: Any) -> int:
@@ -35,25 +71,25 @@ def device_of(name: str, array: Any) -> int:
     return CPU if kind in _HOST_DEVICES else ordinal
 
 
-def is_writable(array: Any) -> bool:
-    """DLPack does not say. CuPy does by another protocol, and JAX's arrays are immutable."""
-    _, read_only = getattr(array, "__cuda_array_interface__", {}).get("data", (0, True))
-    return not read_only
+def export(name: str, array: Any, device: int, stream: int) -> Export:
+    """`stream` then waits for the work that fills the array."""
+    where = {} if device == CPU else {"stream": stream or LEGACY_DEFAULT_STREAM}
+    try:
+        capsule = array.__dlpack__(**where, max_version=_VERSION)
+    except TypeError:  # how the protocol has an older producer answer
+        capsule = array.__dlpack__(**where)
+    return read(name, capsule)
 
 
-def export(array: Any, device: int, stream: int) -> Any:
-    """A capsule. It stays unconsumed, so its own destructor gives the memory back."""
-    return array.__dlpack__() if device == CPU else array.__dlpack__(stream=stream or _LEGACY_DEFAULT_STREAM)
-
-
-def address_of(capsule: Any) -> int:
-    found = _open_capsule(capsule, b"dltensor").contents
-    return int(found.data + found.byte_offset)
-
-
-def describe(name: str, array: Any, dtype: DType, stream: int) -> Tensor:
-    device = device_of(name, array)
-    capsule = export(array, device, stream)
-    found = _open_capsule(capsule, b"dltensor").contents
-    strides = found.strides[: found.ndim] if found.strides else None
-    return Tensor(address_of(capsule), dtype, found.shape[: found.ndim], strides, device, is_writable(array), array)
+def read(name: str, capsule: Any) -> Export:
+    if _name_of(capsule) == b"dltensor_versioned":
+        whole = _Versioned.from_address(_open(capsule, b"dltensor_versioned"))
+        if whole.version[0] != _VERSION[0]:
+            raise InvalidArgumentError(f"{name} has DLPack version {whole.version[0]}, but {_VERSION[0]} was asked for")
+        found, writable = whole.tensor, not whole.flags & (_READ_ONLY | _IS_COPIED)
+    else:
+        found, writable = _DLTensor.from_address(_open(capsule, b"dltensor")), None
+    scalar = _SMALL_FLOATS.get(found.code) or f"{_KINDS.get(found.code, f'code{found.code}_')}{found.bits}"
+    type_name = scalar if found.lanes == 1 else f"{scalar}_x{found.lanes}"
+    layout = found.shape[: found.ndim], found.strides[: found.ndim] if found.strides else None
+    return Export(capsule, found.data + found.byte_offset, type_name, found.bits * found.lanes, *layout, writable)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ._call import Output, argument_struct, explaining, run_product
+from ._call import Output, explaining, run
 from ._context import Context
 from ._errors import InvalidArgumentError, UnsupportedError
 from ._options import DEFAULT_OPTIONS, Options
-from ._packing import locate, pack_counts, pack_product, pack_tensor
+from ._packing import Call, pack_counts, pack_product, pack_tensor
 
 _NO_EXTRAS = bytes(16)
 
@@ -33,14 +33,19 @@ def gemm(
     `d` has a gap of columns that are not written. With `sum_batches`, `d` gets the sum over the operands' batches.
 
     The call runs where `d` is, and on a GPU it is queued on `stream`, by default the current one of `d`'s library.
-    Where `explain_gemm` asks for `workspace`, a torch `d` on its current stream gets it from torch. Autograd does not
-    see the write.
+    Where `explain_gemm` asks for `workspace`, a torch `d` on its current stream gets it from torch. A backward pass
+    through `d` raises.
     """
-    device, stream = locate("d", d, stream)
-    args = argument_struct(
-        options, pack_product(a, b, d, device, stream), _pack_rest(device, stream, c, bias, heads, sum_batches)
+    call = Call(stream, {"d": d})
+    run(
+        "fg_gemm",
+        call,
+        context,
+        options,
+        pack_product(a, b, d, call),
+        _pack_rest(call, c, bias, heads, sum_batches),
+        workspace=workspace,
     )
-    run_product("fg_gemm", context, device, args, stream, d, workspace)
     return d
 
 
@@ -56,8 +61,8 @@ def supports_gemm(a: Any, b: Any, d: Any, **keywords: Any) -> bool:
     return True
 
 
-def _pack_rest(device: int, stream: int, c: Any, bias: Any, heads: Sequence[int] | None, sum_batches: bool) -> bytes:
-    addends = pack_tensor("c", c, device, stream) + pack_tensor("bias", bias, device, stream)
+def _pack_rest(call: Call, c: Any, bias: Any, heads: Sequence[int] | None, sum_batches: bool) -> bytes:
+    addends = pack_tensor("c", c, call) + pack_tensor("bias", bias, call)
     if heads is None and not sum_batches:
         return addends + _NO_EXTRAS
     if heads is not None and (len(heads) != 3 or not any(heads)):

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ._call import Output, argument_struct, explaining, run_product
+from ._call import Output, explaining, run
 from ._context import Context
 from ._options import DEFAULT_OPTIONS, Options
-from ._packing import locate, operand_names, pack_counts, pack_operand, pack_tensor, pack_tensors
+from ._packing import Call, operand_names, pack_counts, pack_operand, pack_tensor, pack_tensors
 
 _B = operand_names("b")
 
@@ -29,15 +29,18 @@ def linear(
     Each `block_k` values of a row share a scale. 0 is as many as in `b`, or 128 if that is FP4.
     For GGUF weights, `Tensor.of(bytes, DType.GGUF_Q8_0)`, `a` is rounded to BF16 instead.
     """
-    device, stream = locate("d", d, stream)
-    args = argument_struct(
+    call = Call(stream, {"d": d})
+    run(
+        "fg_linear",
+        call,
+        context,
         options,
-        pack_tensor("a", a, device, stream),
-        pack_operand(_B, b, device, stream),
-        pack_tensors(device, stream, d=d, c=c, bias=bias),
+        pack_tensor("a", a, call),
+        pack_operand(_B, b, call),
+        pack_tensors(call, d=d, c=c, bias=bias),
         pack_counts(block_k=block_k, power_of_two_scales=bool(power_of_two_scales)),
+        workspace=workspace,
     )
-    run_product("fg_linear", context, device, args, stream, d, workspace)
     return d
 
 

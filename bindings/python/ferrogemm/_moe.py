@@ -8,13 +8,12 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
-from ._call import Output, argument_struct, explaining, run, run_product
+from ._call import Output, explaining, run
 from ._context import Context
 from ._errors import InvalidArgumentError
 from ._options import DEFAULT_OPTIONS, Options
 from ._packing import (
-    check_writable,
-    locate,
+    Call,
     operand_names,
     pack_counts,
     pack_indices,
@@ -81,19 +80,19 @@ def moe(
     is skipped. `gate_up` [E, 2I, H] and `down` [E, H, I] are as `b` of `gemm`. The layer also takes:
 
     - `gate_up_bias` [E, 2I], `down_bias` [E, H], and `activation`, a `Swiglu`;
-    - `expert_map`, int32: for each id, the expert here or -1;
+    - `expert_map`: for each id, the expert here or -1;
     - `block_k` and `power_of_two_scales`, as for `linear`, for what the layer itself quantises;
     - `weights_before_down`: the weights multiply the activation before it is quantised.
     """
-    device, stream = locate("output", output, stream)
+    call = Call(stream, {"output": output})
     fields = (
-        pack_operand(_TOKENS, tokens, device, stream),
-        pack_integers("ids", ids, device, stream),
-        pack_tensor("weights", weights, device, stream),
-        pack_operand(_GATE_UP, gate_up, device, stream),
-        pack_operand(_DOWN, down, device, stream),
-        pack_tensors(device, stream, output=output, gate_up_bias=gate_up_bias, down_bias=down_bias),
-        pack_integers("expert_map", expert_map, device, stream),
+        pack_operand(_TOKENS, tokens, call),
+        pack_integers("ids", ids, call),
+        pack_tensor("weights", weights, call),
+        pack_operand(_GATE_UP, gate_up, call),
+        pack_operand(_DOWN, down, call),
+        pack_tensors(call, output=output, gate_up_bias=gate_up_bias, down_bias=down_bias),
+        pack_integers("expert_map", expert_map, call),
         _pack_activation(activation),
         pack_counts(
             block_k=block_k,
@@ -102,7 +101,7 @@ def moe(
             reserved=0,
         ),
     )
-    run_product("fg_moe", context, device, argument_struct(options, *fields), stream, output, workspace)
+    run("fg_moe", call, context, options, *fields, workspace=workspace)
     return output
 
 
@@ -124,21 +123,20 @@ def moe_route(
 ) -> None:
     """Sorts the choices in `ids` [T, top_k] into rows by expert, with no padding.
 
-    It writes int32 `offsets` [E + 1]; `sources` [T * top_k], each row's token; and `places` [T, top_k], each choice's
-    row. Spare rows and skipped choices get -1. If `weights` are given, it sorts them into `row_weights` [T * top_k].
+    It writes the integers `offsets` [E + 1]; `sources` [T * top_k], each row's token; and `places` [T, top_k], each
+    choice's row. Spare rows and skipped choices get -1. It sorts any `weights` into `row_weights` [T * top_k].
     """
-    for name, output in ("sources", sources), ("places", places), ("row_weights", row_weights):
-        if output is not None:
-            check_writable(name, output)
-    device, stream = locate("offsets", offsets, stream)
-    args = argument_struct(
+    call = Call(stream, {"offsets": offsets, "sources": sources, "places": places, "row_weights": row_weights})
+    run(
+        "fg_moe_route",
+        call,
+        context,
         options,
-        pack_indices(device, stream, ids=ids, expert_map=expert_map),
-        pack_tensor("weights", weights, device, stream),
-        pack_indices(device, stream, offsets=offsets, sources=sources, places=places),
-        pack_tensor("row_weights", row_weights, device, stream),
+        pack_indices(call, ids=ids, expert_map=expert_map),
+        pack_tensor("weights", weights, call),
+        pack_indices(call, offsets=offsets, sources=sources, places=places),
+        pack_tensor("row_weights", row_weights, call),
     )
-    run("fg_moe_route", context, device, args, stream)
 
 
 def moe_gate_up(
@@ -161,23 +159,23 @@ def moe_gate_up(
 
     `tokens` is as `a` of `gemm`. The stage also takes:
 
-    - `sources`, int32 [R]: row i takes token `sources[i]`, or without them token i;
+    - `sources` [R]: row i takes token `sources[i]`, or without them token i;
     - `row_weights` [R], which multiply the activation;
     - `gate_up_bias`, `activation` and `power_of_two_scales`, as for `moe`.
     """
-    data = _hidden_data(hidden)
-    device, stream = locate("hidden.data", data, stream)
+    data, scales, *_ = [*hidden, None, None] if isinstance(hidden, (tuple, list)) else [hidden, None]
+    call = Call(stream, {"hidden.data": data, "hidden.scales": scales})
     fields = (
-        pack_operand(_TOKENS, tokens, device, stream),
-        pack_operand(_GATE_UP, gate_up, device, stream),
-        pack_integers("offsets", offsets, device, stream),
-        pack_operand(_HIDDEN, hidden, device, stream),
-        pack_integers("sources", sources, device, stream),
-        pack_tensors(device, stream, gate_up_bias=gate_up_bias, row_weights=row_weights),
+        pack_operand(_TOKENS, tokens, call),
+        pack_operand(_GATE_UP, gate_up, call),
+        pack_integers("offsets", offsets, call),
+        pack_operand(_HIDDEN, hidden, call),
+        pack_integers("sources", sources, call),
+        pack_tensors(call, gate_up_bias=gate_up_bias, row_weights=row_weights),
         _pack_activation(activation),
         pack_counts(power_of_two_scales=bool(power_of_two_scales), reserved=0),
     )
-    run_product("fg_moe_gate_up", context, device, argument_struct(options, *fields), stream, data, workspace)
+    run("fg_moe_gate_up", call, context, options, *fields, workspace=workspace)
     return hidden
 
 
@@ -195,22 +193,17 @@ def moe_combine(
     context: Context | None = None,
 ) -> Output:
     """Writes each token's weighted sum of its `places` [T, top_k] in `rows` [R, H], and returns `output` [T, H]."""
-    device, stream = locate("output", output, stream)
-    args = argument_struct(
+    call = Call(stream, {"output": output})
+    run(
+        "fg_moe_combine",
+        call,
+        context,
         options,
-        pack_tensor("rows", rows, device, stream),
-        pack_integers("places", places, device, stream),
-        pack_tensors(device, stream, weights=weights, output=output),
+        pack_tensor("rows", rows, call),
+        pack_integers("places", places, call),
+        pack_tensors(call, weights=weights, output=output),
     )
-    run("fg_moe_combine", context, device, args, stream)
     return output
-
-
-def _hidden_data(hidden: Any) -> Any:
-    data, scales, *_ = [*hidden, None, None] if isinstance(hidden, (tuple, list)) else [hidden, None]
-    if scales is not None:
-        check_writable("hidden.scales", scales)
-    return data
 
 
 def _pack_activation(activation: Swiglu) -> bytes:

@@ -11,6 +11,8 @@ from ._library import check, text
 
 OPTIONS = struct.Struct("IIPPQ32x")
 WORKSPACE_OFFSET, WORKSPACE_FIELDS = 16, struct.Struct("PQ")
+#: In the order of their bits.
+SWITCHES = "dependent_launch", "batch_invariant", "constant_weights", "trust_pointers", "unsplit_k"
 _PLAN_INFO = struct.Struct("QQdI4x16s128s1024s")
 
 
@@ -22,14 +24,14 @@ class Options:
     batch_invariant: bool = False
     constant_weights: bool = False
     trust_pointers: bool = False
+    unsplit_k: bool = False
     sm_budget: int = 0
     kernel: str | None = None
     _packed: bytes = field(init=False, repr=False, compare=False)
     _kernel_text: Any = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        switches = (self.dependent_launch, self.batch_invariant, self.constant_weights, self.trust_pointers)
-        flags = sum(bool(switch) << bit for bit, switch in enumerate(switches))
+        flags = sum(bool(getattr(self, switch)) << bit for bit, switch in enumerate(SWITCHES))
         kernel = None if self.kernel is None else ctypes.create_string_buffer(self.kernel.encode())
         try:
             packed = OPTIONS.pack(flags, self.sm_budget, 0 if kernel is None else ctypes.addressof(kernel), 0, 0)
@@ -52,13 +54,14 @@ DEFAULT_OPTIONS = Options()
 
 @dataclass(frozen=True)
 class Explanation:
-    """How a call would run. `slow` marks a kernel slower than the device's best, and `text` says why."""
+    """How a call would run. `slow` marks a way slower than the device's best, and `text` says why."""
 
     path: str
     kernel: str
     slow: bool
     workspace_bytes: int
-    estimated_microseconds: float
+    #: None where the cost model has no estimate.
+    estimated_microseconds: float | None
     text: str
 
     def __str__(self) -> str:
@@ -69,4 +72,4 @@ def query(function: Callable[..., int], context: int | None, args: bytes) -> Exp
     buffer = ctypes.create_string_buffer(struct.pack("Q", _PLAN_INFO.size), _PLAN_INFO.size)
     check(function(context, args, buffer))
     _, workspace_bytes, microseconds, slow, path, kernel, words = _PLAN_INFO.unpack(buffer.raw)
-    return Explanation(text(path), text(kernel), bool(slow), workspace_bytes, microseconds, text(words))
+    return Explanation(text(path), text(kernel), bool(slow), workspace_bytes, microseconds or None, text(words))

@@ -3,9 +3,9 @@
 import struct
 from typing import Any
 
-from ._arrays import current_stream, describe, is_torch, output_device
+from ._arrays import current_stream, describe, device_of, is_torch
 from ._errors import InvalidArgumentError
-from ._tensors import CPU, DType, Operand, Tensor
+from ._tensors import CPU, DType, Operand, Packing, Tensor
 
 _MAX_RANK = 4
 _BY_RANK = [struct.Struct("QII" + 2 * f"{rank}q{8 * (_MAX_RANK - rank)}x").pack for rank in range(_MAX_RANK + 1)]
@@ -18,34 +18,34 @@ _torch_classes: set[type] = set()
 _torch_dtypes: dict[Any, int] = {}
 
 
-def locate(name: str, output: Any, stream: Any) -> tuple[int, int]:
-    """The device and stream of a call, from its output."""
-    device = output.get_device() if type(output) in _torch_classes else output_device(name, output)
-    if stream is None:
-        return device, current_stream(output, device)
-    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
-    if not isinstance(handle, int):
-        raise InvalidArgumentError(
-            f"stream is a {type(stream).__name__}, but must be a torch or CuPy stream, or a handle"
-        )
-    return device, handle
+class Call:
+    """Where an operation runs, which its first output says, and the arrays that packing has met."""
+
+    __slots__ = "arrays", "described", "device", "has_stream", "outputs", "stream"
+
+    def __init__(self, stream: Any, outputs: dict[str, Any]) -> None:
+        name, first = next(iter(outputs.items()))
+        self.outputs, self.has_stream = outputs, stream is not None
+        self.device: int = first.get_device() if type(first) in _torch_classes else device_of(name, first)
+        self.stream = current_stream(first, self.device) if stream is None else _handle_of(stream)
+        self.arrays: list[tuple[str, Any]] = []
+        #: Those that took no short cut.
+        self.described: list[Tensor] = []
 
 
-def check_writable(name: str, output: Any) -> None:
-    """For the outputs other than the one that locates a call."""
-    locate(name, output, 0)
-
-
-def pack_tensor(name: str, array: Any, device: int, stream: int) -> bytes:
-    if type(array) in _torch_classes and array.get_device() == device and not array.is_neg():
+def pack_tensor(name: str, array: Any, call: Call) -> bytes:
+    if array is None:
+        return ABSENT
+    call.arrays.append((name, array))
+    if type(array) in _torch_classes and array.get_device() == call.device and not array.is_neg():
         shape, dtype = array.shape, _torch_dtypes.get(array.dtype)
         if dtype and 0 < (rank := len(shape)) <= _MAX_RANK:
             return _BY_RANK[rank](array.data_ptr(), dtype, rank, *shape, *array.stride())
-    return ABSENT if array is None else _pack_any(name, array, device, stream)
+    return _pack_any(name, array, call)
 
 
-def pack_tensors(device: int, stream: int, **arrays: Any) -> bytes:
-    return b"".join([pack_tensor(name, array, device, stream) for name, array in arrays.items()])
+def pack_tensors(call: Call, **arrays: Any) -> bytes:
+    return b"".join([pack_tensor(name, array, call) for name, array in arrays.items()])
 
 
 def pack_counts(**counts: int) -> bytes:
@@ -56,17 +56,26 @@ def pack_counts(**counts: int) -> bytes:
         raise _not_counts(**counts) from None
 
 
-def pack_integers(name: str, array: Any, device: int, stream: int) -> bytes:
+def pack_integers(name: str, array: Any, call: Call) -> bytes:
     """Elsewhere, 32-bit integers are packed scales."""
-    packed = pack_tensor(name, array, device, stream)
+    packed = pack_tensor(name, array, call)
     return packed[:8] + bytes([DType.I32]) + packed[9:] if packed[8] == DType.UE8M0X4 else packed
 
 
-def pack_indices(device: int, stream: int, **arrays: Any) -> bytes:
-    return b"".join([pack_integers(name, array, device, stream) for name, array in arrays.items()])
+def pack_indices(call: Call, **arrays: Any) -> bytes:
+    return b"".join([pack_integers(name, array, call) for name, array in arrays.items()])
 
 
-def pack_operand(names: tuple[str, str, str], operand: Any, device: int, stream: int) -> bytes:
+def pack_layout(call: Call, ids: Any, ends: Any, offsets: Any, sizes: Any) -> bytes:
+    """The tensor, and its kind."""
+    given = [(kind, layout) for kind, layout in enumerate((ids, ends, offsets, sizes), start=1) if layout is not None]
+    if len(given) != 1:
+        raise InvalidArgumentError(f"{len(given)} layouts are given, but exactly one must be")
+    kind, layout = given[0]
+    return pack_integers("layout", layout, call) + pack_counts(kind=kind)
+
+
+def pack_operand(names: tuple[str, str, str], operand: Any, call: Call) -> bytes:
     """`names` are those of the operand, its data and its scales."""
     if isinstance(operand, Operand):
         try:
@@ -79,7 +88,10 @@ def pack_operand(names: tuple[str, str, str], operand: Any, device: int, stream:
         tail = _DEFAULT_TAIL
     else:
         raise InvalidArgumentError(f"{names[0]} must be an array, a (data, scales) pair or a ferrogemm.Operand")
-    return pack_tensor(names[1], operand[0], device, stream) + pack_tensor(names[2], operand[1], device, stream) + tail
+    data = pack_tensor(names[1], operand[0], call)
+    if data[8] == DType.E2M1 and tail[8] != Packing.FP4_V1 and names[1] not in call.outputs:
+        check_not_repacked(names[1], operand[0])
+    return data + pack_tensor(names[2], operand[1], call) + tail
 
 
 def operand_names(name: str) -> tuple[str, str, str]:
@@ -89,23 +101,48 @@ def operand_names(name: str) -> tuple[str, str, str]:
 _A, _B = operand_names("a"), operand_names("b")
 
 
-def pack_product(a: Any, b: Any, d: Any, device: int, stream: int) -> bytes:
-    return (
-        pack_operand(_A, a, device, stream) + pack_operand(_B, b, device, stream) + pack_tensor("d", d, device, stream)
-    )
+def pack_product(a: Any, b: Any, d: Any, call: Call) -> bytes:
+    return pack_operand(_A, a, call) + pack_operand(_B, b, call) + pack_tensor("d", d, call)
 
 
-def check_device(name: str, tensor: Tensor, device: int) -> None:
-    if tensor.device != device:
-        raise InvalidArgumentError(f"{name} is on {_place(tensor.device)}, but the output is on {_place(device)}")
+def describe_for(call: Call, name: str, array: Any) -> Tensor:
+    tensor = describe(name, array, stream=call.stream)
+    # Whether other host memory is pinned, the library finds out.
+    may_be_pinned = tensor.device == CPU and (not is_torch(tensor.owner) or tensor.owner.is_pinned())
+    if tensor.device != call.device and (name in call.outputs or not may_be_pinned):
+        raise InvalidArgumentError(f"{name} is on {_place(tensor.device)}, but the output is on {_place(call.device)}")
+    if name in call.outputs and not tensor.writable:
+        raise InvalidArgumentError(f"{name} is read-only, but it is the output; for JAX, see ferrogemm.jax.call")
+    call.described.append(tensor)
+    return tensor
 
 
-def _pack_any(name: str, array: Any, device: int, stream: int) -> bytes:
-    tensor = describe(name, array, stream=stream)
+def note_repacked(array: Any) -> None:
+    """Torch counts a tensor's writes, except in inference mode, so the note lapses with the next one."""
+    if is_torch(array) and not array.is_inference():
+        array._ferrogemm_repacked_at = array._version
+
+
+def check_not_repacked(name: str, array: Any) -> None:
+    array = array.owner if isinstance(array, Tensor) else array
+    if hasattr(array, "_ferrogemm_repacked_at") and array._ferrogemm_repacked_at == array._version:
+        raise InvalidArgumentError(f"{name} has been repacked, so pass the operand that repack_fp4 returned")
+
+
+def _handle_of(stream: Any) -> int:
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(handle, int):
+        raise InvalidArgumentError(
+            f"stream is a {type(stream).__name__}, but must be a torch or CuPy stream, or a handle"
+        )
+    return handle
+
+
+def _pack_any(name: str, array: Any, call: Call) -> bytes:
+    tensor = describe_for(call, name, array)
     if is_torch(array) and tensor.dtype != DType.E2M1:
         _torch_classes.add(type(array))
         _torch_dtypes[array.dtype] = int(tensor.dtype)
-    check_device(name, tensor, device)
     rank = len(tensor.shape)
     # To the C library, rank 0 means absent.
     if not 0 < rank <= _MAX_RANK:

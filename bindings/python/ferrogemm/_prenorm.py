@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ._call import argument_struct, explaining, run
+from ._call import explaining, run
 from ._context import Context
 from ._options import DEFAULT_OPTIONS, Options
-from ._packing import check_writable, locate, pack_tensors
+from ._packing import Call, pack_tensors
 
 
 def prenorm_gemm(
@@ -22,10 +22,8 @@ def prenorm_gemm(
 
     B is rounded to TF32. With an axis of splits in front, both outputs get partial sums over runs of K.
     """
-    check_writable("square_sums", square_sums)
-    device, stream = locate("d", d, stream)
-    args = argument_struct(options, pack_tensors(device, stream, a=a, b=b, d=d, square_sums=square_sums))
-    run("fg_prenorm_gemm", context, device, args, stream)
+    call = Call(stream, {"d": d, "square_sums": square_sums})
+    run("fg_prenorm_gemm", call, context, options, pack_tensors(call, a=a, b=b, d=d, square_sums=square_sums))
 
 
 explain_prenorm_gemm = explaining(prenorm_gemm)

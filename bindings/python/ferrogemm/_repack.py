@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ._call import argument_struct, run
+from ._call import run
 from ._context import Context
 from ._errors import InvalidArgumentError
 from ._options import DEFAULT_OPTIONS, Options
-from ._packing import locate, pack_tensors
+from ._packing import Call, check_not_repacked, note_repacked, pack_tensors
 from ._tensors import Operand, Packing
 
 
@@ -29,7 +29,8 @@ def repack_fp4(
         weights = Operand(*weights)
     if weights.packing != Packing.PLAIN:
         raise InvalidArgumentError(f"weights has the packing {weights.packing!r}, but only plain ones can be repacked")
-    device, stream = locate("output", output, stream)
-    args = argument_struct(options, pack_tensors(device, stream, input=weights.data, output=output))
-    run("fg_repack_fp4", context, device, args, stream)
+    check_not_repacked("weights", weights.data)
+    call = Call(stream, {"output": output})
+    run("fg_repack_fp4", call, context, options, pack_tensors(call, input=weights.data, output=output))
+    note_repacked(output)
     return Operand(*weights)._replace(data=output, packing=Packing.FP4_V1)

@@ -47,6 +47,8 @@ class Tensor:
     device: int = CPU
     writable: bool = True
     owner: Any = field(default=None, repr=False, compare=False)
+    #: A DLPack export that the memory lasts no longer than.
+    capsule: Any = field(default=None, repr=False, compare=False)
 
     @staticmethod
     def of(array: Any, dtype: DType | None = None) -> "Tensor":
@@ -70,6 +72,8 @@ class Packing(enum.IntEnum):
     BY_GROUPS = 1
     #: FP4 as `repack_fp4` writes it, in version 1 of that format.
     FP4_V1 = 2
+    #: Plain, and says to `k_grouped_gemm` that the scales' blocks are counted from column 0.
+    SCALES_ON_GRID = 3
 
 
 class Operand(NamedTuple):

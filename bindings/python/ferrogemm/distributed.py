@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ._autograd import note_writes
 from ._context import Context
 from ._errors import InvalidArgumentError
 from ._moe import explain_moe, moe, moe_combine
@@ -35,9 +36,9 @@ def expert_parallel_moe(
     """As `ferrogemm.moe` on torch tensors, where rank r of `group` holds the E experts from id r * E on.
 
     Every rank must call it, also one with no tokens, and with the same E, types, H and top_k. A token travels as it is
-    given, once to each rank that it chose. Each rank's sum for it comes back in the output's type, and these are added
-    in rank order. `expert_loads` [E] grows by the rows that each expert here got. If one rank's arguments are refused,
-    all ranks raise.
+    given, once to each rank that it chose. Each rank's sum for it comes back in BF16 if that is the output's type,
+    or else in FP32, and these are added in rank order. `expert_loads` [E] grows by the rows that each expert here got.
+    If one rank's arguments are refused, all ranks raise.
 
     The call waits for the device to learn the transfers' sizes, and does not overlap them with the math.
     """
@@ -52,6 +53,8 @@ def expert_parallel_moe(
         explain_moe(tokens, ids, weights, gate_up, down, output, options=options, context=context, **layer)
         device, experts = output.device, (down[0] if isinstance(down, (tuple, list)) else down).shape[0]
         _check_loads(expert_loads, experts, device)
+        # The transfers would hide from autograd where the output comes from.
+        note_writes([output], [output, *_tensors_in(tokens, weights, gate_up, down, *layer.values())])
 
     owners = torch.div(ids, max(experts, 1), rounding_mode="floor")
     goes_to = (owners == torch.arange(ranks, device=device)[:, None, None]).any(2)
@@ -65,7 +68,9 @@ def expert_parallel_moe(
 
     tokens = tokens._replace(data=dispatch(tokens.data), scales=dispatch(tokens.scales))
     own_ids, own_weights = dispatch(ids) - rank * experts, dispatch(weights)
-    sums = output.new_empty(sum(received), output.shape[1])
+    # One rank's sum may pass FP16's range where the total does not.
+    sum_type = output.dtype if output.dtype == torch.bfloat16 else torch.float32
+    sums = output.new_empty(sum(received), output.shape[1], dtype=sum_type)
     moe(tokens, own_ids, own_weights, gate_up, down, sums, options=options, context=context, **layer)
     if expert_loads is not None:
         expert_loads += torch.bincount(own_ids[(own_ids >= 0) & (own_ids < experts)], minlength=experts)
@@ -86,6 +91,11 @@ def _refusing_together(group: Any) -> Iterator[None]:
 
 def _device_of(group: Any) -> str:
     return "cuda" if "nccl" in dist.get_backend(group) else "cpu"
+
+
+def _tensors_in(*arguments: Any) -> list[Any]:
+    parts = (part for each in arguments for part in (each if isinstance(each, (tuple, list)) else [each]))
+    return [part for part in parts if isinstance(part, torch.Tensor)]
 
 
 def _check_torch(**tensors: Any) -> None:

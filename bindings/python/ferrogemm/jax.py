@@ -10,7 +10,7 @@ from jax.experimental.buffer_callback import buffer_callback
 import ferrogemm
 
 from ._arrays import describe_memory
-from ._dlpack import address_of, device_of
+from ._dlpack import device_of, read
 from ._errors import InvalidArgumentError
 from ._tensors import CPU, Operand
 
@@ -60,4 +60,4 @@ def call(operation: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any
 
 
 def _describe(buffer: Any) -> ferrogemm.Tensor:
-    return describe_memory(buffer, address_of(buffer.__dlpack__()), device_of("a buffer", buffer))
+    return describe_memory(buffer, read("a buffer", buffer.__dlpack__()).address, device_of("a buffer", buffer))

@@ -11,7 +11,7 @@ import torch
 from .._errors import InvalidArgumentError
 from .._moe import SILU, Swiglu
 from .._options import DEFAULT_OPTIONS, Options
-from .._tensors import Operand
+from .._tensors import Operand, Packing
 from . import _ops
 from ._ops import operand_pieces, option_pieces
 
@@ -32,7 +32,7 @@ def quantize(
             f"values has {values.dim()} axes and block is {block}, but it takes a matrix and two sizes"
         )
     data, scales = _ops.quantize(values, *block, power_of_two_scales, *option_pieces(options))
-    return Operand(data, scales, *block)
+    return Operand(data, scales, *block, Packing.SCALES_ON_GRID if tuple(block) == (1, 128) else Packing.PLAIN)
 
 
 def gemm(

@@ -8,9 +8,10 @@ import torch
 
 import ferrogemm
 
-from .._errors import InvalidArgumentError, UnsupportedError
+from .._autograd import raise_no_gradient, refuse_tangents
+from .._errors import InvalidArgumentError
 from .._moe import Swiglu
-from .._options import Options
+from .._options import SWITCHES, Options
 from .._tensors import Operand, Packing
 
 _OPTIONS = "int[] options, str? kernel"
@@ -24,8 +25,7 @@ def operand_pieces(operand: Any) -> tuple[Any, Any, list[int]]:
 
 
 def option_pieces(options: Options) -> tuple[list[int], str | None]:
-    flags = options.dependent_launch, options.batch_invariant, options.constant_weights, options.trust_pointers
-    return [*map(int, flags), options.sm_budget], options.kernel
+    return [options.sm_budget, *(int(getattr(options, switch)) for switch in SWITCHES)], options.kernel
 
 
 def _operand(data: Any, scales: Any, form: list[int]) -> Operand:
@@ -33,33 +33,22 @@ def _operand(data: Any, scales: Any, form: list[int]) -> Operand:
 
 
 @functools.lru_cache(256)
-def _options(kernel: str | None, *numbers: int) -> Options:
-    dependent, invariant, constant, trusting = map(bool, numbers[:4])
-    return Options(
-        dependent_launch=dependent,
-        batch_invariant=invariant,
-        constant_weights=constant,
-        trust_pointers=trusting,
-        sm_budget=numbers[4],
-        kernel=kernel,
-    )
+def _options(kernel: str | None, sm_budget: int, *switches: int) -> Options:
+    return Options(sm_budget=sm_budget, kernel=kernel, **dict(zip(SWITCHES, map(bool, switches), strict=True)))
 
 
 def _on_one_device(given: tuple[Any, ...]) -> tuple[Any, ...]:
     """One tensor on the meta device brings a call here, which would return real memory that nothing has written."""
-    if len(devices := {each.device for each in given if isinstance(each, torch.Tensor)}) > 1:
+    devices = {each.device for each in given if isinstance(each, torch.Tensor)}
+    if len(devices) > 1 and torch.device("meta") in devices:
         raise InvalidArgumentError(f"the tensors are on {' and '.join(sorted(map(str, devices)))}, but need one device")
     return given
-
-
-def _raise_no_gradient(*_: Any) -> Any:
-    raise UnsupportedError("ferrogemm's operators have no gradient; ferrogemm.torch.Linear has one")
 
 
 # torch.compile traces a backward pass that may never run, so the refusal is an operator too.
 _no_gradient = torch.library.custom_op(
     "ferrogemm::no_gradient",
-    _raise_no_gradient,
+    raise_no_gradient,
     mutates_args=(),
     schema="(Tensor of_output, SymInt[] shape, ScalarType dtype) -> Tensor",
 )
@@ -94,7 +83,14 @@ def _operator(
         operator = torch.library.custom_op(f"ferrogemm::{fill.__name__}", run, mutates_args=(), schema=schema)
         operator.register_fake(lambda *given: allocate(*_on_one_device(given[:-2])))
         operator.register_autograd(_refuse_backward, setup_context=_note_inputs)
-        return getattr(torch.ops.ferrogemm, fill.__name__).default
+        registered = getattr(torch.ops.ferrogemm, fill.__name__).default
+
+        def call(*given: Any) -> Any:
+            # Torch would drop them without a word.
+            refuse_tangents(torch, given)
+            return registered(*given)
+
+        return call
 
     return define
 
