@@ -62,8 +62,9 @@ def test_transposed_storage_takes_the_tuned_kernels(device, data, sides, m, n, k
     product = Product(device, m, n, k, data=data, layouts=dict.fromkeys(sides, transposed))
     product.check()
     plan = product.explain()
-    assert not plan.slow
-    assert (plan.workspace_bytes > 0) == (device != CPU and data == DType.E4M3)
+    assert not plan.kernel.startswith("portable") or plan.path == "portable"
+    is_copied = device != CPU and data == DType.E4M3
+    assert (plan.slow, plan.workspace_bytes > 0) == (is_copied, is_copied)
 
 
 @pytest.mark.parametrize("data", [DType.E4M3, DType.BF16])

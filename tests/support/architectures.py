@@ -92,6 +92,8 @@ def shrunk(folder):
             weight.copy_(torch.randint(-7, 8, weight.shape) * 2.0 ** round(math.log2(size)))
         if name.endswith("experts.gate_up_proj"):
             weight[:, weight.shape[1] // 2 :] /= 4  # so that the halves' scales cannot be mixed up unnoticed
+        if folder == "gemma4" and name.endswith("q_norm.weight"):
+            weight /= 16  # its attention is unscaled, and would amplify rounding tenfold
     return model
 
 
