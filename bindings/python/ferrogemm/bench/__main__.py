@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument("--results", type=Path, metavar="CSV", help="only write the report of an earlier run")
     parser.add_argument("--tp", metavar="RANKS", help="with --model: the degree of tensor parallelism")
     parser.add_argument("--m", nargs="+", help="with --model or --sweep: the counts of tokens")
-    parser.add_argument("--mode", choices=("chained", "isolated", "constant-weights"), default="chained")
+    parser.add_argument("--mode", choices=("chained", "isolated", "constant-weights", "unsplit"), default="chained")
     parser.add_argument("--device", default="0", help="a GPU's ordinal, or cpu")
     parser.add_argument("--out", type=Path, default=Path("ferrogemm-report"), metavar="FOLDER")
     return parser

@@ -38,7 +38,9 @@ class Race:
                 raise BenchError("this build of torch cannot use the GPU")
             torch.cuda.set_device(device)
             torch.set_default_device("cuda")
-        self.options = ferrogemm.Options(dependent_launch=True, constant_weights=mode == "constant-weights")
+        self.options = ferrogemm.Options(
+            dependent_launch=True, constant_weights=mode == "constant-weights", unsplit_k=mode == "unsplit"
+        )
         self.clock = Clock(self.on_gpu, mode == "isolated")
         # Elsewhere the rivals lack FP32 block scales, and DeepGEMM traps on them.
         self.on_hopper = self.info.compute_capability == (9, 0)

@@ -22,7 +22,7 @@ _ESCAPED = tuple("=+-@\t\r'")
 
 @dataclass(frozen=True)
 class Setting:
-    """Where and how the times were taken. `mode` is chained, isolated or constant-weights."""
+    """Where and how the times were taken. `mode` is chained, isolated, constant-weights or unsplit."""
 
     card: str
     driver: str
