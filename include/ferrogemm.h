@@ -107,6 +107,9 @@
 // As FG_PACKING_PLAIN, and says to fg_k_grouped_gemm that the scales' blocks are counted from column 0.
 #define FG_PACKING_SCALES_ON_GRID 3
 
+// As FG_PACKING_PLAIN, and says to fg_k_grouped_gemm that each group starts a column of scales.
+#define FG_PACKING_SCALES_BY_GROUPS 4
+
 // Launch with programmatic stream serialisation: the kernel sets up while the one before it still runs, and waits
 // for that one's results before it uses any input. It changes nothing before Hopper, on the portable16 path, or
 // with a driver older than CUDA 12.3.
@@ -447,7 +450,8 @@ typedef struct fg_k_grouped_gemm_args {
     struct fg_options options;
     // [M, K], where K covers all the groups. FG_E4M3 has 1x128 scales, in one of two layouts:
     // - By groups, as fg_quantize writes them when it gets the layout: each group takes ceil(size / 128) columns, one
-    //   group after the other. FG_PACKING_BY_GROUPS says so, and so does any count of columns but ceil(K / 128).
+    //   group after the other. FG_PACKING_SCALES_BY_GROUPS and FG_PACKING_BY_GROUPS say so, and so does any count of
+    //   columns but ceil(K / 128).
     // - On the grid, as in any other product. FG_PACKING_SCALES_ON_GRID on both operands says so, and so do
     //   ceil(K / 128) columns that would not be enough by groups.
     //

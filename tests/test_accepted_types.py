@@ -121,6 +121,14 @@ def test_a_message_names_the_type_that_was_passed(data, scales, words):
             call(np.zeros((2, 128), np.float32), (data, scales), np.zeros((2, 8), np.float32))
 
 
+def test_so_do_those_of_other_operations():
+    codes, halves = np.zeros((8, 64), np.uint8), np.zeros((1, 8, 8), np.float16)
+    with pytest.raises(InvalidArgumentError, match=r"input is \[8, 64\] of uint8.*view FP4 as int8"):
+        ferrogemm.repack_fp4((codes, codes[:, :4]), codes)
+    with pytest.raises(InvalidArgumentError, match="layout has type uint8"):
+        ferrogemm.grouped_gemm(halves[0], halves, halves[0].copy(), sizes=codes[0, :1])
+
+
 def test_a_slower_way_is_marked_with_its_reason():
     def tensor(dtype, *shape, strides=None):
         return ferrogemm.Tensor(0, dtype, shape, strides)

@@ -1,5 +1,7 @@
 """A derivative is right, or an error. It is never silently zero."""
 
+import weakref
+
 import pytest
 
 import ferrogemm
@@ -50,6 +52,15 @@ def test_forward_mode_is_refused_when_compiled_and_in_the_layer(x, w):
             function(x)
 
 
+def test_forward_mode_is_refused_in_an_exported_program(x, w):
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return ops.linear(x, w)
+
+    with pytest.raises(UnsupportedError, match="no forward-mode derivative"):
+        torch.func.jvp(torch.export.export(Layer(), (x,)).module(), (x,), (x,))
+
+
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_a_backward_pass_is_refused_though_another_way_leads_round(x, w, call):
     loss = (call(x.requires_grad_(), w) + x).sum()
@@ -67,6 +78,20 @@ def test_an_overwritten_tensor_is_noticed(x, w):
         loss.backward()
     with pytest.raises(UnsupportedError, match="no gradient"):
         passed_on.sum().backward()
+
+
+def test_parameters_are_constants_to_a_plain_function(x):
+    layer = torch.nn.Linear(128, 128, device=x.device, dtype=torch.bfloat16)
+    for weight in (layer.weight, layer.weight.T):
+        assert not ferrogemm.gemm(x.bfloat16(), weight, torch.empty_like(x), bias=layer.bias).requires_grad
+
+
+def test_an_output_that_is_used_again_holds_on_to_one_input(x, w):
+    output, earlier = torch.empty_like(x), []
+    for _ in range(5):
+        leaf = x.clone().requires_grad_()
+        ferrogemm.linear(leaf * 2, w, output), earlier.append(weakref.ref(leaf))
+    assert [each() is None for each in earlier] == [True] * 4 + [False]
 
 
 def test_a_parameter_may_be_an_output(x, w):

@@ -77,6 +77,17 @@ def test_scales_that_say_that_they_are_on_the_grid(device, scale_type):
         np.testing.assert_array_equal(product.run(**layout), product.exact)
 
 
+def test_scales_that_say_that_they_are_by_groups(device):
+    product = KGrouped(device, [100, 100], 40, 24, layout=transposed)
+    stated = [
+        each._replace(scales=replace(each.scales, shape=(each.scales.shape[0], 2)), packing=Packing.SCALES_BY_GROUPS)
+        for each in product.operands
+    ]
+    d = blank(device, product.product.shape)
+    multiply(device, *stated, d, sizes=[100, 100])
+    np.testing.assert_array_equal(d.values(), product.product)
+
+
 def test_scales_that_fit_both_layouts_must_mean_the_same_in_both(device):
     aligned = OnGrid(device, ranges_of([256, 0, 100]), 356)
     np.testing.assert_array_equal(aligned.run(sizes=[256, 0, 100]), aligned.exact)

@@ -195,6 +195,24 @@ def test_a_quantised_model_is_saved_only_if_it_would_load_again(place, tmp_path)
         model.to(torch.bfloat16)(tokens)
 
 
+def test_a_loaded_checkpoint_can_be_saved_again_but_not_cast(place, tmp_path):
+    plain = architectures.shrunk("qwen3_moe")
+    architectures.save_as_fp8(plain, tmp_path)
+    model = type(plain).from_pretrained(tmp_path, device_map=place)
+    model.save_pretrained(tmp_path / "joined", save_original_format=False)
+    again = type(plain).from_pretrained(tmp_path / "joined", device_map=place)
+    assert torch.equal(architectures.outputs(again), architectures.outputs(model))
+    with pytest.raises(InvalidArgumentError, match="cast"):
+        architectures.outputs(model.to(torch.bfloat16))
+
+
+def test_sizes_that_transformers_cannot_quantise_as_it_loads(place, tmp_path):
+    plain = architectures.shrunk("qwen3_moe")
+    plain.save_pretrained(tmp_path)
+    with pytest.raises(UnsupportedError, match=r"cannot quantise layers\.0.*ferrogemm\.transformers\.quantize"):
+        type(plain).from_pretrained(tmp_path, quantization_config=transformers.FineGrainedFP8Config(), device_map=place)
+
+
 @pytest.mark.parametrize("folder", ["step3p7", "longcat_flash"])
 def test_a_model_that_was_loaded_before_enable(place, folder, tmp_path):
     plain = architectures.shrunk(folder)

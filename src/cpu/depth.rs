@@ -76,7 +76,7 @@ fn runs_of_groups(step: usize, groups: &[Range<usize>], scales: Option<GroupScal
         }
         (ScaleLayout::Either, _, Some(group)) => Err(invalid!(
             "a.scales has {columns} columns, which may be on the grid or by groups, and for group {group}, from column {}, \
-             that differs; give both operands the packing SCALES_ON_GRID, or scales by groups a spare column",
+             that differs; give both operands the packing SCALES_ON_GRID or SCALES_BY_GROUPS",
             groups[group].start
         )),
         _ => Ok(by_groups),

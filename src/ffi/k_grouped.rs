@@ -19,7 +19,8 @@ pub struct fg_k_grouped_gemm_args {
     pub options: fg_options,
     /// [M, K], where K covers all the groups. FG_E4M3 has 1x128 scales, in one of two layouts:
     /// - By groups, as fg_quantize writes them when it gets the layout: each group takes ceil(size / 128) columns, one
-    ///   group after the other. FG_PACKING_BY_GROUPS says so, and so does any count of columns but ceil(K / 128).
+    ///   group after the other. FG_PACKING_SCALES_BY_GROUPS and FG_PACKING_BY_GROUPS say so, and so does any count of
+    ///   columns but ceil(K / 128).
     /// - On the grid, as in any other product. FG_PACKING_SCALES_ON_GRID on both operands says so, and so do
     ///   ceil(K / 128) columns that would not be enough by groups.
     ///

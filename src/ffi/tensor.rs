@@ -43,6 +43,8 @@ pub const FG_PACKING_BY_GROUPS: u32 = 1;
 pub const FG_PACKING_FP4_V1: u32 = 2;
 /// As FG_PACKING_PLAIN, and says to fg_k_grouped_gemm that the scales' blocks are counted from column 0.
 pub const FG_PACKING_SCALES_ON_GRID: u32 = 3;
+/// As FG_PACKING_PLAIN, and says to fg_k_grouped_gemm that each group starts a column of scales.
+pub const FG_PACKING_SCALES_BY_GROUPS: u32 = 4;
 
 /// Launch with programmatic stream serialisation: the kernel sets up while the one before it still runs, and waits
 /// for that one's results before it uses any input. It changes nothing before Hopper, on the portable16 path, or
@@ -165,6 +167,7 @@ impl fg_operand {
             FG_PACKING_BY_GROUPS => Packing::ByGroups,
             FG_PACKING_FP4_V1 => Packing::Fp4V1,
             FG_PACKING_SCALES_ON_GRID => Packing::ScalesOnGrid,
+            FG_PACKING_SCALES_BY_GROUPS => Packing::ScalesByGroups,
             other => return Err(unsupported!("{name}.packing is {other}, which this version does not know")),
         };
         let (data, scales) = (self.data.required(name, ".data")?, self.scales.optional(name, ".scales")?);

@@ -111,14 +111,15 @@ impl GemmProblem {
         let fits_grid = |operand: &ScaledView| {
             operand.scale_columns() == on_grid.next_multiple_of(if is_packed(operand) { 4 } else { 1 }).into()
         };
-        let may_be_on_grid = fits_grid(&self.a) && fits_grid(&self.b) && !packings.contains(&Packing::ByGroups);
+        let is_by_groups = packings.iter().any(|each| matches!(each, Packing::ByGroups | Packing::ScalesByGroups));
+        let may_be_on_grid = fits_grid(&self.a) && fits_grid(&self.b) && !is_by_groups;
         let layout = match packings.map(|packing| packing == Packing::ScalesOnGrid) {
             [true, true] if may_be_on_grid => ScaleLayout::OnGrid,
             _ if may_be_on_grid => ScaleLayout::Either,
             [false, false] => ScaleLayout::ByGroups,
             _ => {
                 return Err(invalid!(
-                    "an operand's scales are on the grid, so both need {on_grid} columns, not {columns}, and neither may be packed by groups"
+                    "an operand's scales are on the grid, so both need {on_grid} columns, not {columns}, and neither may be by groups"
                 ));
             }
         };

@@ -54,6 +54,8 @@ pub enum Packing {
     Fp4V1,
     /// As `Plain`, and says to a product grouped along K that the scales' blocks are counted from column 0.
     ScalesOnGrid,
+    /// As `Plain`, and says to a product grouped along K that each group starts a column of scales.
+    ScalesByGroups,
 }
 
 /// An input of a product: a value is its element of `data` times its block's element of `scales`.

@@ -48,12 +48,13 @@ def describe(name: str, array: Any, dtype: DType | None = None, stream: int | No
 
 def describe_memory(like: Any, address: int, device: int) -> Tensor:
     """Row-major memory with the shape and type of `like`."""
-    dtype = _element_type("an array", type_name_of(like), 8 * like.dtype.itemsize, None)
-    return _count_values("an array", Tensor(address, dtype, tuple(like.shape), None, device))
+    type_name = type_name_of(like)
+    dtype = _element_type("an array", type_name, 8 * like.dtype.itemsize, None)
+    return _count_values("an array", Tensor(address, dtype, tuple(like.shape), None, device, type_name=type_name))
 
 
 def type_name_of(array: Any) -> str:
-    return str(array.dtype).removeprefix("torch.")
+    return array.type_name if isinstance(array, Tensor) else str(array.dtype).removeprefix("torch.")
 
 
 def _is_foreign(array: Any) -> bool:
@@ -126,17 +127,16 @@ def in_users_words(message: str, arrays: list[tuple[str, Any]]) -> str:
     """The library speaks of the type that an array of integers is read as, and not of the one that it has."""
     for name, array in arrays:
         passed = type_name_of(array) if hasattr(array, "dtype") else ""
+        if passed not in _READINGS:
+            continue
+        as_read = rf"(?<![\w.])({re.escape(name)} (has type|is \[[^]]*\] of)) {_DTYPES_BY_NAME[passed].name}\b"
+        message, is_named = re.subn(as_read, rf"\1 {passed}", message)
         # An operand's data sets the shape that its scales must have.
         subject = re.escape(name).replace("data", "(data|scales)")
         is_usual = passed == "uint8" and not name.endswith(".data")
-        if (
-            passed in _READINGS
-            and not is_usual
-            and re.search(rf"(?<![\w.]){subject} (has|is \[|is absent|E2M1)", message)
-        ):
-            message = message.replace(f"{name} has type {_DTYPES_BY_NAME[passed].name}", f"{name} has type {passed}")
-            if name.endswith((".data", ".scales")) or name in ("input", "output"):
-                message += f" ({name} is {list(array.shape)} of {passed}, which {_READINGS[passed]})"
+        is_meant = not is_usual and re.search(rf"(?<![\w.]){subject} (has|is \[|is absent|E2M1)", message)
+        if (is_named or is_meant) and (name.endswith((".data", ".scales")) or name in ("input", "output")):
+            message += f" ({name} is {list(array.shape)} of {passed}, which {_READINGS[passed]})"
     return message
 
 

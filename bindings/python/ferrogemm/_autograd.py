@@ -19,7 +19,7 @@ def refuse_tangents(torch: Any, arguments: Iterable[Any]) -> None:
     for each in (each for each in arguments if isinstance(each, torch.Tensor)):
         # Under torch.func, the tangent may lie below another transform's wrapper.
         if torch._C._functorch.is_functorch_wrapped_tensor(each) or forward_ad.unpack_dual(each).tangent is not None:
-            raise UnsupportedError("ferrogemm's operations have no forward-mode derivative; detach their inputs")
+            raise UnsupportedError("ferrogemm's operations have no forward-mode derivative")
 
 
 def note_writes(outputs: list[Any], arguments: list[Any]) -> None:
@@ -30,13 +30,28 @@ def note_writes(outputs: list[Any], arguments: list[Any]) -> None:
     torch = sys.modules["torch"]
     refuse_tangents(torch, arguments)
     torch._C._increment_version(outputs)
-    if not torch.is_grad_enabled() or not (sources := [each for each in arguments if each.requires_grad]):
+    if not torch.is_grad_enabled():
         return
-    for output in outputs:
-        whole = output if output._base is None else output._base
-        is_parameter = whole.is_leaf and whole.requires_grad
-        if whole.is_floating_point() and not is_parameter and not whole.is_inference():
-            _overwritten().apply(whole, sources[0])
+    # Parameters require a gradient by default, in inference too.
+    sources = [each for each in arguments if each.requires_grad and not _is_parameter(torch, each)]
+    for whole in map(_whole, outputs) if sources else ():
+        if not whole.is_floating_point() or (whole.is_leaf and whole.requires_grad) or whole.is_inference():
+            continue
+        others = [each for each in sources if _whole(each) is not whole]
+        if isinstance(whole.grad_fn, _overwritten()._backward_cls):
+            if not others:
+                continue
+            # Or an output that is used again and again would hold on to every input.
+            whole.detach_()
+        _overwritten().apply(whole, (others or sources)[0])
+
+
+def _whole(tensor: Any) -> Any:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _is_parameter(torch: Any, tensor: Any) -> bool:
+    return isinstance(_whole(tensor), torch.nn.Parameter)
 
 
 @functools.cache

@@ -49,6 +49,8 @@ class Tensor:
     owner: Any = field(default=None, repr=False, compare=False)
     #: A DLPack export that the memory lasts no longer than.
     capsule: Any = field(default=None, repr=False, compare=False)
+    #: For messages, the type that the array's own library gives it.
+    type_name: str = field(default="", repr=False, compare=False)
 
     @staticmethod
     def of(array: Any, dtype: DType | None = None) -> "Tensor":
@@ -74,6 +76,8 @@ class Packing(enum.IntEnum):
     FP4_V1 = 2
     #: Plain, and says to `k_grouped_gemm` that the scales' blocks are counted from column 0.
     SCALES_ON_GRID = 3
+    #: Plain, and says to `k_grouped_gemm` that each group starts a column of scales.
+    SCALES_BY_GROUPS = 4
 
 
 class Operand(NamedTuple):

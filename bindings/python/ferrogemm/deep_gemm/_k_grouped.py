@@ -93,6 +93,8 @@ def _multiply_fp8(
             )
         # The padding has scales too.
         a, b = (operand._replace(packing=Packing.SCALES_ON_GRID) for operand in (a, b))
+    elif use_psum_layout and packing == Packing.PLAIN:
+        a, b = (operand._replace(packing=Packing.SCALES_BY_GROUPS) for operand in (a, b))
     _multiply(a, b, d, c, use_psum_layout, ks, grouped_layout, **other_names)
 
 

@@ -15,6 +15,7 @@ from .._options import SWITCHES, Options
 from .._tensors import Operand, Packing
 
 _OPTIONS = "int[] options, str? kernel"
+_guards = torch.library.Library("ferrogemm", "IMPL")
 
 
 def operand_pieces(operand: Any) -> tuple[Any, Any, list[int]]:
@@ -85,14 +86,18 @@ def _operator(
         operator.register_autograd(_refuse_backward, setup_context=_note_inputs)
         registered = getattr(torch.ops.ferrogemm, fill.__name__).default
 
-        def call(*given: Any) -> Any:
-            # Torch would drop them without a word.
-            refuse_tangents(torch, given)
-            return registered(*given)
-
-        return call
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            guarded = functools.partial(_without_tangents, torch.library.get_kernel(registered, key))
+            _guards.impl(fill.__name__, guarded, key, with_keyset=True)
+        return registered
 
     return define
+
+
+def _without_tangents(kernel: Any, keys: Any, *given: Any) -> Any:
+    """Torch's own kernel would drop them without a word."""
+    refuse_tangents(torch, given)
+    return kernel.call_boxed(keys, *given)
 
 
 def _new_product(dtype: Any, a: Any, _scales: Any, _form: Any, b: Any, *_: Any) -> Any:

@@ -13,9 +13,10 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils import logging
 
 from .._casts import dequantize
-from .._errors import UnsupportedError
+from .._errors import InvalidArgumentError, UnsupportedError
 from .._tensors import Operand
 from ._definition import define
+from ._experts import has_cut_halves
 
 logger = logging.get_logger("transformers.ferrogemm")
 
@@ -32,6 +33,8 @@ def replace_layers(
         name: each for name, each in model.named_modules() if should_convert_module(name, modules_to_not_convert)
     }
     definitions = {name: define(name, each) for name, each in originals.items() if name.endswith(".experts")}
+    if keywords.get("pre_quantized") is False:
+        _check_whole_blocks(originals, quantization_config.weight_block_size)
     configs = {name: getattr(originals[name], "config", model.config.get_text_config()) for name in definitions}
     for name, config in configs.items():
         model.set_submodule(name, _stand_in(originals[name], config))
@@ -63,12 +66,47 @@ def adopt(model: Any) -> None:
             except UnsupportedError as error:
                 experts[name].register_forward_pre_hook(functools.partial(_refuse, str(error)))
                 experts[name].ferrogemm_definition = None
+    has_halves = _joins_gate_and_up(model) or getattr(model.config, "ferrogemm_scales_halves", False)
     for layer in experts.values():
-        vars(layer).setdefault("ferrogemm_scales_halves", _joins_gate_and_up(model))
+        vars(layer).setdefault("ferrogemm_scales_halves", has_halves)
+    if any(map(has_cut_halves, experts.values())):
+        # Saved as one matrix, gate and up would no longer show that they were scaled apart.
+        model.config.ferrogemm_scales_halves = True
+    for layer in layers.values():
+        refuse_casts(layer)
     for name in read_directly(model):
         if name in layers and layers[name].weight.element_size() == 1:
             _dequantize_layer(model, name)
     return None
+
+
+def refuse_casts(layer: Any) -> None:
+    """`model.to(dtype)` would turn the codes into values, which transformers multiplies by without their scales."""
+    if _is_quantized(layer) and _refuse_cast_weights not in layer._forward_pre_hooks.values():
+        layer.register_forward_pre_hook(_refuse_cast_weights)
+
+
+def _is_quantized(layer: Any) -> bool:
+    return bool((layer.down_proj if isinstance(layer, FP8Experts) else layer.weight).element_size() == 1)
+
+
+def _refuse_cast_weights(layer: Any, _inputs: Any) -> None:
+    if not _is_quantized(layer):
+        raise InvalidArgumentError("the FP8 weights were cast to another type; cast a model before it is quantised")
+
+
+def _check_whole_blocks(modules: dict[str, Any], block: Any) -> None:
+    """transformers gives other weights no scales as it quantises them."""
+    for name, module in modules.items() if block else ():
+        is_taken = (
+            type(module) is torch.nn.Linear or "GroupedLinear" in type(module).__name__ or name.endswith(".experts")
+        )
+        for weight in module.parameters(recurse=False) if is_taken else ():
+            if weight.dim() > 1 and (weight.shape[-2] % block[0] or weight.shape[-1] % block[1]):
+                raise UnsupportedError(
+                    f"transformers cannot quantise {name}, which is {list(weight.shape)}, in blocks of {list(block)}; "
+                    "load the model as it is, and call ferrogemm.transformers.quantize"
+                )
 
 
 def read_directly(model: Any) -> list[str]:

@@ -12,7 +12,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from .._errors import InvalidArgumentError, UnsupportedError
 from ..torch import quantize as quantize_tensor
-from ._adopt import logger, read_directly, replace_layers
+from ._adopt import logger, read_directly, refuse_casts, replace_layers
 from ._definition import define
 
 _BLOCK = (128, 128)
@@ -44,10 +44,11 @@ def quantize(model: Any, skip: Sequence[str] = ()) -> Any:
     replace_layers(model, skipped, config)
     for name, tensors in parameters.items():
         layer = model.get_submodule(name).train(originals[name].training)
-        layer.register_forward_pre_hook(_refuse_cast_weights)
         layer.ferrogemm_scales_halves = False
         for key, tensor in tensors.items():
             setattr(layer, key, torch.nn.Parameter(tensor, requires_grad=False))
+        refuse_casts(layer)
+    vars(model.config).pop("ferrogemm_scales_halves", None)
     model.config.quantization_config, model.hf_quantizer = config, _Quantizer(config, pre_quantized=True)
     model.hf_quantizer.misfits = [
         name for name, tensors in parameters.items() if not all(map(_can_be_saved, tensors.values()))
@@ -80,12 +81,6 @@ def _can_be_saved(tensor: Any) -> bool:
     """transformers guesses a block from the number of scales, and drops experts' axes that have one."""
     sizes = tensor.shape[-2:] if tensor.element_size() == 1 else ()
     return all(size % 128 == 0 and (size > 128 or tensor.dim() == 2) for size in sizes)
-
-
-def _refuse_cast_weights(layer: Any, _inputs: Any) -> None:
-    """transformers would multiply by them without their scales."""
-    if (layer.down_proj if isinstance(layer, FP8Experts) else layer.weight).element_size() > 1:
-        raise InvalidArgumentError("the FP8 weights were cast to another type; cast a model before you quantise it")
 
 
 def _parameters_of(name: str, module: Any) -> dict[str, Any]:
