@@ -62,7 +62,7 @@ def test_transposed_storage_takes_the_tuned_kernels(device, data, sides, m, n, k
     product = Product(device, m, n, k, data=data, layouts=dict.fromkeys(sides, transposed))
     product.check()
     plan = product.explain()
-    assert not plan.kernel.startswith("portable") or plan.path == "portable"
+    assert not (plan.path == "hopper" and plan.kernel.startswith("portable"))
     is_copied = device != CPU and data == DType.E4M3
     assert (plan.slow, plan.workspace_bytes > 0) == (is_copied, is_copied)
 

@@ -93,7 +93,7 @@ def shrunk(folder):
         if name.endswith("experts.gate_up_proj"):
             weight[:, weight.shape[1] // 2 :] /= 4  # so that the halves' scales cannot be mixed up unnoticed
         if folder == "gemma4" and name.endswith("q_norm.weight"):
-            weight /= 16  # its attention is unscaled, and would amplify rounding tenfold
+            weight.div_(16)  # its attention is unscaled, and would amplify rounding tenfold
     return model
 
 
