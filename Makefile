@@ -7,6 +7,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 SONAME := libferrogemm.so.1
 RELEASE := $(abspath $(or $(CARGO_TARGET_DIR),target))/release
 VENV := $(CURDIR)/.venv
+ENGINES := vllm-0.35.0 vllm-0.36.0 sglang-1.0.1
 C_FAMILY = $(shell find kernels include examples tests tools -regex '.*\.\(c\|h\|cpp\|hpp\|cuh\)' ! -name ferrogemm.h)
 
 # Installs a template of packaging/ in a folder of LIBDIR.
@@ -32,10 +33,11 @@ test: build $(VENV)/requirements-dev.txt
 	PATH=$(RELEASE):$$PATH PYTHONPATH=$(CURDIR)/bindings/python OMP_NUM_THREADS=1 \
 		$(VENV)/bin/pytest -n auto --maxprocesses 8 --dist worksteal
 
-# Adds the tests that `test` skips for lack of torch, transformers and JAX, a download of several GB.
+# Adds the tests that `test` skips for lack of torch, transformers, JAX and the engines, a download of several GB.
 test-torch: export FERROGEMM_TEST_MODEL ?= sentence-transformers/all-MiniLM-L6-v2
 test-torch: export FERROGEMM_TEST_LANGUAGE_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-test-torch: $(VENV)/requirements-torch.txt
+test-torch: export FERROGEMM_TEST_ENGINES ?= $(ENGINES:%=$(VENV)/engines/%)
+test-torch: $(VENV)/requirements-engines.txt $(ENGINES:%=$(VENV)/engines/%)
 	$(MAKE) test
 
 lint: nvrtc $(VENV)/requirements-dev.txt
@@ -82,6 +84,11 @@ nvrtc:
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
+
+# Only their Python code is run, so they go without the kernels and the torch that they ask for.
+$(VENV)/engines/%: | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps --no-compile --target $@.partial $(subst -,==,$*)
+	mv $@.partial $@
 
 $(VENV)/requirements-%.txt: packaging/requirements-%.txt | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<

@@ -1,17 +1,12 @@
 """What vLLM 0.35 and SGLang 1.0 ask of `deep_gemm` on Hopper, in their order and with their keywords."""
 
-import importlib.util
-import sys
-
 import pytest
-from support.processes import PYTHON_PATH, ROOT, run
 
 from ferrogemm import CPU, deep_gemm
 from ferrogemm.deep_gemm.testing import calc_diff
 
 torch = pytest.importorskip("torch")
 EXPERTS, N, K = 4, 256, 384
-DISTRIBUTION = ROOT / "bindings/deep_gemm"
 
 
 @pytest.fixture
@@ -133,52 +128,3 @@ def test_vllms_indexer_with_four_speculated_tokens_and_short_pages():
 def test_what_the_engines_probe_for_and_ferrogemm_lacks_looks_absent():
     probed = ["mega_mhc", "fp8_fp4_sparse_mqa_logits", "get_paged_sparse_mqa_logits_metadata", "bf16_mega_gate"]
     assert not [name for name in [*probed, "fp8_mega_moe", "get_compile_mode"] if hasattr(deep_gemm, name)]
-
-
-def test_the_plug_in_inside_vllm(tmp_path):
-    if not importlib.util.find_spec("vllm"):
-        pytest.skip("no vLLM")
-    code = """if True:
-        import torch, vllm.plugins, vllm.utils.deep_gemm as wrapper
-
-        wrapper.current_platform.support_deep_gemm = lambda: True  # so that it runs without a GPU too
-        assert not wrapper.is_deep_gemm_supported()
-        vllm.plugins.load_general_plugins()
-        assert wrapper.is_deep_gemm_supported()
-        ones, d = torch.ones(128, 128).to(torch.float8_e4m3fn), torch.zeros(128, 128, dtype=torch.bfloat16)
-        wrapper.fp8_gemm_nt((ones, torch.ones(128, 1)), (ones, torch.ones(1, 1)), d)
-        print(d.unique().tolist(), wrapper._import_deep_gemm().__name__)
-    """
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, DISTRIBUTION)
-    output = run(sys.executable, "-c", code, PYTHONPATH=f"{tmp_path}:{PYTHON_PATH}", CUDA_HOME=str(tmp_path / "none"))
-    assert "[128.0] ferrogemm.deep_gemm" in output
-
-
-@pytest.mark.parametrize("is_ours", [True, False])
-@pytest.mark.parametrize("is_invariant", [True, False])
-def test_the_plug_in_passes_on_the_mode_and_lifts_the_check_for_nvcc_only_for_ferrogemm(
-    tmp_path, is_ours, is_invariant
-):
-    (tmp_path / "vllm/utils").mkdir(parents=True)
-    (tmp_path / "vllm/__init__.py").touch()
-    (tmp_path / "vllm/envs.py").write_text(f"VLLM_BATCH_INVARIANT = {is_invariant}")
-    (tmp_path / "vllm/utils/deep_gemm.py").write_text("""if True:
-        import functools
-        _deep_gemm_nvcc_path, _nvcc_version = lambda: None, lambda path: (11, 0)
-        is_deep_gemm_supported = is_deep_gemm_e8m0_used = functools.cache(
-            lambda: _deep_gemm_nvcc_path() is not None and _nvcc_version(_deep_gemm_nvcc_path()) is None
-        )
-    """)
-    if not is_ours:
-        (tmp_path / "deep_gemm.py").touch()
-    code = """if True:
-        from vllm.utils.deep_gemm import is_deep_gemm_supported as supported
-        import ferrogemm_vllm
-        print(supported(), ferrogemm_vllm.register(), supported())
-        from ferrogemm.deep_gemm._settings import options
-        print(options.batch_invariant, options.unsplit_k)
-    """
-    assert (
-        run(sys.executable, "-c", code, PYTHONPATH=f"{tmp_path}:{DISTRIBUTION}:{PYTHON_PATH}")
-        == f"False None {is_ours}\n{is_ours and is_invariant} {is_invariant or not is_ours}\n"
-    )

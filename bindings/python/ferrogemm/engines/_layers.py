@@ -1,0 +1,170 @@
+"""The linear layer and the experts, as both engines run them. A new format or fusion belongs here."""
+
+import dataclasses
+import enum
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from .._errors import InvalidArgumentError, UnsupportedError
+from .._gemm import gemm
+from .._linear import explain_linear, linear
+from .._moe import Swiglu, explain_moe, moe
+from .._options import Explanation, Options
+from .._tensors import CPU, DType, Tensor
+from ..torch import moe as traced_moe
+
+BLOCK = 128
+_DTYPES = {torch.bfloat16: DType.BF16, torch.float16: DType.F16, torch.float32: DType.F32}
+
+
+class Format(enum.Enum):
+    BLOCK_FP8 = "block-FP8"
+    MXFP4 = "MXFP4"
+    SIXTEEN_BIT = "16-bit"
+
+    def describe(self, dtype: Any, *shape: int, device: int) -> Any:
+        """Row-major weights of that shape, for a query."""
+        *experts, n, k = shape
+        if self is Format.SIXTEEN_BIT:
+            return Tensor(0, _DTYPES[dtype], shape, device=device)
+        data, scales, blocks = {
+            Format.BLOCK_FP8: (DType.E4M3, DType.F32, (-(-n // BLOCK), -(-k // BLOCK))),
+            Format.MXFP4: (DType.E2M1, DType.UE8M0, (n, -(-k // 32))),
+        }[self]
+        return Tensor(0, data, shape, device=device), Tensor(0, scales, (*experts, *blocks), device=device)
+
+
+def operand(weight: Any, scales: Any) -> Any:
+    """An engine's weights, as its checkpoint has them. So they may be updated in place, and moved."""
+    return weight if scales is None else (weight.view(torch.int8) if weight.dtype == torch.uint8 else weight, scales)
+
+
+def ordinal_of(device: Any) -> int:
+    device = torch.device(device)
+    if device.type == "cpu":
+        return CPU
+    return int(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _options(is_invariant: bool, is_captured: bool) -> Options:
+    return Options(dependent_launch=True, batch_invariant=is_invariant, constant_weights=is_captured)
+
+
+def options_for(output: Any, is_invariant: bool) -> Options:
+    """In a graph the kernel before ours is the model's own. Outside one, it may be the one that updates the weights."""
+    return _options(is_invariant, output.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _why_slow(explain: Any) -> str | None:
+    try:
+        plan = explain()
+    except (InvalidArgumentError, UnsupportedError) as error:
+        return str(error)
+    return plan.text.splitlines()[-1].rstrip(".") if plan.slow else None
+
+
+@functools.cache
+def why_not_linear(n: int, k: int, block: tuple[int, ...], dtype: Any, device: int) -> str | None:
+    if block != (BLOCK, BLOCK):
+        return f"its scale blocks are {'x'.join(map(str, block))}"
+    x, y = (Tensor(0, _DTYPES[dtype], (64, width), device=device) for width in (k, n))
+    return _why_slow(lambda: explain_linear(x, Format.BLOCK_FP8.describe(dtype, n, k, device=device), y))
+
+
+def _new_output(x: Any, _x_scales: Any, weight: Any, _scales: Any, _bias: Any, dtype: Any, *_: Any) -> Any:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
+
+
+def _linear(x: Any, x_scales: Any, weight: Any, scales: Any, bias: Any, dtype: Any, *switches: bool) -> Any:
+    power_of_two_scales, is_invariant = switches
+    y = _new_output(x, x_scales, weight, scales, bias, dtype)
+    rows, d = (x, y) if x.dim() == 2 else (x.reshape(-1, x.shape[-1]), y.view(-1, y.shape[-1]))
+    options = options_for(y, is_invariant)
+    if x_scales is None:
+        linear(rows, (weight, scales), d, bias=bias, power_of_two_scales=power_of_two_scales, options=options)
+    else:
+        gemm((rows, x_scales.flatten(0, -2)[: len(rows)]), (weight, scales), d, bias=bias, options=options)
+    return y
+
+
+# Unlike `ferrogemm.torch.linear`, it chooses its options when it runs, and not when it is traced.
+_operators = torch.library.Library("ferrogemm", "FRAGMENT")
+_operators.define(
+    "engine_linear(Tensor x, Tensor? x_scales, Tensor weight, Tensor scales, Tensor? bias, ScalarType dtype, "
+    "bool power_of_two_scales, bool is_invariant) -> Tensor"
+)
+_operators.impl("engine_linear", _linear, "CompositeExplicitAutograd")
+torch.library.register_fake("ferrogemm::engine_linear", _new_output, lib=_operators)
+block_fp8_linear = torch.ops.ferrogemm.engine_linear.default
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertSizes:
+    """All that a layer's plan depends on but its tokens, and so known before its weights are."""
+
+    format: Format
+    dtype: Any
+    device: int
+    experts: int
+    top_k: int
+    width: int
+    inner: int
+    activation: Swiglu
+    is_invariant: bool
+    #: The experts of all ranks, if ids are mapped to those here.
+    mapped_from: int = 0
+    has_quantized_tokens: bool = False
+
+    def why_not(self) -> str | None:
+        return _why_slow(functools.partial(_plan, self, 64))
+
+    def workspace_bytes(self, tokens: int) -> int:
+        return _plan(self, tokens).workspace_bytes
+
+
+@functools.lru_cache(4096)
+def _plan(sizes: ExpertSizes, tokens: int) -> Explanation:
+    def tensor(dtype: DType, *shape: int) -> Tensor:
+        return Tensor(0, dtype, shape, device=sizes.device)
+
+    output = tensor(_DTYPES[sizes.dtype], tokens, sizes.width)
+    quantized = tensor(DType.E4M3, tokens, sizes.width), tensor(DType.F32, tokens, -(-sizes.width // BLOCK))
+    gate_up, down = (
+        sizes.format.describe(sizes.dtype, sizes.experts, *shape, device=sizes.device)
+        for shape in ((2 * sizes.inner, sizes.width), (sizes.width, sizes.inner))
+    )
+    return explain_moe(
+        quantized if sizes.has_quantized_tokens else output,
+        tensor(DType.I32, tokens, sizes.top_k),
+        tensor(DType.F32, tokens, sizes.top_k),
+        gate_up,
+        down,
+        output,
+        expert_map=tensor(DType.I32, sizes.mapped_from) if sizes.mapped_from else None,
+        activation=sizes.activation,
+        options=_options(sizes.is_invariant, False),
+    )
+
+
+class Experts(NamedTuple):
+    gate_up: Any
+    down: Any
+    gate_up_bias: Any
+    down_bias: Any
+    activation: Swiglu
+    is_invariant: bool
+
+    def run(self, tokens: Any, ids: Any, weights: Any, output: Any = None, **keywords: Any) -> Any:
+        """`keywords` are those of `moe`."""
+        arguments = tokens, ids, weights, self.gate_up, self.down
+        keywords |= {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias, "activation": self.activation}
+        if torch.compiler.is_compiling():
+            return traced_moe(*arguments, options=_TRACED[self.is_invariant], **keywords)
+        output = torch.empty_like(tokens) if output is None else output
+        return moe(*arguments, output, options=options_for(output, self.is_invariant), **keywords)
+
+
+_TRACED = {is_invariant: _options(is_invariant, False) for is_invariant in (False, True)}

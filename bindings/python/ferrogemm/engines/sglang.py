@@ -1,0 +1,160 @@
+"""The plug-in for SGLang 1.0. It has one hook: once a model is loaded, it takes the place of the layers' kernels."""
+
+import functools
+import importlib
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import deep_gemm
+from .._moe import Swiglu
+from ._layers import BLOCK, Experts, ExpertSizes, Format, block_fp8_linear, operand, ordinal_of, why_not_linear
+from ._policy import standing_aside, summary, why_not_on
+
+logger = logging.getLogger("sglang.ferrogemm")
+_Verdict = tuple[str, str | None]
+
+
+def _from_sglang(module: str, name: str) -> Any:
+    """Not at import, since SGLang loads its plug-ins before its layers may be."""
+    return getattr(importlib.import_module(f"sglang.srt.{module}"), name)
+
+
+def register() -> None:
+    _from_sglang("plugins.hook_registry", "HookRegistry").register(
+        "sglang.srt.model_executor.model_runner.ModelRunner.load_model", _after_loading
+    )
+
+
+def _after_loading(_result: Any, runner: Any, *_: Any, **__: Any) -> None:
+    logger.info(adopt(runner.model, runner.device))
+
+
+def adopt(model: Any, device: Any) -> str:
+    """Returns the line for the log. The weights stay as SGLang has them."""
+    ordinal = ordinal_of(device)
+    if reason := why_not_on("the CPU" if ordinal < 0 else torch.cuda.get_device_name(ordinal)):
+        return standing_aside(reason)
+    changes: list[tuple[Any, str, Any]] = []
+    try:
+        is_invariant = bool(_from_sglang("layers.quantization.mxfp8_input", "batch_invariant_or_deterministic")())
+        kinds = {
+            _from_sglang("layers.linear", "LinearBase"): _of_linear,
+            _from_sglang("layers.moe.fused_moe_triton", "FusedMoE"): _of_experts,
+        }
+        layers = [
+            judge(module, ordinal, is_invariant, changes)
+            for module in model.modules()
+            for kind, judge in kinds.items()
+            if isinstance(module, kind)
+        ]
+    except (ImportError, AttributeError, TypeError) as error:
+        return standing_aside(f"this SGLang's interface is not that of 1.0: {error}")
+    for owner, name, replacement in changes:
+        setattr(owner, name, replacement)
+    deep_gemm.use_deterministic_algorithms(is_invariant)
+    return summary(layers)
+
+
+def _of_linear(layer: Any, device: int, is_invariant: bool, changes: list[Any]) -> _Verdict:
+    method = getattr(layer, "scheme", None) or layer.quant_method
+    if getattr(method, "w8a8_block_fp8_linear", None) is None or not method.weight_block_size:
+        return "linear", "not block FP8"
+    backend = _from_sglang("layers.quantization.fp8_utils", "get_fp8_gemm_runner_backend")()
+    if not backend.is_auto():
+        return "block-FP8 linear", f"--fp8-gemm-backend is {backend.value}"
+    if getattr(method, "use_marlin", False) or layer.weight.dim() != 2:
+        return "block-FP8 linear", "SGLang has rearranged its weights"
+    reason = why_not_linear(*layer.weight.shape, tuple(method.weight_block_size), layer.params_dtype, device)
+    if reason is None:
+        is_ue8m0 = getattr(getattr(method, "quant_config", None), "scale_fmt", None) == "ue8m0"
+        ours = functools.partial(_linear, layer.params_dtype, is_ue8m0, is_invariant)
+        changes.append((method, "w8a8_block_fp8_linear", ours))
+    return "block-FP8 linear", reason
+
+
+def _linear(
+    dtype: Any,
+    power_of_two_scales: bool,
+    is_invariant: bool,
+    *,
+    input: Any,
+    weight: Any,
+    block_size: Any,
+    weight_scale: Any,
+    input_scale: Any = None,
+    bias: Any = None,
+) -> Any:
+    dtype = input.dtype if input_scale is None else dtype
+    return block_fp8_linear(input, input_scale, weight, weight_scale, bias, dtype, power_of_two_scales, is_invariant)
+
+
+def _of_experts(layer: Any, device: int, is_invariant: bool, changes: list[Any]) -> _Verdict:
+    method, backend = layer.quant_method, _from_sglang("layers.moe.utils", "get_moe_runner_backend")()
+    runner = getattr(method, "runner", None)
+    if runner is None or not runner.runner_backend.is_triton() or not hasattr(method, "get_triton_quant_info"):
+        return "experts", f"{type(method).__name__} does not keep them as the Triton runner takes them"
+    info, config = method.get_triton_quant_info(layer), runner.config
+    weights = _format_of(info)
+    # Triton cannot run MXFP4, but asking for it keeps SGLang from rearranging that.
+    if not backend.is_auto() and weights is not Format.MXFP4:
+        return "experts", f"--moe-runner-backend is {backend.value}"
+    if weights is None:
+        return "experts", "their format"
+    activation = _activation_of(config, info)
+    if activation is None:
+        return f"{weights.value} experts", "their activation"
+    if runner.fused_func is None or runner.lora_enabled or _from_sglang("runtime_context", "get_lora")().enable_lora:
+        return f"{weights.value} experts", "they have LoRA, or an all-to-all back end"
+    if config.no_combine or config.apply_router_weight_on_input:
+        return f"{weights.value} experts", "they are no plain weighted sum"
+    (count, rows, _), width = info.w13_weight.shape, info.w2_weight.shape[1]
+    sizes = ExpertSizes(
+        weights, config.params_dtype, device, count, config.top_k, width, rows // 2, activation, is_invariant
+    )
+    if (reason := sizes.why_not()) is None:
+        combine_input = _from_sglang("layers.moe.token_dispatcher.standard", "StandardCombineInput")
+        changes.append((runner, "fused_func", functools.partial(_experts, activation, is_invariant, combine_input)))
+    return f"{weights.value} experts", reason
+
+
+def _format_of(info: Any) -> Format | None:
+    if info.w13_weight.dtype in (torch.bfloat16, torch.float16):
+        return Format.SIXTEEN_BIT
+    if not info.use_fp8_w8a8 or info.a13_scale is not None:
+        return None
+    if info.w13_weight.dtype == torch.int8:
+        return Format.MXFP4
+    blocks = {tuple(info.block_shape or ()), tuple(info.w2_block_shape or info.block_shape or ())}
+    return Format.BLOCK_FP8 if blocks == {(BLOCK, BLOCK)} else None
+
+
+def _activation_of(config: Any, info: Any) -> Swiglu | None:
+    if config.activation != "silu" or not config.is_gated:
+        return None
+    if config.gemm1_alpha is not None:
+        interleave = int(config.gate_up_interleaved or info.fuse_swiglu_interleaved)
+        return Swiglu(interleave=interleave, limit=config.gemm1_clamp_limit, alpha=config.gemm1_alpha, beta=1)
+    # That limit alone clamps after the SiLU.
+    if config.gemm1_clamp_limit is not None:
+        return None
+    return Swiglu(interleave=int(info.fuse_swiglu_interleaved), limit=config.swiglu_limit or math.inf)
+
+
+def _experts(
+    activation: Swiglu, is_invariant: bool, combine_input: Callable[..., Any], dispatched: Any, info: Any, config: Any
+) -> Any:
+    """The dispatcher has mapped the ids to the experts here, or to -1."""
+    shares, ids, _ = dispatched.topk_output
+    if config.routed_scaling_factor not in (None, 1):
+        shares = shares * config.routed_scaling_factor
+    weights = operand(info.w13_weight, info.w13_scale), operand(info.w2_weight, info.w2_scale)
+    experts = Experts(*weights, info.b13, info.b2, activation, is_invariant)
+    tokens = dispatched.hidden_states
+    if dispatched.hidden_states_pre_quant is None:
+        return combine_input(hidden_states=experts.run(tokens, ids, shares))
+    quantized = tuple(each[: len(tokens)] for each in dispatched.hidden_states_pre_quant)
+    return combine_input(hidden_states=experts.run(quantized, ids, shares, torch.empty_like(tokens)))

@@ -1,0 +1,351 @@
+"""vLLM's own layers on our back ends. test_engine_layers.py runs this file, in a process for each rank."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import types
+
+import pytest
+import reference
+import torch
+from reference import EXPERTS, FP8_CONFIG, INNER, TOP_K, WIDTH, assert_close
+from vllm import envs, model_inspection
+from vllm.config import ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.fused_moe import RoutedExperts, modular_kernel
+from vllm.model_executor.layers.fused_moe.experts import batched_deep_gemm_moe
+from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
+from vllm.model_executor.models.qwen3_moe import Qwen3MoeMLP
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+from vllm.v1.worker.workspace import current_workspace_manager, init_workspace_manager
+
+import ferrogemm
+from ferrogemm.torch import quantize
+
+load_general_plugins()
+HAS_STARTED_CUDA = torch.cuda.is_initialized()
+
+from ferrogemm.engines.vllm import _report  # noqa: E402
+from ferrogemm.engines.vllm._experts import FerrogemmBatchedExperts, FerrogemmExperts  # noqa: E402
+from ferrogemm.engines.vllm._linear import FerrogemmLinear  # noqa: E402
+
+RANK, RANKS, DEVICE = int(os.environ["RANK"]), int(os.environ["RANKS"]), current_platform.device_type
+FP8 = Fp8Config.from_config(FP8_CONFIG)
+CONFIGS = {"fp8": FP8, "bf16": None, "mxfp4": Mxfp4Config()}
+one_rank = pytest.mark.skipif(RANKS > 1, reason="one rank shows it")
+
+
+@pytest.fixture(scope="module")
+def model_config(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    settings = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "dtype": "bfloat16"}
+    (folder / "config.json").write_text(json.dumps(settings))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
+        return ModelConfig(str(folder), skip_tokenizer_init=True, enforce_eager=True)
+
+
+@pytest.fixture(autouse=True)
+def config(model_config):
+    parallel = ParallelConfig(tensor_parallel_size=RANKS, distributed_executor_backend="mp")
+    with pytest.MonkeyPatch.context() as patch:
+        if DEVICE == "cpu":  # it demands kernels that these tests never call
+            patch.setattr(type(current_platform), "check_and_update_config", lambda *_: None)
+        config = VllmConfig(model_config=model_config, parallel_config=parallel)
+    torch.manual_seed(0), torch.set_default_dtype(torch.bfloat16)
+    with set_current_vllm_config(config), torch.no_grad():
+        if not torch.distributed.is_initialized():
+            init_distributed_environment(RANKS, RANK, os.environ["MEETING"], RANK, current_platform.dist_backend)
+            ensure_model_parallel_initialized(RANKS, 1)
+        init_workspace_manager(torch.device(DEVICE))
+        with torch.device(DEVICE):
+            yield config
+
+
+def loaded(layer):
+    for module in layer.modules():
+        if isinstance(module, (linear.LinearBase, RoutedExperts)):
+            module.quant_method.process_weights_after_loading(module)
+    return layer
+
+
+def load_linear(layer, matrix, *shard):
+    layer.weight.weight_loader(layer.weight, matrix.stored, *shard)
+    layer.weight_scale_inv.weight_loader(layer.weight_scale_inv, matrix.scales, *shard)
+
+
+def new_mlp(**keywords):
+    weights, mlp = reference.new_experts("fp8")[0], Qwen3MoeMLP(WIDTH, INNER, "silu", FP8, **keywords)
+    load_linear(mlp.gate_up_proj, weights["w1"], 0), load_linear(mlp.gate_up_proj, weights["w3"], 1)
+    load_linear(mlp.down_proj, weights["w2"])
+    mlp.act_fn = type("Activation", (torch.nn.Module,), {"forward": lambda _, x: reference.swiglu(*x.chunk(2, -1))})()
+    return mlp, weights
+
+
+def new_moe(form, top_k=TOP_K, **keywords):
+    keywords = {"quant_config": CONFIGS[form], "prefix": f"layers.{torch.randint(1 << 30, ()).item()}"} | keywords
+    routing = lambda gating_output, **_: reference.route(gating_output, top_k)  # noqa: E731
+    return FusedMoEFactory(EXPERTS, top_k, WIDTH, INNER, custom_routing_function=routing, **keywords)
+
+
+def load_experts(layer, form, experts):
+    suffix = "_scale_inv" if form == "fp8" else "_scale"
+    for index, expert in enumerate(experts):
+        for shard, matrix in expert.items():
+            name = "w2_weight" if shard == "w2" else "w13_weight"
+            for key, tensor in [(name, matrix.stored), (name + suffix, matrix.scales)][: 1 + (form != "bf16")]:
+                parameter = getattr(layer.routed_experts, key)
+                parameter.weight_loader(parameter, tensor, key, shard, index)
+
+
+def loaded_moe(form, **keywords):
+    layer, experts = new_moe(form, **keywords), reference.new_experts(form)
+    load_experts(layer, form, experts)
+    return loaded(layer), experts
+
+
+def kernel_of(layer):
+    return layer.routed_experts.quant_method.moe_kernel.fused_experts
+
+
+def forward(config, layer, x, logits):
+    with set_forward_context(None, config, num_tokens=len(x)):
+        return layer(x.clone(), logits)
+
+
+def tokens(count):
+    return torch.randn(count, WIDTH), torch.randn(count, EXPERTS, dtype=torch.float32)
+
+
+def test_the_plug_in_starts_no_gpu_and_keys_the_compiled_graphs():
+    assert not HAS_STARTED_CUDA
+    assert envs.compile_factors()["FERROGEMM_ENGINES"] == ferrogemm.__version__
+
+
+@pytest.mark.parametrize("shape", [(1,), (37,), (2, 150), (0,)])
+def test_linear_layers(shape):
+    mlp, weights = new_mlp()
+    x = torch.randn(*shape, WIDTH)
+    assert_close(loaded(mlp)(x), reference.expert_output(weights, x.float().cpu()), "fp8")
+    assert type(mlp.down_proj.quant_method.fp8_linear) is FerrogemmLinear
+
+
+@one_rank
+def test_a_linear_layer_with_a_bias_compiled_and_updated_in_place():
+    layer = linear.ReplicatedLinear(WIDTH, 200, quant_config=FP8, return_bias=False)
+    load_linear(layer, reference.matrix("fp8", 200, WIDTH)), layer.bias.normal_()
+    compiled = torch.compile(loaded(layer), fullgraph=True, dynamic=True, backend="aot_eager")
+    for count in (3, 77):
+        matrix, x = reference.matrix("fp8", 200, WIDTH), torch.randn(count, WIDTH)
+        load_linear(layer, matrix)
+        assert_close(compiled(x), x.float().cpu() @ matrix.exact.T + layer.bias.cpu(), "fp8")
+
+
+@one_rank
+def test_deepseek_v4s_scales_as_bytes_and_its_output_projection():
+    quant_config = Fp8Config.from_config(FP8_CONFIG)
+    quant_config.is_scale_e8m0 = True
+    layer = linear.ColumnParallelLinear(WIDTH, 512, bias=False, quant_config=quant_config)
+    layer.is_bmm, layer.bmm_batch_size = True, 2
+    stored, exponents = reference.matrix("fp8", 512, WIDTH).stored, torch.arange(8, device="cpu").view(4, 2)
+    load_linear(layer, reference.Matrix(stored, (2.0**exponents).to(torch.float8_e8m0fnu), None))
+    assert loaded(layer).weight.shape == (2, 256, WIDTH)
+    assert torch.equal(layer.weight_scale_inv.cpu(), (2.0**exponents).float().view(2, 2, 2))
+
+
+@pytest.mark.parametrize("form", CONFIGS)
+@pytest.mark.parametrize("by_experts", [False, True][:RANKS])
+def test_experts_at_any_token_count(config, form, by_experts):
+    config.parallel_config.enable_expert_parallel = by_experts
+    layer, experts = loaded_moe(form)
+    assert type(kernel_of(layer)) is FerrogemmExperts
+    assert (layer.routed_experts.expert_map is not None) == by_experts
+    for count in (230, 1, 3, 37):
+        x, logits = tokens(count)
+        assert_close(
+            forward(config, layer, x, logits), reference.layer_output(experts, x, *reference.route(logits)), form
+        )
+        # As after the profile of the largest batch.
+        current_workspace_manager().lock()
+
+
+def test_shared_experts(config):
+    shared, weights = new_mlp(reduce_results=False)
+    layer, experts = loaded_moe("fp8", shared_experts=shared, n_shared_experts=1)
+    x, logits = tokens(9)
+    expected = reference.layer_output(experts, x, *reference.route(logits))
+    assert_close(forward(config, layer, x, logits), expected + reference.expert_output(weights, x.float().cpu()), "fp8")
+
+
+@one_rank
+@pytest.mark.parametrize(
+    ("settings", "activation"),
+    [
+        ({"swiglu_limit": 1.0}, {"limit": 1.0}),
+        (
+            {"activation": "swigluoai_uninterleave", "swiglu_limit": 1.0, "swiglu_alpha": 3.0, "swiglu_beta": 0.5},
+            {"limit": 1.0, "alpha": 3.0, "beta": 0.5},
+        ),
+    ],
+)
+@pytest.mark.parametrize("form", CONFIGS)
+def test_activations(config, form, settings, activation):
+    (layer, experts), (x, logits) = loaded_moe(form, **settings), tokens(20)
+    expected = reference.layer_output(experts, x, *reference.route(logits), **activation)
+    assert_close(forward(config, layer, x, logits), expected, form)
+
+
+@one_rank
+def test_gpt_oss(config):
+    layer = new_moe("mxfp4", quant_config=GptOssMxfp4Config(), has_bias=True, activation="swigluoai")
+    experts, routed = reference.new_experts("mxfp4"), layer.routed_experts
+    biases = [[torch.randn(size, device="cpu") for size in (INNER, INNER, WIDTH)] for _ in experts]
+    in_turns = lambda gate, up: torch.stack([gate, up], 1).flatten(0, 1)  # noqa: E731
+    for index, (expert, bias) in enumerate(zip(experts, biases, strict=True)):
+        for part, suffix in enumerate(("weight", "weight_scale")):
+            getattr(routed, f"w13_{suffix}")[index] = in_turns(expert["w1"][part], expert["w3"][part])
+            getattr(routed, f"w2_{suffix}")[index] = expert["w2"][part]
+        routed.w13_bias[index], routed.w2_bias[index] = in_turns(*bias[:2]), bias[2]
+    x, logits = tokens(20)
+    expected = reference.layer_output(experts, 3 * x, *reference.route(logits), biases, limit=7, alpha=1.702, beta=1)
+    assert_close(forward(config, loaded(layer), 3 * x, logits), expected, "mxfp4")
+
+
+@one_rank
+def test_weights_on_the_input_and_experts_updated_in_place(config):
+    layer, _ = loaded_moe("mxfp4", top_k=1, apply_router_weight_on_input=True)
+    experts, (x, logits) = reference.new_experts("mxfp4"), tokens(20)
+    load_experts(layer, "mxfp4", experts)
+    shares, ids = reference.route(logits, 1)
+    expected = reference.layer_output(experts, x * shares, torch.ones_like(shares), ids)
+    assert_close(forward(config, layer, x, logits), expected, "mxfp4")
+
+
+@one_rank
+@pytest.mark.parametrize("form", CONFIGS)
+def test_the_batch_invariant_mode(config, form, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    (layer, _), mlp, (x, logits) = loaded_moe(form), loaded(new_mlp()[0]), tokens(300)
+    assert kernel_of(layer).sizes.is_invariant
+    for count in (1, 17):
+        assert torch.equal(forward(config, layer, x[:count], logits[:count]), forward(config, layer, x, logits)[:count])
+        assert torch.equal(mlp(x[:count]), mlp(x)[:count])
+
+
+def applied(experts, layer, hidden_states, rows, **arguments):
+    """As vLLM's modular kernel calls the experts, after an all-to-all back end."""
+    w1, w2 = layer.routed_experts.w13_weight, layer.routed_experts.w2_weight
+    top_k = arguments["topk_ids"].shape[1]
+    shapes = experts.workspace_shapes(rows, 2 * INNER, WIDTH, top_k, 2 * EXPERTS, EXPERTS, None, None)
+    first, second, output = map(torch.empty, shapes)
+    data, scales = (hidden_states, None) if w1.dtype == torch.bfloat16 else quantize(hidden_states)[:2]
+    buffers = {"output": output, "workspace13": first, "workspace2": second, "apply_router_weight_on_input": False}
+    experts.apply(hidden_states=data, a1q_scale=scales, w1=w1, w2=w2, **buffers, **arguments)
+    return output
+
+
+def as_if_dispatched(layer, backend):
+    config = layer.routed_experts.moe_config
+    parallel = {"use_ep": True, "dp_size": 2, "ep_size": 2, "all2all_backend": backend}
+    parallel = dataclasses.replace(config.moe_parallel_config, **parallel)
+    return dataclasses.replace(config, moe_parallel_config=parallel, num_experts=2 * EXPERTS)
+
+
+@one_rank
+@pytest.mark.parametrize("form", CONFIGS)
+def test_dispatched_tokens_with_padding(form):
+    (layer, experts), (x, logits) = loaded_moe(form), tokens(40)
+    ours = FerrogemmExperts(as_if_dispatched(layer, "deepep_v2"), kernel_of(layer).quant_config)
+    assert ours.expects_unquantized_inputs == (form == "bf16")
+    shares, ids = reference.route(torch.cat([logits, logits.flip(0)], 1))
+    x[30:], ids[30:] = torch.nan, -1
+    expert_map = (torch.arange(2 * EXPERTS, dtype=torch.int32) - EXPERTS).clamp(min=-1)
+    found = applied(ours, layer, x, 40, topk_weights=shares, topk_ids=ids.long(), expert_map=expert_map)
+    assert_close(found[:30], reference.layer_output(experts, x[:30], shares[:30], ids[:30] - EXPERTS), form)
+
+
+@one_rank
+@pytest.mark.parametrize("form", CONFIGS)
+def test_tokens_in_a_batch_for_each_expert(form, monkeypatch):
+    layer, experts = loaded_moe(form)
+    config = as_if_dispatched(layer, "deepep_low_latency")
+    arguments = (FP8, types.SimpleNamespace(moe_config=config)) if form == "fp8" else (config,)
+    assert type(layer.routed_experts.quant_method)(*arguments).experts_cls is FerrogemmBatchedExperts
+    ours = FerrogemmBatchedExperts(config, kernel_of(layer).quant_config, 16, 2)
+    if DEVICE == "cpu":  # vLLM has these two for GPUs alone
+        activate = lambda sums: reference.swiglu(*sums.chunk(2, -1))  # noqa: E731
+        monkeypatch.setattr(ours, "activation", lambda _, output, sums, **__: output.copy_(activate(sums)))
+        quantizer = "persistent_masked_m_silu_mul_quant"
+        monkeypatch.setattr(batched_deep_gemm_moe, quantizer, lambda sums, *_, **__: quantize(activate(sums))[:2])
+    x, counts = torch.randn(EXPERTS, 32, WIDTH), torch.tensor([3, 0, 32, 1, 17, 0, 8, 5], dtype=torch.int32)
+    meta = modular_kernel.ExpertTokensMetadata(counts, None)
+    found = applied(ours, layer, x, 32, topk_ids=torch.zeros(4, TOP_K), expert_tokens_meta=meta)
+    for expert, rows, given, count in zip(experts, found, x, counts.tolist(), strict=True):
+        assert_close(rows[:count], reference.expert_output(expert, given[:count].float().cpu()), form)
+
+
+@one_rank
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"is_lora_enabled": True}, "LoRA"),
+        ({"activation": modular_kernel.MoEActivation.GELU}, "GELU"),
+        ({"swiglu_alpha": 1.5}, "SiLU with an alpha"),
+    ],
+)
+def test_what_is_declined(change, words):
+    config = dataclasses.replace(new_moe("bf16").routed_experts.moe_config, **change)
+    is_supported, reason = FerrogemmExperts.is_supported_config(
+        FerrogemmExperts, config, None, None, config.activation_format
+    )
+    assert not is_supported
+    assert words in reason
+
+
+@one_rank
+@pytest.mark.parametrize("form", CONFIGS)
+def test_a_back_end_that_is_asked_for_wins(config, form):
+    config.kernel_config.moe_backend = "ferrogemm"
+    assert new_moe(form).routed_experts.quant_method.experts_cls is FerrogemmExperts
+    with pytest.raises(ValueError, match="GELU"):
+        new_moe(form, activation="gelu")
+    config.kernel_config.moe_backend, config.kernel_config.linear_backend = "triton", "triton"
+    # Without a GPU, Triton's kernels refuse.
+    with contextlib.suppress(ValueError):
+        assert new_moe(form).routed_experts.quant_method.experts_cls is not FerrogemmExperts
+    if DEVICE != "cpu":
+        assert "Triton" in type(new_mlp()[0].down_proj.quant_method.fp8_linear).__name__
+
+
+@one_rank
+def test_the_line_in_the_log(monkeypatch):
+    monkeypatch.setattr(_report.logger, "info_once", (lines := []).append)
+    layers = [loaded(new_mlp()[0]), loaded_moe("fp8")[0], loaded_moe("mxfp4")[0], linear.ReplicatedLinear(8, 8)]
+    model_inspection.collect_layer_backends(torch.nn.ModuleList(layers))
+    assert lines == [
+        "ferrogemm runs 2 x block-FP8 linear, 1 x block-FP8 experts, 1 x MXFP4 experts; "
+        "it leaves 1 x linear (not block FP8)"
+    ]
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="no GPU")
+@pytest.mark.parametrize("form", CONFIGS)
+def test_a_cuda_graph_with_offloaded_weights(config, form):
+    from vllm.utils.torch_utils import get_accelerator_view_from_cpu_tensor  # noqa: PLC0415
+
+    (layer, experts), (mlp, weights), (x, logits) = loaded_moe(form), new_mlp(), tokens(5)
+    pinned = [(each, each.data.cpu().pin_memory()) for each in (*layer.parameters(), *loaded(mlp).parameters())]
+    for parameter, on_host in pinned:
+        parameter.data = get_accelerator_view_from_cpu_tensor(on_host)
+    forward(config, layer, x, logits)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        routed, dense = forward(config, layer, x, logits), mlp(x)
+    x.normal_(), logits.normal_(), graph.replay()
+    assert_close(routed, reference.layer_output(experts, x, *reference.route(logits)), form)
+    assert_close(dense, reference.expert_output(weights, x.float().cpu()), "fp8")

@@ -1,0 +1,167 @@
+"""The engines' own code on our back ends. FERROGEMM_TEST_ENGINES names the folders in which they are installed."""
+
+import os
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support.processes import PYTHON_PATH, ROOT, run
+
+import ferrogemm
+from ferrogemm import CPU
+
+ENGINES = [Path(each) for each in os.environ.get("FERROGEMM_TEST_ENGINES", "").split()]
+VLLMS = [each for each in ENGINES if (each / "vllm").is_dir()]
+each_engine, each_vllm = (
+    pytest.mark.parametrize("engine", of, ids=[each.name for each in of]) for of in (ENGINES, VLLMS)
+)
+
+
+@pytest.fixture(scope="module")
+def plug_ins(tmp_path_factory):
+    """What installing bindings/deep_gemm leaves, without the network that its build would need."""
+    folder, source = tmp_path_factory.mktemp("plug_ins"), ROOT / "bindings/deep_gemm"
+    groups = pytest.importorskip("tomllib").loads((source / "pyproject.toml").read_text())["project"]["entry-points"]
+    shutil.copytree(source / "deep_gemm", folder / "deep_gemm")
+    (metadata := folder / "ferrogemm_deep_gemm-0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: ferrogemm-deep-gemm\n")
+    sections = (f"[{group}]\nferrogemm = {points['ferrogemm']}\n" for group, points in groups.items())
+    (metadata / "entry_points.txt").write_text("".join(sections))
+    return folder
+
+
+@pytest.fixture
+def environment(engine, plug_ins, tmp_path):
+    paths = [engine, plug_ins, PYTHON_PATH, *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "PYTHONDONTWRITEBYTECODE": "",
+        "CUDA_HOME": str(tmp_path / "no toolkit"),
+        "VLLM_CACHE_ROOT": str(tmp_path / "cache"),
+        "VLLM_HOST_IP": "127.0.0.1",
+        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
+        **dict.fromkeys(("HF_HUB_OFFLINE", "VLLM_NO_USAGE_STATS", "OMP_NUM_THREADS"), "1"),
+        **dict.fromkeys(("VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_USE_FLASHINFER_SAMPLER"), "0"),
+    }
+
+
+ON_THE_CPU = {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "FERROGEMM_ENGINES": "force"}
+
+
+def run_inside(name, ranks, folder, environment):
+    def one_rank(rank):
+        command = [
+            "-m",
+            "pytest",
+            "--noconftest",
+            "-pno:cacheprovider",
+            "-q",
+            "--tb=short",
+            "-rP",
+            "--show-capture=stdout",
+        ]
+        meeting = {"RANK": str(rank), "RANKS": str(ranks), "MEETING": f"file://{folder}/meeting"}
+        return run(
+            sys.executable,
+            *command,
+            f"--basetemp={folder / str(rank)}",
+            ROOT / "tests/inside" / name,
+            **environment,
+            **meeting,
+        )
+
+    with ThreadPoolExecutor(ranks) as pool:
+        for output in pool.map(one_rank, range(ranks)):
+            print(output)
+            assert " passed" in output
+
+
+def layers_of(engine):
+    return "vllm_layers.py" if engine in VLLMS else "sglang_layers.py"
+
+
+@each_engine
+def test_the_layers_of_one_rank(engine, device, environment, tmp_path):
+    run_inside(layers_of(engine), 1, tmp_path, environment | (ON_THE_CPU if device == CPU else {}))
+
+
+@each_engine
+def test_the_layers_of_two_ranks_on_the_cpu(engine, environment, tmp_path):
+    run_inside(layers_of(engine), 2, tmp_path, environment | ON_THE_CPU)
+
+
+@each_vllm
+@pytest.mark.usefixtures("gpu")
+def test_a_checkpoint_on_disk(environment, tmp_path):
+    run_inside("vllm_checkpoint.py", 1, tmp_path, environment)
+
+
+LOAD_THE_PLUG_IN = """if True:
+    import vllm.plugins, vllm.utils.deep_gemm as wrapper
+    from vllm.model_executor.layers.quantization import mxfp4
+    from vllm.platforms import current_platform
+
+    # As on the card named.
+    card, major = {card}
+    type(current_platform).get_device_name = lambda *_: card
+    type(current_platform).is_device_capability_family = lambda _, family, *__: family == 10 * major
+    type(current_platform).support_deep_gemm = lambda _: True
+    {change}
+    vllm.plugins.load_general_plugins()
+    from ferrogemm.deep_gemm._settings import options
+
+    has_ours = getattr(wrapper._import_deep_gemm(), "__name__", "") == "ferrogemm.deep_gemm"
+    print("found", "ferrogemm" in current_platform.get_moe_backends(), has_ours and wrapper.is_deep_gemm_supported())
+    print("unsplit", options.unsplit_k, options.batch_invariant)
+"""
+H100 = "NVIDIA H100 80GB HBM3", 9
+
+
+@pytest.mark.parametrize("engine", VLLMS[-1:], ids=[each.name for each in VLLMS[-1:]])
+@pytest.mark.parametrize(
+    ("card", "change", "settings", "lines"),
+    [
+        (H100, "", {}, ["found True True", "unsplit False False"]),
+        (H100, "", {"VLLM_BATCH_INVARIANT": "1"}, ["found True True", "unsplit True True"]),
+        (H100, "", {"FERROGEMM_ENGINES": "0"}, ["found False False", "stands aside: FERROGEMM_ENGINES is off"]),
+        (("NVIDIA H20", 9), "", {}, ["found False True", "only on an H100 or H200, and this is NVIDIA H20"]),
+        (("NVIDIA B200", 10), "", {}, ["found False False", "this is NVIDIA B200"]),
+        (
+            H100,
+            "mxfp4.select_mxfp4_moe_backend = lambda layer: None",
+            {},
+            ["found False True", "backend has no config"],
+        ),
+    ],
+    ids=["on", "batch invariant", "off", "H20", "B200", "another interface"],
+)
+def test_when_vllms_plug_in_stands_aside_on_the_cpu(environment, card, change, settings, lines):
+    code = LOAD_THE_PLUG_IN.format(card=card, change=change)
+    output = run(sys.executable, "-c", code, **environment | ON_THE_CPU | {"FERROGEMM_ENGINES": ""} | settings)
+    assert [line for line in lines if line not in output] == []
+
+
+@pytest.mark.parametrize(
+    ("form", "sizes", "activation"),
+    [
+        ("BLOCK_FP8", (256, 8, 7168, 256), {}),
+        ("SIXTEEN_BIT", (128, 8, 2048, 96), {}),
+        ("MXFP4", (256, 6, 4096, 2048), {"limit": 10}),
+        ("MXFP4", (32, 4, 2880, 2880), {"interleave": 1, "limit": 7, "alpha": 1.702, "beta": 1}),
+    ],
+)
+@pytest.mark.parametrize("is_invariant", [False, True])
+def test_an_h100_takes_served_models_in_the_workspace_of_their_largest_batch(
+    form, sizes, activation, is_invariant, monkeypatch
+):
+    layers, torch = pytest.importorskip("ferrogemm.engines._layers"), pytest.importorskip("torch")
+    monkeypatch.setitem(ferrogemm._context.shared_contexts, 99, ferrogemm.Context.model("h100"))
+    experts = layers.ExpertSizes(
+        layers.Format[form], torch.bfloat16, 99, *sizes, ferrogemm.Swiglu(**activation), is_invariant
+    )
+    needed = [experts.workspace_bytes(tokens) for tokens in (*range(1, 130), 1000, 4096, 16384)]
+    assert (experts.why_not(), needed) == (None, sorted(needed))
+    assert layers.why_not_linear(2112, 7168, (128, 128), torch.bfloat16, 99) is None
+    assert "16" in layers.why_not_linear(128, 360, (128, 128), torch.bfloat16, 99)
