@@ -76,7 +76,7 @@ def start_engine(folder: str) -> Any:
         gpu_memory_utilization=0.02,
         kv_cache_memory_bytes=1 << 30,
         kernel_config={"enable_jit_warmup": False},
-        compilation_config={"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": BATCHES},
+        compilation_config={"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [*BATCHES]},
     )
 
 

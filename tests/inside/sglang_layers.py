@@ -15,6 +15,7 @@ from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization import fp8_utils
 from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp8Config
 from sglang.srt.plugins import load_plugins
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import SpawnRanks, publish
@@ -162,6 +163,14 @@ def test_what_is_left(settings, words):
     theirs = layer.quant_method.runner.fused_func
     assert words in adopted(layer)
     assert layer.quant_method.runner.fused_func is theirs
+
+
+@one_rank
+def test_experts_that_do_not_describe_their_weights_are_left():
+    quant_config = ModelOptFp8Config(is_checkpoint_fp8_serialized=True, packed_modules_mapping={})
+    layers = FusedMoE(EXPERTS, WIDTH, INNER, 0, TOP_K, quant_config=quant_config, prefix="experts"), new_linear()[0]
+    line = adopt(torch.nn.ModuleList(layers), DEVICE)
+    assert line.startswith("ferrogemm runs 1 x block-FP8 linear; it leaves 1 x experts (ModelOptFp8MoEMethod")
 
 
 @one_rank

@@ -20,6 +20,7 @@ from vllm.model_executor.layers.fused_moe.experts import batched_deep_gemm_moe
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
+from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp4Dynamic
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeMLP
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
@@ -31,7 +32,7 @@ from ferrogemm.torch import quantize
 load_general_plugins()
 HAS_STARTED_CUDA = torch.cuda.is_initialized()
 
-from ferrogemm.engines.vllm import _report  # noqa: E402
+from ferrogemm.engines.vllm import _patches, _report  # noqa: E402
 from ferrogemm.engines.vllm._experts import FerrogemmBatchedExperts, FerrogemmExperts  # noqa: E402
 from ferrogemm.engines.vllm._linear import FerrogemmLinear  # noqa: E402
 
@@ -88,10 +89,10 @@ def new_mlp(**keywords):
     return mlp, weights
 
 
-def new_moe(form, top_k=TOP_K, **keywords):
+def new_moe(form, top_k=TOP_K, inner=INNER, **keywords):
     keywords = {"quant_config": CONFIGS[form], "prefix": f"layers.{torch.randint(1 << 30, ()).item()}"} | keywords
     routing = lambda gating_output, **_: reference.route(gating_output, top_k)  # noqa: E731
-    return FusedMoEFactory(EXPERTS, top_k, WIDTH, INNER, custom_routing_function=routing, **keywords)
+    return FusedMoEFactory(EXPERTS, top_k, WIDTH, inner, custom_routing_function=routing, **keywords)
 
 
 def load_experts(layer, form, experts):
@@ -173,6 +174,14 @@ def test_experts_at_any_token_count(config, form, by_experts):
         )
         # As after the profile of the largest batch.
         current_workspace_manager().lock()
+
+
+def test_a_width_that_the_ranks_cut_within_a_block_is_padded_on_request(config):
+    config.kernel_config.moe_backend = "ferrogemm"
+    layer, experts, (x, logits) = new_moe("fp8", inner=384), reference.new_experts("fp8", inner=384), tokens(9)
+    load_experts(layer, "fp8", experts)
+    expected = reference.layer_output(experts, x, *reference.route(logits))
+    assert_close(forward(config, loaded(layer), x, logits), expected, "fp8")
 
 
 def test_shared_experts(config):
@@ -321,6 +330,15 @@ def test_a_back_end_that_is_asked_for_wins(config, form):
         assert new_moe(form).routed_experts.quant_method.experts_cls is not FerrogemmExperts
     if DEVICE != "cpu":
         assert "Triton" in type(new_mlp()[0].down_proj.quant_method.fp8_linear).__name__
+
+
+@one_rank
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_mxfp4_is_left_where_its_activations_have_a_format_of_their_own(is_strict, monkeypatch):
+    config = new_moe("mxfp4").routed_experts.moe_config
+    monkeypatch.setenv("VLLM_STRICT_QUANT_SCHEME", str(int(is_strict)))
+    stated = {} if is_strict else {"activation_key": kMxfp4Dynamic}
+    assert _patches._select_mxfp4(lambda *_, **__: "theirs", config, **stated) == "theirs"
 
 
 @one_rank

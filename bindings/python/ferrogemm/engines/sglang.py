@@ -51,8 +51,8 @@ def adopt(model: Any, device: Any) -> str:
             for kind, judge in kinds.items()
             if isinstance(module, kind)
         ]
-    except (ImportError, AttributeError, TypeError) as error:
-        return standing_aside(f"this SGLang's interface is not that of 1.0: {error}")
+    except Exception as error:  # nothing has been changed yet, so the model can run as it is
+        return standing_aside(f"this SGLang's interface is not that of 1.0: {error!r}")
     for owner, name, replacement in changes:
         setattr(owner, name, replacement)
     deep_gemm.use_deterministic_algorithms(is_invariant)
@@ -95,9 +95,12 @@ def _linear(
 def _of_experts(layer: Any, device: int, is_invariant: bool, changes: list[Any]) -> _Verdict:
     method, backend = layer.quant_method, _from_sglang("layers.moe.utils", "get_moe_runner_backend")()
     runner = getattr(method, "runner", None)
-    if runner is None or not runner.runner_backend.is_triton() or not hasattr(method, "get_triton_quant_info"):
-        return "experts", f"{type(method).__name__} does not keep them as the Triton runner takes them"
-    info, config = method.get_triton_quant_info(layer), runner.config
+    if runner is None or not runner.runner_backend.is_triton():
+        return "experts", f"{type(method).__name__} has no Triton runner, whose place ferrogemm would take"
+    try:
+        info, config = method.get_triton_quant_info(layer), runner.config
+    except NotImplementedError:
+        return "experts", f"{type(method).__name__} does not describe its weights"
     weights = _format_of(info)
     # Triton cannot run MXFP4, but asking for it keeps SGLang from rearranging that.
     if not backend.is_auto() and weights is not Format.MXFP4:

@@ -49,6 +49,8 @@ def _select_unquantized(theirs: Callable[..., Any], moe_config: Any) -> Any:
 def _select_mxfp4(theirs: Callable[..., Any], config: Any, *rest: Any, **keywords: Any) -> Any:
     if mxfp4_oracle._user_moe_activation_override_is_set():
         config.ferrogemm_refusal = "the activations' format was chosen"
+    elif envs.VLLM_STRICT_QUANT_SCHEME or any((*rest, *keywords.values())):
+        config.ferrogemm_refusal = "they would get FP8 activations, and the checkpoint's own format is to be kept"
     elif selected := _select(config, kMxfp4Static, kFp8Dynamic128Sym):
         return selected
     return theirs(config, *rest, **keywords)
