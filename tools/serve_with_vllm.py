@@ -1,8 +1,8 @@
 """Times models in an installed vLLM, with its own choice of kernels and with ferrogemm's. It needs a GPU.
 
 Each model is cut to a few layers and gets random weights, so only its config.json is read. The engines start side by
-side, and are then timed in turn. With so few layers the host would bound a step, so the GPU's time is taken: that
-of the replayed graph for decode, and that of the kernels for a prefill.
+side, so the card must hold every model twice, and are then timed in turn. With so few layers the host would bound a
+step, so the GPU's time is taken: of the replayed graph for decode, and of a prefill's forward pass, queued ahead.
 """
 
 import argparse
@@ -15,8 +15,7 @@ import re
 import statistics
 import tempfile
 import zlib
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +59,8 @@ def start_engine(folder: str) -> Any:
     vllm, loaders = map(importlib.import_module, ("vllm", "vllm.model_executor.model_loader"))
 
     def load_weights(_loader: Any, loaded: Any, _config: Any) -> None:
-        parameters = {name: each.data for name, each in loaded.named_parameters()}
+        # Single numbers are the scales of the KV cache, which have a default.
+        parameters = {name: each.data for name, each in loaded.named_parameters() if each.dim()}
         for name in parameters:
             fill(name, parameters)
 
@@ -74,7 +74,7 @@ def start_engine(folder: str) -> Any:
         max_num_batched_tokens=TOKENS,
         enable_prefix_caching=False,
         gpu_memory_utilization=0.02,
-        kv_cache_memory_bytes=1 << 30,
+        kv_cache_memory_bytes=1 << 29,
         kernel_config={"enable_jit_warmup": False},
         compilation_config={"cudagraph_mode": "FULL_DECODE_ONLY", "decode_cudagraph_capture_request_sizes": [*BATCHES]},
     )
@@ -87,17 +87,20 @@ def serve(engine: Any, batch: int, steps: int) -> None:
     engine.generate(prompts, importlib.import_module("vllm").SamplingParams(**settings), use_tqdm=False)
 
 
-def busy_milliseconds(work: Callable[[], None], repeats: int) -> float:
-    """Kernels that overlap count once."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
-        for _ in range(repeats):
-            work()
-        torch.cuda.synchronize()
-    kernels = [each for each in trace.profiler.kineto_results.events() if each.device_type().name == "CUDA"]
-    busy = last = 0
-    for end, start in sorted((each.end_ns(), each.start_ns()) for each in kernels):
-        busy, last = busy + end - max(start, last), end
-    return busy / repeats / 1e6
+def prefill_milliseconds(engine: Any, repeats: int) -> float:
+    start, end, times = torch.cuda.Event(True), torch.cuda.Event(True), []
+
+    def hold_the_gpu(*_: Any) -> None:
+        # For as long as the host needs to queue the whole pass.
+        torch.cuda._sleep(100_000_000), start.record()
+
+    (model,) = engine.apply_model(lambda model: model)
+    model.register_forward_pre_hook(hold_the_gpu), model.register_forward_hook(lambda *_: end.record())
+    for _ in range(repeats):
+        serve(engine, 1, 1)
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return float(statistics.median(times))
 
 
 def replay_milliseconds(graph: Any, repeats: int) -> float:
@@ -131,28 +134,24 @@ def measure(model: str, layers: int, switch: str, all_ready: Any, gpu: Any) -> l
         for batch in BATCHES:
             serve(engine, batch, 40)
             times.append(statistics.median(replay_milliseconds(latest["graph"], 20) for _ in range(5)))
-        return [*times, busy_milliseconds(lambda: serve(engine, 1, 1), 5)]
+        return [*times, prefill_milliseconds(engine, 7)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", help="names on the Hugging Face hub, or folders with a config.json")
-    parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument("--layers", type=int, default=4)
     given = parser.parse_args()
-    jobs, context = (
-        [(model, switch) for model in given.models for switch in ("off", "on")],
-        multiprocessing.get_context("spawn"),
-    )
+    jobs = [(model, switch) for model in given.models for switch in ("off", "on")]
+    context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
         turns = manager.Barrier(len(jobs)), manager.Lock()
         times = {job: pool.submit(measure, job[0], given.layers, job[1], *turns) for job in jobs}
-        lines = [f"{torch.cuda.get_device_name()}: vLLM's ms over ours, for {BATCHES} requests and {TOKENS} tokens"]
+        wait(times.values())
+        print(f"{torch.cuda.get_device_name()}: vLLM's ms over ours, for {BATCHES} requests and {TOKENS} tokens")
         for model in given.models:
             pairs = zip(times[model, "off"].result(), times[model, "on"].result(), strict=True)
-            lines.append(
-                f"{model}: " + ", ".join(f"{theirs:.3f} / {ours:.3f} = {theirs / ours:.2f}x" for theirs, ours in pairs)
-            )
-        print(*lines, sep="\n")
+            print(model, *(f"{theirs:.3f} / {ours:.3f} = {theirs / ours:.2f}x" for theirs, ours in pairs), sep=", ")
 
 
 if __name__ == "__main__":

@@ -38,6 +38,9 @@ def _of_experts(method: Any) -> tuple[str, str | None]:
     experts = getattr(method.moe_kernel, "fused_experts", None)
     if isinstance(experts, (FerrogemmExperts, FerrogemmBatchedExperts)):
         return f"{experts.format.value} experts", None
+    # vLLM also reports on a model that has failed to load.
+    if getattr(method, "experts_cls", None) in (FerrogemmExperts, FerrogemmBatchedExperts):
+        return "experts", None
     if method.moe.moe_backend != "auto":
         return "experts", f"--moe-backend is {method.moe.moe_backend}"
     return "experts", getattr(method.moe, "ferrogemm_refusal", None) or f"they are {type(method).__name__}'s"
