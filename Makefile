@@ -17,7 +17,7 @@ fill_in = sed -e "s|@PREFIX@|$$(realpath -ms "$(PREFIX)")|; s|@LIBDIR@|$$(realpa
 	| install -D -m 644 /dev/stdin "$(DESTDIR)$(LIBDIR)/$2/$1"
 
 .PRECIOUS: $(VENV)/bin/pip
-.PHONY: build run test test-torch lint format header report result-pages install wheel nvrtc
+.PHONY: build run test test-torch test-packages lint format header report result-pages install wheel nvrtc
 
 build: nvrtc
 	cargo build --release --locked
@@ -29,7 +29,7 @@ run: build
 	$(RELEASE)/example
 
 test: build $(VENV)/requirements-dev.txt
-	cargo test --release --locked
+	cargo test --locked
 	PATH=$(RELEASE):$$PATH PYTHONPATH=$(CURDIR)/bindings/python OMP_NUM_THREADS=1 \
 		$(VENV)/bin/pytest -n auto --maxprocesses 8 --dist worksteal
 
@@ -37,8 +37,10 @@ test: build $(VENV)/requirements-dev.txt
 test-torch: export FERROGEMM_TEST_MODEL ?= sentence-transformers/all-MiniLM-L6-v2
 test-torch: export FERROGEMM_TEST_LANGUAGE_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 test-torch: export FERROGEMM_TEST_ENGINES ?= $(ENGINES:%=$(VENV)/engines/%)
-test-torch: $(VENV)/requirements-engines.txt $(ENGINES:%=$(VENV)/engines/%)
+test-torch: test-packages
 	$(MAKE) test
+
+test-packages: $(VENV)/requirements-dev.txt $(VENV)/requirements-engines.txt $(ENGINES:%=$(VENV)/engines/%)
 
 lint: nvrtc $(VENV)/requirements-dev.txt
 	cargo fmt --check
@@ -55,7 +57,7 @@ format: $(VENV)/requirements-dev.txt
 	$(VENV)/bin/clang-format -i $(C_FAMILY)
 
 header: nvrtc
-	FERROGEMM_WRITE_HEADER=1 cargo test --release --locked --test header
+	FERROGEMM_WRITE_HEADER=1 cargo test --locked --test header
 
 # Times this machine's card into results/.
 report: build $(VENV)/requirements-torch.txt

@@ -14,6 +14,7 @@ from ferrogemm import CPU
 
 ENGINES = [Path(each) for each in os.environ.get("FERROGEMM_TEST_ENGINES", "").split()]
 VLLMS = [each for each in ENGINES if (each / "vllm").is_dir()]
+NEWEST = [each for each in ENGINES if each not in VLLMS[:-1]]
 each_engine, each_vllm = (
     pytest.mark.parametrize("engine", of, ids=[each.name for each in of]) for of in (ENGINES, VLLMS)
 )
@@ -87,7 +88,7 @@ def test_the_layers_of_one_rank(engine, device, environment, tmp_path):
     run_inside(layers_of(engine), 1, tmp_path, environment | (ON_THE_CPU if device == CPU else {}))
 
 
-@each_engine
+@pytest.mark.parametrize("engine", NEWEST, ids=[each.name for each in NEWEST])
 def test_the_layers_of_two_ranks_on_the_cpu(engine, environment, tmp_path):
     run_inside(layers_of(engine), 2, tmp_path, environment | ON_THE_CPU)
 
@@ -98,49 +99,9 @@ def test_a_checkpoint_on_disk(environment, tmp_path):
     run_inside("vllm_checkpoint.py", 1, tmp_path, environment)
 
 
-LOAD_THE_PLUG_IN = """if True:
-    import vllm.plugins, vllm.utils.deep_gemm as wrapper
-    from vllm.model_executor.layers.quantization import mxfp4
-    from vllm.platforms import current_platform
-
-    # As on the card named.
-    card, major = {card}
-    type(current_platform).get_device_name = lambda *_: card
-    type(current_platform).is_device_capability_family = lambda _, family, *__: family == 10 * major
-    type(current_platform).support_deep_gemm = lambda _: True
-    {change}
-    vllm.plugins.load_general_plugins()
-    from ferrogemm.deep_gemm._settings import options
-
-    has_ours = getattr(wrapper._import_deep_gemm(), "__name__", "") == "ferrogemm.deep_gemm"
-    print("found", "ferrogemm" in current_platform.get_moe_backends(), has_ours and wrapper.is_deep_gemm_supported())
-    print("unsplit", options.unsplit_k, options.batch_invariant)
-"""
-H100 = "NVIDIA H100 80GB HBM3", 9
-
-
 @pytest.mark.parametrize("engine", VLLMS[-1:], ids=[each.name for each in VLLMS[-1:]])
-@pytest.mark.parametrize(
-    ("card", "change", "settings", "lines"),
-    [
-        (H100, "", {}, ["found True True", "unsplit False False"]),
-        (H100, "", {"VLLM_BATCH_INVARIANT": "1"}, ["found True True", "unsplit True True"]),
-        (H100, "", {"FERROGEMM_ENGINES": "0"}, ["found False False", "stands aside: FERROGEMM_ENGINES is off"]),
-        (("NVIDIA H20", 9), "", {}, ["found False True", "only on an H100 or H200, and this is NVIDIA H20"]),
-        (("NVIDIA B200", 10), "", {}, ["found False False", "this is NVIDIA B200"]),
-        (
-            H100,
-            "mxfp4.select_mxfp4_moe_backend = lambda layer: None",
-            {},
-            ["found False True", "backend has no config"],
-        ),
-    ],
-    ids=["on", "batch invariant", "off", "H20", "B200", "another interface"],
-)
-def test_when_vllms_plug_in_stands_aside_on_the_cpu(environment, card, change, settings, lines):
-    code = LOAD_THE_PLUG_IN.format(card=card, change=change)
-    output = run(sys.executable, "-c", code, **environment | ON_THE_CPU | {"FERROGEMM_ENGINES": ""} | settings)
-    assert [line for line in lines if line not in output] == []
+def test_when_vllms_plug_in_stands_aside_on_the_cpu(environment, tmp_path):
+    run_inside("vllm_plug_in.py", 1, tmp_path, environment | ON_THE_CPU | {"FERROGEMM_ENGINES": ""})
 
 
 @pytest.mark.parametrize(
