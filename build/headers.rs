@@ -43,12 +43,12 @@ pub fn included_by(source: &str, all: &[Header]) -> Vec<Header> {
 }
 
 fn wgmma_widths() -> String {
-    let fed_rows = KERNELS.iter().filter(|kernel| kernel.is_fed()).flat_map(|kernel| (8..=kernel.rows).step_by(8));
+    let mixed_rows = KERNELS.iter().filter(|kernel| kernel.is_mixed()).flat_map(|kernel| (8..=kernel.rows).step_by(8));
     let widths: BTreeSet<_> = KERNELS
         .iter()
         .filter(|kernel| kernel.family != Family::Portable)
         .flat_map(|kernel| [kernel.mma_width(), kernel.columns])
-        .chain(fed_rows)
+        .chain(mixed_rows)
         .collect();
     let specialise = |width| {
         let methods = ["e4m3", "e4m3_from_registers", "bf16", "fp16"].map(|name| wgmma(width, name)).concat();

@@ -36,7 +36,7 @@ fn auxiliary_entry(kernel: Auxiliary) -> String {
             return format!(
                 "#include \"indexer/logits.cuh\"
                  using Shape = IndexerShape<{columns}, {heads}>;
-                 static_assert(Shape::BYTES == {bytes} && 32 * Shape::MATH_WARPS + 128 == {threads});
+                 static_assert(Shape::BYTES == {bytes} && 32 * Shape::CONSUMER_WARPS + 128 == {threads});
                  {signature}(const __grid_constant__ Indexer params, const __grid_constant__ IndexerMaps maps) {{
                      indexer_logits<Shape>(params, maps);
                  }}"
@@ -94,7 +94,7 @@ fn product_entry(kernel: &Kernel, name: &str) -> String {
     let format = match kernel.format {
         Format::Scaled { weight_rows, block_k } => format!("ScaledE4m3<{weight_rows}, {block_k}>"),
         Format::Fp4 { block_k } => format!("Fp4Weights<{block_k}>"),
-        Format::Halves => "Halves".to_owned(),
+        Format::SixteenBit => "SixteenBit".to_owned(),
         Format::Gguf(blocks) => {
             let block = if blocks == GgufBlocks::Q8 { "Q8Block" } else { "Mxfp4Block" };
             format!("GgufWeights<{block}, {}>", if kernel.rounds_tokens() { 4 } else { 2 })
@@ -103,19 +103,27 @@ fn product_entry(kernel: &Kernel, name: &str) -> String {
     match kernel.family {
         Family::Portable => portable_entry(kernel, &signature, &format),
         Family::Narrow => {
-            hopper_entry(kernel, &signature, &["hopper/narrow"], &format!("Narrow<{format}, {width}, {warpgroups}>"))
+            hopper_entry(kernel, &signature, &["sm90/narrow"], &format!("Narrow<{format}, {width}, {warpgroups}>"))
         }
         Family::Wide => {
             let (math, helper) = register_split(kernel);
             let math_type = format!("Wide<{format}, {warpgroups}, {width}, {}, {math}, {helper}>", kernel.pieces());
-            hopper_entry(kernel, &signature, &["hopper/wide"], &math_type)
+            hopper_entry(kernel, &signature, &["sm90/wide"], &math_type)
         }
-        Family::Fed | Family::Gated => {
-            let (is_gated, (math, helper)) = (kernel.family == Family::Gated, fed_register_split(kernel));
-            let (header, store) =
-                if is_gated { ("fed/gated_store", "GatedStore") } else { ("fed/product_store", "ProductStore") };
-            let shape = format!("FedShape<{format}, {width}, {}, {}, {is_gated}>", kernel.columns, 4 * warpgroups);
-            hopper_entry(kernel, &signature, &["fed/fed", header], &format!("Fed<{shape}, {store}, {math}, {helper}>"))
+        Family::Mixed | Family::Gated => {
+            let (is_gated, (math, helper)) = (kernel.family == Family::Gated, mixed_register_split(kernel));
+            let (header, store) = if is_gated {
+                ("sm90/mixed/gated_store", "GatedStore")
+            } else {
+                ("sm90/mixed/product_store", "ProductStore")
+            };
+            let shape = format!("MixedShape<{format}, {width}, {}, {}, {is_gated}>", kernel.columns, 4 * warpgroups);
+            hopper_entry(
+                kernel,
+                &signature,
+                &["sm90/mixed/mixed", header],
+                &format!("Mixed<{shape}, {store}, {math}, {helper}>"),
+            )
         }
     }
 }
@@ -123,15 +131,15 @@ fn product_entry(kernel: &Kernel, name: &str) -> String {
 fn portable_entry(kernel: &Kernel, signature: &str, format: &str) -> String {
     let (header, sums, format) = match kernel.format {
         // This format's schedule has the groups along K.
-        Format::Scaled { .. } if kernel.k_warps() == 1 => ("scaled", "ScaledSums", "ScaledE4m3<1, 128>"),
-        Format::Scaled { .. } | Format::Fp4 { .. } => ("scaled", "ScaledSums", format),
-        Format::Halves => ("halves", "HalvesSums", format),
-        Format::Gguf(_) => ("gguf", "GgufSums", format),
+        Format::Scaled { .. } if kernel.k_warps() == 1 => ("scaled", "ScaledAccumulator", "ScaledE4m3<1, 128>"),
+        Format::Scaled { .. } | Format::Fp4 { .. } => ("scaled", "ScaledAccumulator", format),
+        Format::SixteenBit => ("sixteen_bit", "SixteenBitAccumulator", format),
+        Format::Gguf(_) => ("gguf", "GgufAccumulator", format),
     };
     let counts = [kernel.rows, kernel.columns, kernel.depth(), kernel.k_warps(), kernel.weight_warps()];
     format!(
         "#include \"portable/portable.cuh\"
-         #include \"portable/{header}_sums.cuh\"
+         #include \"portable/{header}_accumulator.cuh\"
          using Shape = PortableShape<{format}, {}>;
          static_assert(Shape::MAX_STAGES == {} && Shape::ELEMENTS == {} && PORTABLE_THREADS == {});
          static_assert(Shape::Weights::BYTES == {} && Shape::Tokens::ROW_BYTES == {});
@@ -145,7 +153,7 @@ fn portable_entry(kernel: &Kernel, signature: &str, format: &str) -> String {
     )
 }
 
-fn fed_register_split(kernel: &Kernel) -> (u32, u32) {
+fn mixed_register_split(kernel: &Kernel) -> (u32, u32) {
     match (kernel.warpgroups(), kernel.resident, kernel.rows) {
         (2, 2, 32..) => (88, 40),
         (2, 2, _) if kernel.columns == 256 => (88, 40),
@@ -162,9 +170,9 @@ fn fed_register_split(kernel: &Kernel) -> (u32, u32) {
 fn register_split(kernel: &Kernel) -> (u32, u32) {
     match kernel.warpgroups() {
         // These have no products to hold beside their sums, but more ways to load.
-        2 if kernel.format == Format::Halves && (129..=192).contains(&kernel.columns) => (216, 72),
-        3 if kernel.format == Format::Halves => (144, 80),
-        2 if kernel.format == Format::Halves && kernel.columns <= 128 => (0, 0),
+        2 if kernel.format == Format::SixteenBit && (129..=192).contains(&kernel.columns) => (216, 72),
+        3 if kernel.format == Format::SixteenBit => (144, 80),
+        2 if kernel.format == Format::SixteenBit && kernel.columns <= 128 => (0, 0),
         2 if kernel.columns > 96 => (232, 40),
         3 if kernel.columns > 64 => (160, 32),
         _ => (0, 0),
@@ -178,18 +186,18 @@ fn hopper_entry(kernel: &Kernel, signature: &str, headers: &[&str], math_type: &
             let slab = format!("SlabStore<{}>", kernel.mma_width());
             let [halves, floats] = [false, true].map(|is_fp32| kernel.store_box_columns(is_fp32));
             format!(
-                "{slab}::BOX_COLUMNS == {halves} && {slab}::FLOAT_BOX_COLUMNS == {floats} && Math::MATH_WARPS * {slab}::BYTES"
+                "{slab}::BOX_COLUMNS == {halves} && {slab}::FLOAT_BOX_COLUMNS == {floats} && Mainloop::CONSUMER_WARPS * {slab}::BYTES"
             )
         }
-        Family::Fed | Family::Gated => "Math::Store::UNSPLIT_BYTES".to_owned(),
-        _ => "Math::Sum::FRAGMENTS * Math::Sum::FRAGMENT_BYTES".to_owned(),
+        Family::Mixed | Family::Gated => "Mainloop::Store::UNSPLIT_BYTES".to_owned(),
+        _ => "Mainloop::Sum::FRAGMENTS * Mainloop::Sum::FRAGMENT_BYTES".to_owned(),
     };
     format!(
-        "{includes}using Math = {math_type};
+        "{includes}using Mainloop = {math_type};
          static_assert(control::BYTES == {CONTROL_BYTES} && control::MAX_STAGES == {MAX_STAGES});
-         static_assert(Math::TOKENS_BY_TMA == {} && Math::STAGE_BYTES == {} && Math::SCALE_BYTES == {} && {scratch} == {});
+         static_assert(Mainloop::TOKENS_BY_TMA == {} && Mainloop::STAGE_BYTES == {} && Mainloop::SCALE_BYTES == {} && {scratch} == {});
          {signature}(const __grid_constant__ Params params, const __grid_constant__ Maps maps) {{
-             run_hopper_kernel<Math>(maps, params);
+             run_sm90_kernel<Mainloop>(maps, params);
          }}",
         kernel.has_token_map(),
         kernel.stage_bytes(),

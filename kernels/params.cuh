@@ -37,20 +37,20 @@ struct Divisor {
 };
 
 // How the output is cut up. A cluster takes cluster_rows x cluster_columns tiles, or one tile in `splits` runs of K.
-// Those pieces of work are walked batch by batch, band by band, and down each column of a band. Every other band
-// takes its columns backwards, to start on the weights that are still in L2.
+// Those pieces of work are walked batch by batch, raster group by raster group, and down each column of a raster group.
+// Every other raster group takes its columns backwards, to start on the weights that are still in L2.
 struct Tiling {
     int m, n, k, k_blocks;
-    Usually<int, 1, VARIANT == LEAN_SPLIT> cluster_rows, cluster_columns;
-    Usually<int, 1, LEAN && VARIANT != LEAN_SPLIT> splits;
-    Usually<int, 1, VARIANT == LEAN_SPLIT> sharing_blocks;  // that load for each other: 2 with multicast, else 1
-    int split_blocks, longer_splits;                        // the first `longer_splits` runs have one block more
-    u32 split_reciprocal, work, full_bands, last_column;
+    Usually<int, 1, VARIANT == SPLIT_DENSE> cluster_rows, cluster_columns;
+    Usually<int, 1, SPECIALIZED && VARIANT != SPLIT_DENSE> splits;
+    Usually<int, 1, VARIANT == SPLIT_DENSE> sharing_blocks;  // that load for each other: 2 with multicast, else 1
+    int split_blocks, longer_splits;                         // the first `longer_splits` runs have one block more
+    u32 split_reciprocal, work, full_raster_groups, last_column;
     // In a sum over batches, the K blocks of them all; `k_blocks` is then those of a partial sum.
     UsuallyZero summed_blocks;
-    Divisor blocks_in_batch, per_batch, per_band, band_height, last_band_height, clusters;
+    Divisor blocks_in_batch, per_batch, per_raster_group, raster_height, last_raster_height, clusters;
 
-    DEVICE bool is_split() const { return VARIANT == LEAN_SPLIT || splits > 1; }
+    DEVICE bool is_split() const { return VARIANT == SPLIT_DENSE || splits > 1; }
 };
 
 enum GroupKind : int { UNGROUPED, ROW_IDS, ENDS, OFFSETS, COUNTS, SIZES };
@@ -71,9 +71,9 @@ struct Groups {
     Usually<int, 0, KNOWN_DENSE> zero_padding;
     Divisor alignment;
     Listing listing;
-    int listed;   // the length of such a list, up to 32
-    int settled;  // the kernel that wrote it has ended before this one starts
-    int is_long;  // its integers have 64 bits
+    int listed;         // the length of such a list, up to 32
+    int written_early;  // the kernel that wrote it has ended before this one starts
+    int is_long;        // its integers have 64 bits
 };
 
 // How a wide kernel without a split stores: by any strides; by TMA during the math; or by TMA after it.
@@ -90,7 +90,7 @@ struct Gaps {
 
 struct Epilogue {
     Usually<int, 1> plain;  // 16-bit output with aligned rows, no gaps, and nothing to add
-    Usually<StoreKind, VARIANT == LEAN_SPLIT ? BY_QUADS : OVERLAPPED> store;
+    Usually<StoreKind, VARIANT == SPLIT_DENSE ? BY_QUADS : OVERLAPPED> store;
     int* signal;  // null, or a counter for each 64 rows of each batch
     Gaps gaps;
     int vector;  // four neighbouring columns are one aligned access in D, C and the bias
@@ -100,7 +100,7 @@ struct Epilogue {
     int batch_mask;   // all ones if D's tensor map has a batch axis, else 0
     View d, c, bias;  // an absent view has a null base
 
-    DEVICE ElementType type() const { return LEAN ? BF16 : d.dtype; }
+    DEVICE ElementType type() const { return SPECIALIZED ? BF16 : d.dtype; }
 };
 
 // Of an operand's tensor maps.
@@ -112,7 +112,7 @@ struct Boxes {
 };
 
 // A pipeline's run-time shape. Offsets are into dynamic shared memory.
-struct Staging {
+struct Pipeline {
     u32 token_policy, weight_policy, output_policy;  // L2 cache hints
     int stages, ring_offset, scratch_offset;
     int slab_bytes;    // of the scratch, for each warp of a wide kernel
@@ -124,8 +124,9 @@ struct Staging {
     int scale_quads;  // the scales of single rows lie side by side, aligned to 16 bytes
 };
 
-// Of a fed kernel, whose own warps put the tokens into its stages. If A is not in the format's type, they quantise it.
-struct Feeding {
+// Of a mixed-input kernel, whose own warps put the tokens into its stages. If A is not in the format's type, they
+// quantise it.
+struct Mixed {
     View sources;  // absent, or each row's token
     int tokens;    // that exist
     int power_of_two;
@@ -150,7 +151,7 @@ struct Portable {
 };
 
 struct Params {
-    Staging staging;
+    Pipeline pipeline;
     Tiling tiling;
     Groups groups;
     View a_scales, b_scales;
@@ -158,7 +159,7 @@ struct Params {
     Groups k_groups;         // with E4M3, its layout is the table of runs that staging/restage.cuh writes
     const char* group_maps;  // with E4M3 groups along K: the InputMaps of each
     View a, b;
-    Feeding feeding;
+    Mixed mixed;
     Activation activation;
     Portable portable;
 };

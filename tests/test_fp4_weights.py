@@ -129,7 +129,9 @@ def test_bad_arguments():
     assert d.is_untouched()
 
 
-@pytest.mark.parametrize(("k", "kernel", "words"), [(2880, "fed", "stages"), (360, "portable", "multiple of 16 bytes")])
+@pytest.mark.parametrize(
+    ("k", "kernel", "words"), [(2880, "mixed", "stages"), (360, "portable", "multiple of 16 bytes")]
+)
 def test_the_query_names_the_kernel(k, kernel, words):
     product = Product(CPU, 4, 64, k, fp4=True, layouts={"a": padded(16)})
     plan = ferrogemm.explain_gemm(**product.arguments(), context=Context.model("h200", path="hopper"))

@@ -56,7 +56,7 @@ def test_the_bits_are_those_of_quantize_and_gemm(device, dtype, layout, m):
     )
 
 
-@pytest.mark.parametrize("kernel", [name for name in PRODUCT_KERNELS if name.startswith(("fed_8x", "fed_16x"))])
+@pytest.mark.parametrize("kernel", [name for name in PRODUCT_KERNELS if name.startswith(("mixed_8x", "mixed_16x"))])
 @pytest.mark.parametrize("dtype", [DType.BF16, DType.F16, DType.F32])
 def test_every_kernel_that_quantises(gpu, kernel, dtype):
     name, block_k = WEIGHTS_OF_KERNELS[format_of(kernel)]

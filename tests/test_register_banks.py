@@ -15,10 +15,10 @@ def additions_in(cubin):
 
 
 LARGEST = ["wide_128x224", "wide_128x256", "wide_192x128"]
-KERNELS = [name + variant for name in ("wide_128x128", "wide_128x192", *LARGEST) for variant in ("", "_lean")]
+KERNELS = [name + variant for name in ("wide_128x128", "wide_128x192", *LARGEST) for variant in ("", "_dense")]
 
 
-@pytest.mark.parametrize("kernel", KERNELS + [name + "_lean_grouped" for name in LARGEST])
+@pytest.mark.parametrize("kernel", KERNELS + [name + "_grouped" for name in LARGEST])
 def test_sums_and_products_lie_in_different_banks(kernel):
     additions = list(additions_in(newest_cubin(kernel, "sm_90a")))
     assert len(additions) >= 64  # a whole K block

@@ -80,7 +80,7 @@ def test_every_kernel_loads_and_launches_within_the_rules(launches):
     assert len(found) > 40
 
 
-def test_only_the_commonest_products_take_a_lean_variant(launches):
+def test_only_the_commonest_products_take_a_specialised_variant(launches):
     found = launches("""
         from dataclasses import replace
         def variant(call, kernel, *arguments, **keywords):
@@ -89,20 +89,20 @@ def test_only_the_commonest_products_take_a_lean_variant(launches):
             return name.removeprefix("fg_" + kernel.split(",")[0])
 
         gemm, new, whole, (a, b, d) = ferrogemm.gemm, tensors(0), "wide_128x128,split=1", arguments(0, m=100)
-        assert variant(gemm, whole, a, b, d) == "_lean"
-        assert variant(gemm, "wide_128x128,split=2", a, b, d) == "_lean_split"
+        assert variant(gemm, whole, a, b, d) == "_dense"
+        assert variant(gemm, "wide_128x128,split=2", a, b, d) == "_split"
         assert variant(gemm, whole, a, b, d, bias=new(DType.BF16, 4096)) == ""
         assert variant(gemm, whole, a, b, d, c=d) == ""
         assert variant(gemm, whole, a, b, replace(d, dtype=DType.F16)) == ""
         assert variant(gemm, whole, a, b._replace(scales=replace(b.scales, dtype=DType.UE8M0)), d) == ""
 
         whole, (a, b, d) = "wide_128x128_16bit,split=1", arguments(0, data=DType.BF16)
-        assert variant(gemm, whole, a, b, d) == "_lean"
+        assert variant(gemm, whole, a, b, d) == "_dense"
         assert variant(gemm, whole, a, replace(b.data, strides=(1, 4096)), d) == ""
         assert variant(gemm, whole, *arguments(0, data=DType.F16)) == ""
 
         grouped, ids = arguments(0, groups=(3,)), new(DType.I32, 200)
-        assert variant(ferrogemm.grouped_gemm, "wide_128x256", *grouped, ids=ids) == "_lean_grouped"
+        assert variant(ferrogemm.grouped_gemm, "wide_128x256", *grouped, ids=ids) == "_grouped"
         assert variant(ferrogemm.grouped_gemm, "wide_128x128", *grouped, ids=ids) == ""
     """)
     assert len(found) == 11

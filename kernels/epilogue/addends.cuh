@@ -1,4 +1,4 @@
-// Adds a bias or C to a warp's sums, in their registers.
+// Adds a bias or C to a warp's accumulator, in its registers.
 #pragma once
 #include "epilogue/quad.cuh"
 #include "ptx/memory.cuh"
@@ -8,7 +8,7 @@
 template <int COLUMNS>
 DEVICE void add_to_fragments(const View& view, const Tile& tile, int n, int row, float* sum) {
     constexpr int IN_FLIGHT = common_divisor(COLUMNS / 8, 8);
-    const int lane = lane_index_afresh(), first = tile.n0 + lane % 4 * 2;
+    const int lane = rematerialized_lane(), first = tile.n0 + lane % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
         const int own_row = row + lane / 4 + 8 * half, columns = own_row < tile.rows ? n - first : 0;
@@ -31,6 +31,6 @@ DEVICE void add_to_fragments(const View& view, const Tile& tile, int n, int row,
                 [](float2 pair) { return pair; });
         else
             add([&](int column) { return column < columns ? *(const u32*)(from + 2 * column) : 0; },
-                [&](u32 pair) { return float2{widen_half(view.dtype, pair), widen_half(view.dtype, pair >> 16)}; });
+                [&](u32 pair) { return float2{widen_16bit(view.dtype, pair), widen_16bit(view.dtype, pair >> 16)}; });
     }
 }

@@ -25,7 +25,7 @@ DEVICE void finish_fragment(const Params& params, const Tile& tile, int row, int
 
 // The fragment is transposed: it covers 8 rows and 16 columns of the tile.
 DEVICE void finish_transposed_fragment(const Params& params, const Tile& tile, int row, int column, float4 fragment) {
-    const int lane = lane_index_afresh(), g = lane / 4;
+    const int lane = rematerialized_lane(), g = lane / 4;
     const float4 one_row = trade_pairs({fragment.x, fragment.z, fragment.y, fragment.w}, 4);
     const float4 quad = trade_pairs({one_row.x, one_row.z, one_row.y, one_row.w}, 8);
     const QuadPlace at =

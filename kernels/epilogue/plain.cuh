@@ -22,14 +22,14 @@ struct PlainStore {
 
     // The fragment covers 16 rows and 8 columns of the tile, from (row, column).
     DEVICE void fragment(int row, int column, float4 values) const {
-        matrix(row, column, pack_halves(dtype, values.x, values.y));
-        matrix(row + 8, column, pack_halves(dtype, values.z, values.w));
+        matrix(row, column, pack_16bit(dtype, values.x, values.y));
+        matrix(row + 8, column, pack_16bit(dtype, values.z, values.w));
     }
 
     // It covers 8 rows and 16 columns.
     DEVICE void transposed_fragment(int row, int column, float4 values) const {
-        const u32 left = transpose_matrix(pack_halves(dtype, values.x, values.y));
-        const u32 right = transpose_matrix(pack_halves(dtype, values.z, values.w));
+        const u32 left = transpose_matrix(pack_16bit(dtype, values.x, values.y));
+        const u32 right = transpose_matrix(pack_16bit(dtype, values.z, values.w));
         matrix(row, column, left);
         matrix(row, column + 8, right);
     }

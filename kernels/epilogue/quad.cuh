@@ -9,8 +9,8 @@ struct QuadPlace {
     int count;  // columns that exist from here on; none if below 1
 };
 
-DEVICE float widen_half(ElementType type, u16 bits) { return type == BF16 ? widen_bf16(bits) : widen_fp16(bits); }
-DEVICE u32 pack_halves(ElementType type, float low, float high) {
+DEVICE float widen_16bit(ElementType type, u16 bits) { return type == BF16 ? widen_bf16(bits) : widen_fp16(bits); }
+DEVICE u32 pack_16bit(ElementType type, float low, float high) {
     return type == BF16 ? pack_bf16(low, high) : pack_fp16(low, high);
 }
 
@@ -19,7 +19,7 @@ DEVICE char* quad_address(const View& view, QuadPlace at) {
 }
 
 DEVICE float load_float(ElementType type, const char* from) {
-    return type == FP32 ? *(const float*)from : widen_half(type, *(const u16*)from);
+    return type == FP32 ? *(const float*)from : widen_16bit(type, *(const u16*)from);
 }
 DEVICE float load_float(const View& view, int row, int column) {
     return load_float(view.dtype, quad_address(view, {0, row, column}));
@@ -30,8 +30,8 @@ DEVICE float4 load_quad(const View& view, QuadPlace at, bool vector) {
     if (vector && view.dtype == FP32) return *(const float4*)from;
     if (vector) {
         const ushort4 bits = *(const ushort4*)from;
-        return {widen_half(view.dtype, bits.x), widen_half(view.dtype, bits.y), widen_half(view.dtype, bits.z),
-                widen_half(view.dtype, bits.w)};
+        return {widen_16bit(view.dtype, bits.x), widen_16bit(view.dtype, bits.y), widen_16bit(view.dtype, bits.z),
+                widen_16bit(view.dtype, bits.w)};
     }
     float values[4] = {};
 #pragma unroll
@@ -49,9 +49,9 @@ DEVICE void store_float_quad(const View& view, QuadPlace at, bool vector, float4
         if (i < at.count) *(float*)to = values[i];
 }
 
-DEVICE void store_half_quad(const View& view, QuadPlace at, bool vector, float4 quad) {
+DEVICE void store_16bit_quad(const View& view, QuadPlace at, bool vector, float4 quad) {
     char* to = quad_address(view, at);
-    const uint2 pairs = {pack_halves(view.dtype, quad.x, quad.y), pack_halves(view.dtype, quad.z, quad.w)};
+    const uint2 pairs = {pack_16bit(view.dtype, quad.x, quad.y), pack_16bit(view.dtype, quad.z, quad.w)};
     if (vector) return void(*(uint2*)to = pairs);
 #pragma unroll
     for (int i = 0; i < 4; ++i, to += view.column_stride)
@@ -59,7 +59,7 @@ DEVICE void store_half_quad(const View& view, QuadPlace at, bool vector, float4 
 }
 
 DEVICE void store_quad(const View& view, QuadPlace at, bool vector, float4 quad) {
-    view.dtype == FP32 ? store_float_quad(view, at, vector, quad) : store_half_quad(view, at, vector, quad);
+    view.dtype == FP32 ? store_float_quad(view, at, vector, quad) : store_16bit_quad(view, at, vector, quad);
 }
 
 DEVICE void add_quad(float4& sum, float4 term) { sum.x += term.x, sum.y += term.y, sum.z += term.z, sum.w += term.w; }

@@ -35,7 +35,7 @@ struct SlabStore {
 #pragma unroll
             for (int box = 0; box < WIDTH / BOX_COLUMNS; ++box)
                 tma_store(map, place(params, corner, box * BOX_COLUMNS), staging + box * BOX_BYTES,
-                          params.staging.output_policy);
+                          params.pipeline.output_policy);
             tma_store_commit();
         }
         __syncwarp();
@@ -46,9 +46,9 @@ struct SlabStore {
     template <int PIECES>
     DEVICE void floats_by_tma(const TensorMap& map, const Params& params, Corner corner, const float* sum) const {
         constexpr int ROW_BYTES = 4 * FLOAT_BOX_COLUMNS, SLOT_BYTES = 16 * ROW_BYTES, FRAGMENTS = FLOAT_BOX_COLUMNS / 8;
-        const int ring_bytes = params.staging.slab_bytes;
+        const int ring_bytes = params.pipeline.slab_bytes;
         int slot = 0;
-        const int lane = lane_index_afresh(), row = lane / 4, swizzle = row * ROW_BYTES / 128 * 16;
+        const int lane = rematerialized_lane(), row = lane / 4, swizzle = row * ROW_BYTES / 128 * 16;
         const u32 own = staging + row * ROW_BYTES + lane % 2 * 8;
         // Of two rows that the swizzle puts in the same banks, one takes its fragments in another order.
         constexpr int FLIP = FRAGMENTS / 2;
@@ -76,9 +76,9 @@ struct SlabStore {
             if (lane == 0) {
                 const Corner to = place(params, corner, box * FLOAT_BOX_COLUMNS);
                 if (params.epilogue.adds_to_d)
-                    tma_add(map, to, staging + slot, params.staging.output_policy);
+                    tma_add(map, to, staging + slot, params.pipeline.output_policy);
                 else
-                    tma_store(map, to, staging + slot, params.staging.output_policy);
+                    tma_store(map, to, staging + slot, params.pipeline.output_policy);
                 tma_store_commit();
             }
             slot = slot + 2 * SLOT_BYTES > ring_bytes ? 0 : slot + SLOT_BYTES;
@@ -90,7 +90,7 @@ struct SlabStore {
     DEVICE void by_rows(const Params& params, Corner corner, int rows) const {
         const View& d = params.epilogue.d;
         constexpr int AT_ONCE = WIDTH <= 128 ? 2 : 1, LANES = 32 / AT_ONCE;
-        const int lane = lane_index_afresh(), across = lane % LANES, column = corner.column + 8 * across;
+        const int lane = rematerialized_lane(), across = lane % LANES, column = corner.column + 8 * across;
         __syncwarp();
         char* to = d.row(corner.batch, corner.row + lane / LANES) + column * sizeof(u16);
         const int wanted = across < WIDTH / 8 && column < params.tiling.n ? rows : 0;
@@ -108,7 +108,7 @@ struct SlabStore {
     template <int PIECES>
     DEVICE void by_quads(const Params& params, const Tile& tile, int row, const float* sum) const {
         constexpr int FRAGMENTS = WIDTH / 16, QUADS_PER_ROW = 2 * FRAGMENTS;
-        const int lane = lane_index_afresh();
+        const int lane = rematerialized_lane();
         wait_until_free();
 #pragma unroll 1
         for (int round = 0; round < 2 * PIECES; ++round) {
@@ -154,7 +154,7 @@ struct SlabStore {
 
     template <class Pair>
     DEVICE void stage_pairs(Pair pair) const {
-        const int lane = lane_index_afresh(), chunk = SWIZZLED ? lane / 16 ^ lane % 8 : lane / 16;
+        const int lane = rematerialized_lane(), chunk = SWIZZLED ? lane / 16 ^ lane % 8 : lane / 16;
         const u32 first = staging + lane % 16 * BOX_COLUMNS * 2 + chunk * 16;
 #pragma unroll
         for (int i = 0; i < WIDTH / 16; ++i)

@@ -42,7 +42,7 @@ DEVICE void stage_queries(const Indexer& p, const typename Shape::QuerySlot& slo
 #pragma unroll
     for (int i = 0; i < COLUMNS / 32; ++i) {
         const float weight =
-            p.weights.dtype == FP32 ? __uint_as_float(weights[i]) : widen_half(p.weights.dtype, weights[i]);
+            p.weights.dtype == FP32 ? __uint_as_float(weights[i]) : widen_16bit(p.weights.dtype, weights[i]);
         store_shared(slot.notes() + Shape::NOTE_WEIGHTS + 4 * (32 * i + lane_index()),
                      doubles_its_dots(lane_index()) ? 0.5f * weight : weight);
     }

@@ -109,35 +109,35 @@ struct Logits {
         const bool wanted = u32(target.place + key) < u32(target.count);
         char* to = target.address + key * p.logits.column_stride;
         store_word_if(wanted && (ONLY_FP32 || p.logits.dtype == FP32), to, __float_as_uint(logit));
-        if (!ONLY_FP32) store_half_if(wanted && p.logits.dtype != FP32, to, pack_halves(p.logits.dtype, logit, logit));
+        if (!ONLY_FP32) store_half_if(wanted && p.logits.dtype != FP32, to, pack_16bit(p.logits.dtype, logit, logit));
     }
 };
 
 template <class Shape>
 DEVICE void indexer_logits(const Indexer& params, const IndexerMaps& maps) {
-    constexpr int MATH_WARPS = Shape::MATH_WARPS;
+    constexpr int CONSUMER_WARPS = Shape::CONSUMER_WARPS;
     const int warp = warp_index();
     const typename Shape::KeyRing stage{warp};
     const typename Shape::QuerySlot slot{warp};
     if (elect_one()) {
         if (warp < Shape::STAGES)
-            barrier_init(stage.full(), 1), barrier_init(stage.empty(), params.shares_keys ? MATH_WARPS : 4);
+            barrier_init(stage.full(), 1), barrier_init(stage.empty(), params.shares_keys ? CONSUMER_WARPS : 4);
         if (warp < Shape::SLOTS) barrier_init(slot.full(), 1), barrier_init(slot.empty(), 4);
-        if (warp == MATH_WARPS && params.keys) prefetch_map(maps.keys), prefetch_map(maps.scales);
+        if (warp == CONSUMER_WARPS && params.keys) prefetch_map(maps.keys), prefetch_map(maps.scales);
         barrier_init_fence();
     }
     block_sync();
-    if (warp == MATH_WARPS - 1 && params.early_slabs) rehearse_first_task<Shape>(params, maps);
+    if (warp == CONSUMER_WARPS - 1 && params.early_slabs) rehearse_first_task<Shape>(params, maps);
     wait_for_prior_kernel();
     let_next_kernel_start();
-    if (warp < MATH_WARPS) {
+    if (warp < CONSUMER_WARPS) {
         Logits<Shape> logits{params, warp};
         const int size = params.head_bytes;
         if (size == 128 && params.logits.dtype == FP32) return logits.template run<128, true>();
         size == 128 ? logits.template run<128>() : size == 64 ? logits.template run<64>() : logits.template run<32>();
-    } else if (warp == MATH_WARPS) {
+    } else if (warp == CONSUMER_WARPS) {
         load_keys<Shape>(params, maps);
-    } else if (warp <= MATH_WARPS + Shape::WARPGROUPS) {
-        load_queries<Shape>(params, warp - MATH_WARPS - 1);
+    } else if (warp <= CONSUMER_WARPS + Shape::WARPGROUPS) {
+        load_queries<Shape>(params, warp - CONSUMER_WARPS - 1);
     }
 }

@@ -15,7 +15,7 @@ struct IndexerMaps {
 template <int COLUMNS_, int HEADS_>
 struct IndexerShape {
     static constexpr int COLUMNS = COLUMNS_, HEADS = HEADS_, QUERIES = COLUMNS / HEADS;
-    static constexpr int WARPGROUPS = COLUMNS > 64 ? 3 : 2, MATH_WARPS = 4 * WARPGROUPS;
+    static constexpr int WARPGROUPS = COLUMNS > 64 ? 3 : 2, CONSUMER_WARPS = 4 * WARPGROUPS;
     static constexpr int STAGES = 4 * WARPGROUPS, SLOTS = 2 * WARPGROUPS;
     static constexpr int SLAB_BYTES = SLAB_KEYS * 128, QUERY_BYTES = COLUMNS * 128;
     // TMA starts each box of scales at a multiple of 128 bytes, and the smallest has 16 of them.

@@ -1,4 +1,4 @@
-// Which logits a block computes. Each helper warp works this out for itself.
+// Which logits a block computes. Each producer warp works this out for itself.
 //
 // A schedule only balances the work. Its first and last cuts are taken to be the two ends, so whatever it holds, the
 // stretches between cuts cover every key; where they overlap, two blocks write the same bits.

@@ -16,8 +16,8 @@ struct Route {
 struct Combine {
     View rows, places, weights, output;
     int row_count, top_k, width, vector;
-    int experts;  // unless 0, `places` are one token's ids, and each that is below this has the row of its slot
-    int settled;  // only the rows can come from a kernel that may still run
+    int experts;        // unless 0, `places` are one token's ids, and each that is below this has the row of its slot
+    int written_early;  // only the rows can come from a kernel that may still run
     u32 work;
     Divisor per_token;
     // Only where the hidden rows were scaled to fit FP16. The second product's bias comes after that scale.

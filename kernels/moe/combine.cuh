@@ -55,20 +55,20 @@ template <bool RESCALES>
 DEVICE void combine(const Combine& params) {
     const View& rows = params.rows;
     // If settled, that is before the wait: this kernel is shorter than the next one's launch.
-    if (!params.settled) wait_for_prior_kernel();
+    if (!params.written_early) wait_for_prior_kernel();
     let_next_kernel_start();
-    if (params.settled) see_earlier_writes();
+    if (params.written_early) see_earlier_writes();
     for (u32 work = blockIdx.x; work < params.work; work += gridDim.x) {
         u32 piece = work;
         const int token = params.per_token.take_from(piece), own = 4 * (piece * AUXILIARY_THREADS + threadIdx.x);
         // A thread past the last column repeats the first, so that its warp stays whole.
         const int column = own < params.width ? own : 0, count = params.width - column;
-        const auto of_halves = [&](ElementType type) {
+        const auto of_16bit = [&](ElementType type) {
             return sum_of_choices<8>(
                 params, token, [&](int row, int) { return __ldcs((const uint2*)(rows.row(0, row) + 2 * column)); },
                 [&](uint2 bits) {
-                    return float4{widen_half(type, bits.x), widen_half(type, bits.x >> 16), widen_half(type, bits.y),
-                                  widen_half(type, bits.y >> 16)};
+                    return float4{widen_16bit(type, bits.x), widen_16bit(type, bits.x >> 16), widen_16bit(type, bits.y),
+                                  widen_16bit(type, bits.y >> 16)};
                 });
         };
         const auto of_any = [&] {
@@ -79,8 +79,8 @@ DEVICE void combine(const Combine& params) {
             return sum_of_choices<4>(params, token, load, [](float4 quad) { return quad; });
         };
         const float4 sum = RESCALES || !params.vector || rows.dtype == FP32 ? of_any()
-                           : rows.dtype == BF16                             ? of_halves(BF16)
-                                                                            : of_halves(FP16);
+                           : rows.dtype == BF16                             ? of_16bit(BF16)
+                                                                            : of_16bit(FP16);
         if (own < params.width) store_quad(params.output, {0, token, column, count}, params.vector, sum);
     }
 }

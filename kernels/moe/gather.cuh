@@ -1,7 +1,7 @@
 // Copies each row's token, with its scales as FP32, for a first product that cannot gather them itself. A token that
 // does not exist gives zeros.
 #pragma once
-#include "format/scales.cuh"
+#include "formats/scales.cuh"
 #include "moe/arguments.cuh"
 #include "ptx/thread.cuh"
 

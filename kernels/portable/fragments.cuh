@@ -1,6 +1,6 @@
 // The operands of a product of 16 x 32 and 8 x 32 E4M3 codes.
 #pragma once
-#include "format/fp4.cuh"
+#include "formats/fp4.cuh"
 #include "ptx/e4m3.cuh"
 #include "ptx/mma.cuh"
 

@@ -6,7 +6,7 @@ template <class Shape>
 struct Ring {
     const Params& params;
     StageLoads<Shape> loads;
-    const int stages = kept(params.staging.stages);
+    const int stages = kept(params.pipeline.stages);
     const u32 first = kept(shared_base()), end = kept(first + stages * params.portable.stage_bytes);
     u32 to_use = first, to_fill = first;
     int steps_left = 0;  // of the tile at hand

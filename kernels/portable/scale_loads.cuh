@@ -2,7 +2,7 @@
 //
 // cp.async takes no less than an aligned word, so a shorter scale comes in its word, and is widened once it is there.
 #pragma once
-#include "format/scales.cuh"
+#include "formats/scales.cuh"
 #include "portable/panel.cuh"
 #include "schedule/tile.cuh"
 

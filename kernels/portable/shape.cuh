@@ -1,6 +1,6 @@
 // A portable kernel's tile, and how its eight warps share it. The weights take mma's 16-row side.
 #pragma once
-#include "format/operands.cuh"
+#include "formats/operands.cuh"
 #include "portable/operand_loads.cuh"
 
 template <class Format, int ROWS, int COLUMNS, int ELEMENTS>

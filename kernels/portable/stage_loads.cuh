@@ -23,7 +23,7 @@ struct StageLoads {
     DEVICE void prefetch_weights(const Params& params) const {
         const Tile tile = list.place(0);
         const int row = tile.n0 + threadIdx.x,
-                  depth = smaller(params.staging.prefetch_end * Shape::ELEMENTS, params.tiling.k);
+                  depth = smaller(params.pipeline.prefetch_end * Shape::ELEMENTS, params.tiling.k);
         const char* from = params.b.row(tile.group, row);
         const int skipped = -u64(from) % 16, bytes = (Shape::Weights::row_bytes(depth) - skipped) & ~15;
         if (threadIdx.x < Shape::COLUMNS && row < params.tiling.n && bytes > 0)
@@ -37,20 +37,20 @@ struct StageLoads {
         if constexpr (SCALED) scales.make_room();
         int left = k_end - k;
         if (left <= 0 && opened == list.count) return is_last_list ? let_next_kernel_start() : void();
-        if (left <= 0 || list.sums_batches(params)) left = open(afresh(params));
+        if (left <= 0 || list.sums_batches(params)) left = open(rematerialized(params));
         is_quick = k <= last_quick;
         if constexpr (SCALED)
             if (!is_quick || has_slow_scales(params)) scales.next(params, stage, k, k_end);
         if (is_quick) return;
-        weights.next(params.b, params.staging.b.transposed, stage, left);
-        tokens.next(params.a, params.staging.a.transposed, Shape::tokens_in(params, stage), left);
+        weights.next(params.b, params.pipeline.b.transposed, stage, left);
+        tokens.next(params.a, params.pipeline.a.transposed, Shape::tokens_in(params, stage), left);
         k += Shape::ELEMENTS;
     }
 
     // The second half, which hides among the math. It closes one group of copies, also after the last tile.
     DEVICE void end(const Params& params, u32 stage) {
-        weights.next_quickly(is_quick, params.b, params.staging.b.transposed, stage);
-        tokens.next_quickly(is_quick, params.a, params.staging.a.transposed, Shape::tokens_in(params, stage));
+        weights.next_quickly(is_quick, params.b, params.pipeline.b.transposed, stage);
+        tokens.next_quickly(is_quick, params.a, params.pipeline.a.transposed, Shape::tokens_in(params, stage));
         if constexpr (SCALED) scales.next_quickly(is_quick, params, stage);
         k += is_quick ? Shape::ELEMENTS : 0;
         close_group_of_copies();
@@ -70,10 +70,10 @@ struct StageLoads {
             tile.batch = tile.group = params.tiling.blocks_in_batch.take_from(block);
             column = block * Shape::BLOCK, end = params.tiling.k;
         }
-        const Staging& staging = params.staging;
+        const Pipeline& pipeline = params.pipeline;
         const bool are_aligned =
-            tokens.open(params.a, staging.a.transposed, params.a.row(tile.batch, tile.m0), tile.rows, column) &
-            weights.open(params.b, staging.b.transposed, params.b.row(tile.group, tile.n0), params.tiling.n - tile.n0,
+            tokens.open(params.a, pipeline.a.transposed, params.a.row(tile.batch, tile.m0), tile.rows, column) &
+            weights.open(params.b, pipeline.b.transposed, params.b.row(tile.group, tile.n0), params.tiling.n - tile.n0,
                          column);
         // In a sum over batches, that is this block at most.
         const int room = smaller(end - column - weights.READS_PAST, list.sums_batches(params) ? Shape::ELEMENTS : end);

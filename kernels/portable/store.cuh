@@ -42,7 +42,7 @@ struct PortableStore {
     }
 
     DEVICE void put(const typename Shape::Values& values, int first) const {
-        const u32 lane = lane_index_afresh(), row = Shape::first_token(warp) / PASSES + lane % 4 * 2;
+        const u32 lane = rematerialized_lane(), row = Shape::first_token(warp) / PASSES + lane % 4 * 2;
 #pragma unroll
         for (int i = 0; i < 2 * Shape::DOWN; ++i) {
             const u32 to = address(Shape::share_of_k(warp), row, Shape::first_weight(warp) + 8 * i + lane / 4);
@@ -65,7 +65,7 @@ struct PortableStore {
     }
 
     DEVICE void finish(int pass) const {
-        const u32 thread = 32 * warp + lane_index_afresh(), first = thread / (COLUMNS / 4),
+        const u32 thread = 32 * warp + rematerialized_lane(), first = thread / (COLUMNS / 4),
                   column = thread % (COLUMNS / 4) * 4;
         const Epilogue& out = params.epilogue;
         if (first >= ROWS) return;
@@ -90,8 +90,8 @@ struct PortableStore {
 #pragma unroll
         for (int i = 0; i < TURNS; ++i) {
             const int below = tile_row(0, i * ROW_STEP);
-            store_words_if(below < rows, to + below * d.row_stride, pack_halves(TYPE, quads[i].x, quads[i].y),
-                           pack_halves(TYPE, quads[i].z, quads[i].w));
+            store_words_if(below < rows, to + below * d.row_stride, pack_16bit(TYPE, quads[i].x, quads[i].y),
+                           pack_16bit(TYPE, quads[i].z, quads[i].w));
         }
     }
 };

@@ -6,14 +6,14 @@ constexpr u32 ALL_LANES = ~0u;
 
 DEVICE int lane_index() { return threadIdx.x % 32; }
 // For a rare path: what is worked out from this stays there, and holds no register in the main loop.
-DEVICE int lane_index_afresh() {
+DEVICE int rematerialized_lane() {
     int lane;
     asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
     return lane & 31;
 }
 // The same for what is worked out from a kernel's parameters.
 template <class Parameters>
-DEVICE const Parameters& afresh(const Parameters& params) {
+DEVICE const Parameters& rematerialized(const Parameters& params) {
     u64 zero;
     asm volatile("mov.u64 %0, 0;" : "=l"(zero));
     return *(const Parameters*)((const char*)&params + zero);

@@ -60,7 +60,7 @@ DEVICE void start_e4m3_product(float* d, u32 (&a)[K / 8], u32 b) {
 
 // The same for K = 64 in 16 bits, and it may add to d.
 template <int N, bool IS_FP16, bool A_TRANSPOSED, bool B_TRANSPOSED>
-DEVICE void start_half_product(float* d, u32 a, u32 b, bool accumulate) {
+DEVICE void start_16bit_product(float* d, u32 a, u32 b, bool accumulate) {
     open_product();
 #pragma unroll
     for (int step = 0; step < 4; ++step) {

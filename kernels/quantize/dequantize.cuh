@@ -24,6 +24,6 @@ DEVICE void dequantize(const Cast& cast) {
         if (cast.values.dtype == FP32)
             store_float_quad(cast.values, at, cast.vector, {values[0], values[1], values[2], values[3]});
         else
-            store_half_quad(cast.values, at, cast.vector, {values[0], values[1], values[2], values[3]});
+            store_16bit_quad(cast.values, at, cast.vector, {values[0], values[1], values[2], values[3]});
     }
 }

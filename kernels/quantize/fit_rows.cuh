@@ -29,8 +29,8 @@ DEVICE void fit_rows(const Cast& cast) {
         });
         const float scale = fitting_scale(__reduce_max_sync(ALL_LANES, largest)), inverse = inverse_of_normal(scale);
         for_each_quad([&](QuadPlace at, float4 quad) {
-            store_half_quad(cast.data, at, cast.vector,
-                            {quad.x * inverse, quad.y * inverse, quad.z * inverse, quad.w * inverse});
+            store_16bit_quad(cast.data, at, cast.vector,
+                             {quad.x * inverse, quad.y * inverse, quad.z * inverse, quad.w * inverse});
         });
         if (lane_index() == 0) *(float*)cast.scales.row(0, row) = scale;
     }

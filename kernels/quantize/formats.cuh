@@ -1,6 +1,6 @@
 // The rule that turns a block's values into a scale and codes. src/cpu/quantize.rs follows it bit for bit.
 #pragma once
-#include "format/scales.cuh"
+#include "formats/scales.cuh"
 #include "ptx/e4m3.cuh"
 #include "ptx/thread.cuh"
 #include "quantize/arguments.cuh"

@@ -11,6 +11,6 @@ DEVICE void round_tokens(const Cast& cast) {
          index += gridDim.x * AUXILIARY_THREADS) {
         u32 quad = index, row = cast.per_row.take_from(quad);
         const QuadPlace at = {int(cast.per_batch.take_from(row)), int(row), int(4 * quad), 4};
-        store_half_quad(cast.data, at, true, load_quad(cast.values, at, cast.vector));
+        store_16bit_quad(cast.data, at, true, load_quad(cast.values, at, cast.vector));
     }
 }

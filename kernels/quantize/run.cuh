@@ -50,7 +50,7 @@ struct Run {
 #pragma unroll
         for (const u32 word : words)
             most = TYPE == FP32 ? max(most, word & 0x7FFFFFFF) : larger_halves(most, word & 0x7FFF7FFF);
-        return TYPE == FP32 ? most : magnitude_bits(widen_half(TYPE, max(most >> 16, most & 0xFFFF)));
+        return TYPE == FP32 ? most : magnitude_bits(widen_16bit(TYPE, max(most >> 16, most & 0xFFFF)));
     }
 
     DEVICE u32 four_e4m3(int i, float inverse) const {

@@ -9,7 +9,7 @@ DEVICE void take_share_of_k(Tile& tile, const Tiling& t, int rank) {
     tile.k_blocks = t.split_blocks + (split < t.longer_splits);
 }
 
-// Calls visit(tile) for each of the worker's tiles. Bands of rows keep blocks that run together on the same
+// Calls visit(tile) for each of the worker's tiles. Raster groups keep blocks that run together on the same
 // operands in L2.
 template <int ROWS, int COLUMNS, class Visit>
 DEVICE void for_each_dense_tile(const Tiling& t, Worker worker, Visit visit) {
@@ -19,10 +19,10 @@ DEVICE void for_each_dense_tile(const Tiling& t, Worker worker, Visit visit) {
     for (u32 index = worker.cluster; index < t.work && worker.takes_another(); index += worker.clusters) {
         u32 rest = index;
         tile.batch = tile.group = t.per_batch.take_from(rest);
-        const u32 band = t.per_band.take_from(rest);
-        const Divisor height = band < t.full_bands ? t.band_height : t.last_band_height;
-        const u32 step = height.take_from(rest), column = band % 2 ? t.last_column - step : step;
-        const u32 row = band * t.band_height.value + rest;
+        const u32 raster_group = t.per_raster_group.take_from(rest);
+        const Divisor height = raster_group < t.full_raster_groups ? t.raster_height : t.last_raster_height;
+        const u32 step = height.take_from(rest), column = raster_group % 2 ? t.last_column - step : step;
+        const u32 row = raster_group * t.raster_height.value + rest;
         tile.m0 = (row * t.cluster_rows + (t.cluster_rows > 1 ? worker.rank : 0)) * ROWS;
         tile.n0 = (column * t.cluster_columns + (t.cluster_columns > 1 ? worker.rank : 0)) * COLUMNS;
         tile.rows = tile.m0 < t.m ? smaller(t.m - tile.m0, ROWS) : 0;

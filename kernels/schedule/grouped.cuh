@@ -1,8 +1,9 @@
 // The schedule of a product grouped by M. Every block walks all the groups and takes each `clusters`-th piece of work,
 // so dead rows cost no tile and there is no workspace. The includer supplies warp_sum, and what segments.cuh asks for.
 //
-// A group's tiles are walked band by band, down one column and up the next. So any two that follow each other have
-// either their weights or their tokens in common, and a pair of blocks can share them however many rows there are.
+// A group's tiles are walked raster group by raster group, down one column and up the next. So any two that follow each
+// other have either their weights or their tokens in common, and a pair of blocks can share them however many rows
+// there are.
 #pragma once
 #include "schedule/segments.cuh"
 #include "schedule/tile.cuh"
@@ -75,16 +76,17 @@ struct GroupedSchedule {
     DEVICE Tile tile_of(const Segment& segment, u32 work) const {
         const u32 down = tiles_down(segment.rows);
         u32 rest = is_paired() ? 2 * work + worker.rank : work;
-        const u32 band = t.per_band.take_from(rest), top = band * t.band_height.value;
-        const u32 band_height = smaller(t.band_height.value, down - top);
-        const u32 across = rest / band_height, step = rest - across * band_height;
-        const int row = top + (across % 2 ? band_height - 1 - step : step);
+        const u32 raster_group = t.per_raster_group.take_from(rest), top = raster_group * t.raster_height.value;
+        const u32 raster_height = smaller(t.raster_height.value, down - top);
+        const u32 across = rest / raster_height, step = rest - across * raster_height;
+        const int row = top + (across % 2 ? raster_height - 1 - step : step);
         // The last tiles give up a slab each, so that none is nearly empty.
         const int lowered = row - larger(down - (down * height() - slabs_of(segment.rows)), 0);
         const int offset = (row * height() - larger(lowered, 0)) * SLAB;
-        // Every other band starts on the weights that are still in L2. A pair's spare block lies past the last column.
-        const u32 column = band % 2 && across <= t.last_column ? t.last_column - across : across;
-        const bool turns = step == (worker.rank ? 0 : band_height - 1);
+        // Every other raster group starts on the weights that are still in L2. A pair's spare block lies past the last
+        // column.
+        const u32 column = raster_group % 2 && across <= t.last_column ? t.last_column - across : across;
+        const bool turns = step == (worker.rank ? 0 : raster_height - 1);
         Tile tile = {};
         tile.batch = tile.group = segment.group;
         tile.m0 = segment.begin + offset, tile.n0 = column * COLUMNS;

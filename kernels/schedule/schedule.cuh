@@ -1,6 +1,6 @@
 // Picks a product's schedule. The main loops see only tiles.
 #pragma once
-#include "format/operands.cuh"
+#include "formats/operands.cuh"
 #include "schedule/dense.cuh"
 #include "schedule/grouped.cuh"
 
@@ -30,8 +30,8 @@ struct KGroupPlacer {
 template <class Format, int SLAB, int SLABS, int COLUMNS, class Visit>
 DEVICE void for_each_tile(const Params& params, Worker worker, Visit visit) {
     const Tiling& t = params.tiling;
-    if (VARIANT == LEAN_GROUPED || params.groups.kind != UNGROUPED) {
-        params.groups.settled ? see_earlier_writes() : wait_for_prior_kernel();
+    if (VARIANT == GROUPED || params.groups.kind != UNGROUPED) {
+        params.groups.written_early ? see_earlier_writes() : wait_for_prior_kernel();
         GroupedSchedule<SLAB, SLABS, COLUMNS>{t, params.groups, worker}.for_each_tile(visit);
         return finish_async_copies();
     }

@@ -1,8 +1,8 @@
 // Tells the product where each E4M3 group along K lies. On Hopper a group gets tensor maps of its own, so that one
 // which TMA can address is read in place.
 #pragma once
-#include "hopper/maps.cuh"
 #include "ptx/thread.cuh"
+#include "sm90/maps.cuh"
 #include "staging/k_groups.cuh"
 
 DEVICE char* start_of(const RestagedOperand& operand, const KGroup& group) {

@@ -1,4 +1,4 @@
-/// What a product's kernel takes: kernels/format/operands.cuh.
+/// What a product's kernel takes: kernels/formats/operands.cuh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
     /// E4M3, with a scale for each `block_k` elements of a token, and of `weight_rows` rows of weights.
@@ -6,7 +6,7 @@ pub enum Format {
     /// E2M1 weights with a scale for each 32, and E4M3 tokens with one for each `block_k`.
     Fp4 { block_k: u32 },
     /// BF16 or FP16.
-    Halves,
+    SixteenBit,
     /// Weights in GGUF's blocks of 32, and BF16 tokens.
     Gguf(GgufBlocks),
 }
@@ -54,7 +54,7 @@ impl Format {
 
     /// Of the tokens.
     pub fn element_bytes(self) -> u32 {
-        if self == Self::Halves || self.is_gguf() { 2 } else { 1 }
+        if self == Self::SixteenBit || self.is_gguf() { 2 } else { 1 }
     }
 
     /// The scales of one token in a K block.
@@ -70,7 +70,7 @@ impl Format {
         match self {
             Self::Scaled { weight_rows, .. } => weight_rows,
             Self::Fp4 { .. } | Self::Gguf(_) => 1,
-            Self::Halves => 128,
+            Self::SixteenBit => 128,
         }
     }
 
@@ -81,7 +81,7 @@ impl Format {
             Self::Scaled { weight_rows, block_k } => format!("_scales{weight_rows}x{block_k}"),
             FP4_128 => "_fp4".to_owned(),
             Self::Fp4 { block_k } => format!("_fp4x{block_k}"),
-            Self::Halves => "_16bit".to_owned(),
+            Self::SixteenBit => "_16bit".to_owned(),
             GGUF_Q8 => "_ggufq8".to_owned(),
             GGUF_FP4 => "_gguffp4".to_owned(),
         }

@@ -9,8 +9,8 @@ pub enum Family {
     /// Weights on wgmma's 64-row side.
     Narrow,
     /// As narrow, but warps put the tokens into the stages: it takes FP4 weights, and can quantise a few tokens.
-    Fed,
-    /// A fed kernel that gathers its tokens, and turns an expert's gate and up sums into hidden values.
+    Mixed,
+    /// A mixed-input kernel that gathers its tokens, and turns an expert's gate and up sums into hidden values.
     Gated,
     /// On `mma.sync` and `cp.async`: for any card, and with no demands on layout.
     Portable,
@@ -36,8 +36,8 @@ const fn narrow(rows: u32, columns: u32, resident: u32) -> Kernel {
     Kernel { family: Family::Narrow, format: BLOCKS_128, rows, columns, resident }
 }
 
-const fn fed(rows: u32, columns: u32, resident: u32) -> Kernel {
-    Kernel { family: Family::Fed, format: BLOCKS_128, rows, columns, resident }
+const fn mixed(rows: u32, columns: u32, resident: u32) -> Kernel {
+    Kernel { family: Family::Mixed, format: BLOCKS_128, rows, columns, resident }
 }
 
 /// Its columns are 128 gate rows and 128 up rows, so that a tile has whole blocks of hidden values.
@@ -45,7 +45,7 @@ const fn gated(rows: u32, resident: u32) -> Kernel {
     Kernel { family: Family::Gated, format: BLOCKS_128, rows, columns: 256, resident }
 }
 
-/// The most tokens that a fed kernel quantises itself.
+/// The most tokens that a mixed-input kernel quantises itself.
 pub const MOST_QUANTISED_ROWS: u32 = 16;
 
 const fn portable(rows: u32, columns: u32, resident: u32) -> Kernel {
@@ -87,24 +87,24 @@ pub const KERNELS: &[Kernel] = &[
     wide(192, 96, 1),
     wide(192, 112, 1),
     wide(192, 128, 1),
-    narrow(8, 64, 4).of(Format::Halves),
-    narrow(16, 64, 4).of(Format::Halves),
-    narrow(32, 64, 3).of(Format::Halves),
-    wide(64, 32, 3).of(Format::Halves),
-    wide(64, 48, 2).of(Format::Halves),
-    wide(64, 64, 2).of(Format::Halves),
-    wide(64, 128, 2).of(Format::Halves),
-    wide(128, 64, 1).of(Format::Halves),
-    wide(128, 80, 1).of(Format::Halves),
-    wide(128, 96, 1).of(Format::Halves),
-    wide(128, 112, 1).of(Format::Halves),
-    wide(128, 128, 1).of(Format::Halves),
-    wide(128, 144, 1).of(Format::Halves),
-    wide(128, 176, 1).of(Format::Halves),
-    wide(128, 192, 1).of(Format::Halves),
-    wide(128, 224, 1).of(Format::Halves),
-    wide(128, 256, 1).of(Format::Halves),
-    wide(192, 128, 1).of(Format::Halves),
+    narrow(8, 64, 4).of(Format::SixteenBit),
+    narrow(16, 64, 4).of(Format::SixteenBit),
+    narrow(32, 64, 3).of(Format::SixteenBit),
+    wide(64, 32, 3).of(Format::SixteenBit),
+    wide(64, 48, 2).of(Format::SixteenBit),
+    wide(64, 64, 2).of(Format::SixteenBit),
+    wide(64, 128, 2).of(Format::SixteenBit),
+    wide(128, 64, 1).of(Format::SixteenBit),
+    wide(128, 80, 1).of(Format::SixteenBit),
+    wide(128, 96, 1).of(Format::SixteenBit),
+    wide(128, 112, 1).of(Format::SixteenBit),
+    wide(128, 128, 1).of(Format::SixteenBit),
+    wide(128, 144, 1).of(Format::SixteenBit),
+    wide(128, 176, 1).of(Format::SixteenBit),
+    wide(128, 192, 1).of(Format::SixteenBit),
+    wide(128, 224, 1).of(Format::SixteenBit),
+    wide(128, 256, 1).of(Format::SixteenBit),
+    wide(192, 128, 1).of(Format::SixteenBit),
     narrow(16, 64, 3).of(ROWS_128),
     narrow(32, 64, 2).of(ROWS_128),
     wide(64, 64, 2).of(ROWS_128),
@@ -122,38 +122,38 @@ pub const KERNELS: &[Kernel] = &[
     narrow(32, 64, 1).of(ROWS_32),
     wide(64, 64, 2).of(ROWS_32),
     wide(128, 128, 1).of(ROWS_32),
-    fed(8, 64, 2),
-    fed(16, 64, 2),
-    fed(8, 128, 2),
-    fed(16, 128, 2),
-    fed(16, 64, 2).of(BLOCKS_32),
-    fed(16, 64, 2).of(FP4_128),
-    fed(16, 128, 2).of(FP4_128),
-    fed(16, 256, 1).of(FP4_128),
-    fed(32, 128, 1).of(FP4_128),
-    fed(32, 256, 1).of(FP4_128),
-    fed(64, 128, 1).of(FP4_128),
-    fed(64, 256, 1).of(FP4_128),
-    fed(128, 128, 1).of(FP4_128),
-    fed(80, 256, 1).of(FP4_128),
-    fed(16, 128, 1).of(FP4_32),
-    fed(32, 256, 1).of(FP4_32),
-    fed(128, 128, 1).of(FP4_32),
+    mixed(8, 64, 2),
+    mixed(16, 64, 2),
+    mixed(8, 128, 2),
+    mixed(16, 128, 2),
+    mixed(16, 64, 2).of(BLOCKS_32),
+    mixed(16, 64, 2).of(FP4_128),
+    mixed(16, 128, 2).of(FP4_128),
+    mixed(16, 256, 1).of(FP4_128),
+    mixed(32, 128, 1).of(FP4_128),
+    mixed(32, 256, 1).of(FP4_128),
+    mixed(64, 128, 1).of(FP4_128),
+    mixed(64, 256, 1).of(FP4_128),
+    mixed(128, 128, 1).of(FP4_128),
+    mixed(80, 256, 1).of(FP4_128),
+    mixed(16, 128, 1).of(FP4_32),
+    mixed(32, 256, 1).of(FP4_32),
+    mixed(128, 128, 1).of(FP4_32),
     gated(16, 2),
     gated(32, 2),
     gated(64, 1),
     gated(144, 1),
-    gated(32, 2).of(Format::Halves),
-    gated(144, 1).of(Format::Halves),
+    gated(32, 2).of(Format::SixteenBit),
+    gated(144, 1).of(Format::SixteenBit),
     gated(32, 1).of(FP4_128),
     gated(80, 1).of(FP4_128),
     gated(32, 1).of(FP4_32),
     FEW,
     SOME,
     MANY,
-    FEW.of(Format::Halves),
-    SOME.of(Format::Halves),
-    MANY.of(Format::Halves),
+    FEW.of(Format::SixteenBit),
+    SOME.of(Format::SixteenBit),
+    MANY.of(Format::SixteenBit),
     FEW.of(ROWS_128),
     SOME.of(ROWS_128),
     MANY.of(ROWS_128),
@@ -184,11 +184,11 @@ impl Kernel {
         Self { format, ..self }
     }
 
-    pub fn is_fed(&self) -> bool {
-        matches!(self.family, Family::Fed | Family::Gated)
+    pub fn is_mixed(&self) -> bool {
+        matches!(self.family, Family::Mixed | Family::Gated)
     }
 
-    /// As `REORDERS` in kernels/fed/shape.cuh.
+    /// As `REORDERS` in kernels/sm90/mixed/shape.cuh.
     pub fn reorders(&self) -> bool {
         self.format == FP4_128 && self.rows <= 32
     }
@@ -197,7 +197,7 @@ impl Kernel {
     pub fn has_token_map(&self) -> bool {
         match self.family {
             Family::Wide | Family::Narrow => true,
-            Family::Fed => self.rows > MOST_QUANTISED_ROWS && !self.reorders(),
+            Family::Mixed => self.rows > MOST_QUANTISED_ROWS && !self.reorders(),
             Family::Gated | Family::Portable => false,
         }
     }
@@ -211,7 +211,7 @@ impl Kernel {
     pub fn warpgroups(&self) -> u32 {
         match self.family {
             // Expanding FP4 takes many warps to hide its latency, where the registers allow.
-            Family::Fed | Family::Gated => {
+            Family::Mixed | Family::Gated => {
                 (self.columns / 64).min(if self.format.is_fp4() && self.rows <= 32 { 4 } else { 2 })
             }
             Family::Wide => self.rows / 64,
@@ -227,21 +227,21 @@ impl Kernel {
 
     /// The free side of one wgmma.
     pub fn mma_width(&self) -> u32 {
-        if self.family == Family::Narrow || self.is_fed() { self.rows } else { self.columns / self.pieces() }
+        if self.family == Family::Narrow || self.is_mixed() { self.rows } else { self.columns / self.pieces() }
     }
 
     /// The rows that a grouped tile loads, in place of a box of `full_rows`, if no more are live.
     pub fn short_tail_rows(&self, full_rows: u32) -> u32 {
         let rows = match self.family {
             Family::Narrow => (full_rows / 4).max(8),
-            Family::Fed => full_rows / 2,
+            Family::Mixed => full_rows / 2,
             _ => full_rows.saturating_sub(64).max(32),
         };
         rows.min(full_rows - 8)
     }
 
     pub fn threads(&self) -> u32 {
-        let helper_warpgroups = u32::from(self.family != Family::Portable) + u32::from(self.is_fed());
+        let helper_warpgroups = u32::from(self.family != Family::Portable) + u32::from(self.is_mixed());
         128 * (self.warpgroups() + helper_warpgroups)
     }
 }
@@ -251,7 +251,7 @@ impl fmt::Display for Kernel {
         let family = match self.family {
             Family::Wide => "wide",
             Family::Narrow => "narrow",
-            Family::Fed => "fed",
+            Family::Mixed => "mixed",
             Family::Gated => "gated",
             Family::Portable => "portable",
         };

@@ -1,4 +1,4 @@
-//! Sizes the shared memory that kernels/hopper/pipeline.cuh lays out. The build asserts that the two agree.
+//! Sizes the shared memory that kernels/sm90/pipeline.cuh lays out. The build asserts that the two agree.
 
 use super::kernel::{Family, Kernel};
 
@@ -30,7 +30,7 @@ impl Kernel {
 
     pub fn scale_bytes(&self) -> u32 {
         let parts = self.format.parts();
-        match (self.is_fed(), self.format.is_fp4()) {
+        match (self.is_mixed(), self.format.is_fp4()) {
             (true, true) => parts * self.rows * 4 + 16 * self.columns + 16,
             (true, false) => parts * (self.rows + self.columns / 16) * 4,
             (false, _) => parts * (self.rows + self.scale_runs().next_multiple_of(4)) * 4,
@@ -62,7 +62,7 @@ impl Kernel {
         let fragments = self.rows * self.columns / (16 * 8);
         match (self.family, splits) {
             (Family::Wide, 1) => self.rows * self.mma_width() * 2,
-            (Family::Fed, 1) => fragments.min(8 * self.warpgroups()) * FRAGMENT_BYTES,
+            (Family::Mixed, 1) => fragments.min(8 * self.warpgroups()) * FRAGMENT_BYTES,
             (Family::Gated, _) => (if self.rows <= 32 { 4 * self.warpgroups() } else { 16 }) * (4 * self.columns + 16),
             _ => fragments.next_multiple_of(splits) * FRAGMENT_BYTES,
         }
@@ -86,7 +86,7 @@ impl Kernel {
                 SharedLayout { slab_bytes, bytes: ring_end + warps * slab_bytes, ..after_ring }
             }
             // A large mailbox reuses the ring, for the price of a wait for the whole cluster.
-            (Family::Wide | Family::Fed, 2..) if self.scratch_bytes(splits) > 20 << 10 => SharedLayout {
+            (Family::Wide | Family::Mixed, 2..) if self.scratch_bytes(splits) > 20 << 10 => SharedLayout {
                 scratch_offset: ring_offset,
                 bytes: ring_end.max(ring_offset + self.scratch_bytes(splits)),
                 ..after_ring

@@ -30,33 +30,33 @@ mirrored! {
         m: u32, n: u32, k: u32, k_blocks: u32,
         cluster_rows: u32, cluster_columns: u32, splits: u32, sharing_blocks: u32,
         split_blocks: u32, longer_splits: u32,
-        split_reciprocal: u32, work: u32, full_bands: u32, last_column: u32,
+        split_reciprocal: u32, work: u32, full_raster_groups: u32, last_column: u32,
         summed_blocks: u32, blocks_in_batch: Divisor,
-        per_batch: Divisor, per_band: Divisor, band_height: Divisor, last_band_height: Divisor,
+        per_batch: Divisor, per_raster_group: Divisor, raster_height: Divisor, last_raster_height: Divisor,
         clusters: Divisor,
     }
-    struct Groups { layout: u64, stride: i64, kind: u32, count: u32, zero_padding: u32, alignment: Divisor, listing: u32, listed: u32, settled: u32, is_long: u32 }
+    struct Groups { layout: u64, stride: i64, kind: u32, count: u32, zero_padding: u32, alignment: Divisor, listing: u32, listed: u32, written_early: u32, is_long: u32 }
     struct Gaps { width: u32, right: u32, period: Divisor }
     struct Epilogue {
         plain: u32, store: u32, signal: u64, gaps: Gaps, vector: u32, adds_early: u32, adds_to_d: u32,
         batch_mask: u32, d: View, c: View, bias: View,
     }
     struct Boxes { rows: u32, short_rows: u32, transposed: u32, batched: u32 }
-    struct Staging {
+    struct Pipeline {
         token_policy: u32, weight_policy: u32, output_policy: u32,
         stages: u32, ring_offset: u32, scratch_offset: u32, slab_bytes: u32,
         early_blocks: u32, prefetch_end: u32, prefetches_c: u32, late_trigger: u32,
         a: Boxes, b: Boxes, scale_quads: u32,
     }
-    struct Feeding { sources: View, tokens: u32, power_of_two: u32, scale_unit: u32 }
+    struct Mixed { sources: View, tokens: u32, power_of_two: u32, scale_unit: u32 }
     struct Activation {
         scales: View, row_weights: View, limit: FloatBits, alpha: FloatBits, beta: FloatBits,
         width: u32, scale_block: u32, power_of_two: u32, vector: u32, apart: u32, run: Divisor,
     }
     struct Portable { stage_bytes: u32, token_parts: u32, simple_scales: u32 }
     struct Params {
-        staging: Staging, tiling: Tiling, groups: Groups, a_scales: View, b_scales: View, epilogue: Epilogue,
-        k_groups: Groups, group_maps: u64, a: View, b: View, feeding: Feeding, activation: Activation,
+        pipeline: Pipeline, tiling: Tiling, groups: Groups, a_scales: View, b_scales: View, epilogue: Epilogue,
+        k_groups: Groups, group_maps: u64, a: View, b: View, mixed: Mixed, activation: Activation,
         portable: Portable,
     }
     struct Cast {
@@ -87,7 +87,7 @@ mirrored! {
     }
     struct Combine {
         rows: View, places: View, weights: View, output: View,
-        row_count: u32, top_k: u32, width: u32, vector: u32, experts: u32, settled: u32, work: u32, per_token: Divisor,
+        row_count: u32, top_k: u32, width: u32, vector: u32, experts: u32, written_early: u32, work: u32, per_token: Divisor,
         row_scales: View, bias: View, ids: View, expert_map: View,
     }
     struct Gather {

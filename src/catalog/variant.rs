@@ -7,56 +7,60 @@ use super::params::{ElementType, Params};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Variant {
     General,
-    LeanWhole,
-    LeanSplit,
-    LeanGrouped,
+    UnsplitDense,
+    SplitDense,
+    Grouped,
 }
 
 impl Variant {
-    pub const ALL: [Self; 4] = [Self::General, Self::LeanWhole, Self::LeanSplit, Self::LeanGrouped];
+    pub const ALL: [Self; 4] = [Self::General, Self::UnsplitDense, Self::SplitDense, Self::Grouped];
 
-    /// The leanest that assumes nothing false of these parameters.
+    /// The most specialised that assumes nothing false of these parameters.
     pub fn of(kernel: &Kernel, params: &Params) -> Self {
-        let Params { staging, tiling, epilogue, .. } = params;
+        let Params { pipeline, tiling, epilogue, .. } = params;
         let is = |dtype: u32, wanted: ElementType| dtype == wanted as u32;
-        let has_usual_operands = if kernel.format == Format::Halves {
-            is(params.a.dtype, ElementType::Bf16) && staging.a.transposed == 0 && staging.b.transposed == 0
+        let has_usual_operands = if kernel.format == Format::SixteenBit {
+            is(params.a.dtype, ElementType::Bf16) && pipeline.a.transposed == 0 && pipeline.b.transposed == 0
         } else {
             is(params.a_scales.dtype, ElementType::Fp32) && is(params.b_scales.dtype, ElementType::Fp32)
         };
         let has_runs = params.k_groups.kind != 0 || tiling.summed_blocks != 0;
         let has_usual_output = epilogue.plain != 0 && epilogue.signal == 0 && is(epilogue.d.dtype, ElementType::Bf16);
-        let lean = match (params.groups.kind, tiling.splits) {
-            (1.., _) => Self::LeanGrouped,
-            (_, 2..) => Self::LeanSplit,
-            _ => Self::LeanWhole,
+        let specialized = match (params.groups.kind, tiling.splits) {
+            (1.., _) => Self::Grouped,
+            (_, 2..) => Self::SplitDense,
+            _ => Self::UnsplitDense,
         };
-        if has_usual_operands && !has_runs && has_usual_output && kernel.has(lean) { lean } else { Self::General }
+        if has_usual_operands && !has_runs && has_usual_output && kernel.has(specialized) {
+            specialized
+        } else {
+            Self::General
+        }
     }
 
     /// The end of a function's name, and the kernels' name for the variant.
     pub fn names(self) -> (&'static str, &'static str) {
         match self {
             Self::General => ("", "GENERAL"),
-            Self::LeanWhole => ("_lean", "LEAN_WHOLE"),
-            Self::LeanSplit => ("_lean_split", "LEAN_SPLIT"),
-            Self::LeanGrouped => ("_lean_grouped", "LEAN_GROUPED"),
+            Self::UnsplitDense => ("_dense", "UNSPLIT_DENSE"),
+            Self::SplitDense => ("_split", "SPLIT_DENSE"),
+            Self::Grouped => ("_grouped", "GROUPED"),
         }
     }
 }
 
 impl Kernel {
     pub fn has(&self, variant: Variant) -> bool {
-        let may_be_lean =
-            matches!(self.family, Family::Wide | Family::Narrow) && matches!(self.format, BLOCKS_128 | Format::Halves);
+        let may_be_specialized = matches!(self.family, Family::Wide | Family::Narrow)
+            && matches!(self.format, BLOCKS_128 | Format::SixteenBit);
         match variant {
             Variant::General => true,
-            Variant::LeanWhole => may_be_lean,
+            Variant::UnsplitDense => may_be_specialized,
             // Larger tiles are seldom split, and never in a short product.
-            Variant::LeanSplit => may_be_lean && self.rows <= 128 && self.columns <= 128,
+            Variant::SplitDense => may_be_specialized && self.rows <= 128 && self.columns <= 128,
             // Groups are seldom short, but these have no register to spare in the general variant.
-            Variant::LeanGrouped => {
-                may_be_lean
+            Variant::Grouped => {
+                may_be_specialized
                     && self.format == BLOCKS_128
                     && matches!((self.rows, self.columns), (128, 224..) | (192, 128))
             }

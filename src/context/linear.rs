@@ -81,7 +81,7 @@ impl Context {
             device.prepare_cast(cast, &plan, options.dependent_launch)
         });
         let (cast, mut product) = (cast.transpose()?, device.prepare_product(&product, &plan, &request)?);
-        product.params.feeding.power_of_two = args.power_of_two_scales.into();
+        product.params.mixed.power_of_two = args.power_of_two_scales.into();
         // SAFETY: the caller's duty.
         unsafe { device.start(&(cast, product), stream) }
     }

@@ -114,7 +114,7 @@ impl Context {
             .map(|(cast, plan)| device.prepare_cast(cast, plan, later.dependent_launch));
         let mut combine = device.prepare_combine(&problem.combine, later)?;
         // The second product lets the next kernel start only once the routing has ended.
-        combine.params.settled = down.is_some().into();
+        combine.params.written_early = down.is_some().into();
         let gate_up = gate_up.map(|GateUpPlan { steps, plan, request }| {
             device.prepare_gate_up(&problem.gate_up, &steps, (&plan, &request), later)
         });

@@ -1,6 +1,6 @@
 //! A problem and its plan as a kernel's parameters.
 
-use crate::catalog::params::{self, Activation, Divisor, ElementType, Epilogue, Feeding, Params, Portable, StoreKind};
+use crate::catalog::params::{self, Activation, Divisor, ElementType, Epilogue, Mixed, Params, Portable, StoreKind};
 use crate::plan::{Plan, Request};
 use crate::problem::{BLOCK_BYTES, GemmProblem, GroupScales, Groups, Listing, ScaledView, View};
 use crate::types::DType;
@@ -9,22 +9,25 @@ pub(super) fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -
     let operands = [&problem.a, &problem.b];
     let [a_scales, b_scales] = operands
         .map(|operand| params::View { row_shift: operand.block_rows.ilog2(), ..optional_view(&operand.scales) });
-    let mut staging = plan.staging(request);
-    [staging.a.batched, staging.b.batched] = operands.map(|operand| (operand.data.strides[0] != 0).into());
-    staging.scale_quads = operands.into_iter().all(has_scale_quads).into();
-    staging.prefetches_c = (problem.c.is_some() && problem.gaps.is_none() && problem.has_vector_epilogue()).into();
+    let mut pipeline = plan.pipeline(request);
+    [pipeline.a.batched, pipeline.b.batched] = operands.map(|operand| (operand.data.strides[0] != 0).into());
+    pipeline.scale_quads = operands.into_iter().all(has_scale_quads).into();
+    pipeline.prefetches_c = (problem.c.is_some() && problem.gaps.is_none() && problem.has_vector_epilogue()).into();
     let b = view_of(&problem.b.data);
     Params {
         tiling: plan.tiling(&problem.shape),
-        staging,
-        groups: params::Groups { settled: request.shape.is_settled.into(), ..groups_of(problem.m_groups()) },
+        pipeline,
+        groups: params::Groups {
+            written_early: request.shape.is_written_early.into(),
+            ..groups_of(problem.m_groups())
+        },
         k_groups: groups_of(problem.k_groups()),
         group_maps: 0,
         a: view_of(&problem.a.data),
         b: if problem.b.is_repacked { params::View { dtype: ElementType::RepackedE2m1 as u32, ..b } } else { b },
         a_scales,
         b_scales,
-        feeding: Feeding { scale_unit: scale_unit(&problem.b), ..Feeding::default() },
+        mixed: Mixed { scale_unit: scale_unit(&problem.b), ..Mixed::default() },
         activation: Activation::default(),
         portable: Portable {
             stage_bytes: plan.shared.stage_bytes,
@@ -77,7 +80,7 @@ fn groups_of(groups: Option<&Groups>) -> params::Groups {
             Listing::Segments => groups.layout.extents[2] as u32 / 4,
             Listing::Choices => groups.layout.extents[2] as u32,
         },
-        settled: 0,
+        written_early: 0,
         is_long: (groups.layout.dtype == DType::I64).into(),
     })
 }

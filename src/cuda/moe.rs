@@ -46,9 +46,9 @@ impl Device {
         if let Fusion::Gating { apart, .. } = request.shape.fusion {
             let params = &mut product.params;
             params.activation = Activation { apart: apart.into(), ..activation_of(problem) };
-            params.feeding.sources = optional_view(&problem.sources);
-            params.feeding.power_of_two = params.activation.power_of_two;
-            params.feeding.tokens = problem.tokens.data.extents[1] as u32;
+            params.mixed.sources = optional_view(&problem.sources);
+            params.mixed.power_of_two = params.activation.power_of_two;
+            params.mixed.tokens = problem.tokens.data.extents[1] as u32;
             return Ok((None, (product, None)));
         }
         let gather = problem.sources.map(|sources| {

@@ -72,9 +72,9 @@ impl Device {
             let (has_k_groups, fetches_ahead) = (problem.k_groups().is_some(), request.fetches_ahead());
             if kernel.has_token_map() {
                 [maps[0], maps[1]] =
-                    self.operand_maps(&problem.a.data, params.staging.a, has_k_groups, fetches_ahead)?;
+                    self.operand_maps(&problem.a.data, params.pipeline.a, has_k_groups, fetches_ahead)?;
             }
-            [maps[2], maps[3]] = self.operand_maps(&problem.b.data, params.staging.b, has_k_groups, fetches_ahead)?;
+            [maps[2], maps[3]] = self.operand_maps(&problem.b.data, params.pipeline.b, has_k_groups, fetches_ahead)?;
         }
         if params.epilogue.store != StoreKind::ByQuads as u32 {
             let is_fp32 = problem.d.dtype == DType::F32;
@@ -106,7 +106,7 @@ impl Device {
         if boxes.transposed != 0 {
             let mut across = view.transposed();
             if has_k_groups {
-                // kernels/hopper/depth.cuh slides this window along K.
+                // kernels/sm90/k_cursor.cuh slides this window along K.
                 across.extents = [across.extents[1], CHUNK.into(), across.extents[2]];
                 across.strides[0] = across.strides[1];
             }

@@ -11,7 +11,7 @@ use crate::types::{Gpu, MAX_CLUSTER};
 /// The shared memory that the system takes for each block.
 pub(super) const BLOCK_OVERHEAD: u32 = 1024;
 /// Token rows whose tiles run together, so that they find each other's weights in L2.
-const BAND_ROWS: u32 = 2048;
+const RASTER_ROWS: u32 = 2048;
 /// What one operand can count on keeping in L2, whose two halves each hold a copy of what all SMs read.
 pub(super) const L2_SHARE_BYTES: u64 = 16 << 20;
 
@@ -58,29 +58,29 @@ pub(super) fn does_the_job(kernel: &Kernel, shape: &GemmShape) -> bool {
     match shape.fusion {
         Fusion::None => kernel.family != Family::Gated && !kernel.rounds_tokens(),
         Fusion::Quantiser => {
-            kernel.rounds_tokens() || (kernel.family == Family::Fed && kernel.rows <= MOST_QUANTISED_ROWS)
+            kernel.rounds_tokens() || (kernel.family == Family::Mixed && kernel.rows <= MOST_QUANTISED_ROWS)
         }
         Fusion::Gating { quantises, .. } => kernel.family == Family::Gated && (!quantises || kernel.rows <= 32),
     }
 }
 
 pub(super) fn obstacle(kernel: &Kernel, shape: &GemmShape) -> Option<Obstacle> {
-    shape.obstacle.filter(|_| kernel.family != Family::Portable).or(shape.feeding_obstacle.filter(|_| kernel.is_fed()))
+    shape.obstacle.filter(|_| kernel.family != Family::Portable).or(shape.mixed_obstacle.filter(|_| kernel.is_mixed()))
 }
 
 /// With FP4, the order within a block shows in the bits, and so does which rows take the exact route together.
 fn has_the_usual_bits(kernel: &Kernel) -> bool {
-    kernel.format != FP4_128 || (!kernel.reorders() && (kernel.family != Family::Fed || kernel.columns == 128))
+    kernel.format != FP4_128 || (!kernel.reorders() && (kernel.family != Family::Mixed || kernel.columns == 128))
 }
 
 fn is_worth_trying(kernel: &Kernel, shape: &GemmShape, gpu: &Gpu) -> bool {
     if kernel.family == Family::Portable {
         return !gpu.is_hopper() || shape.obstacle.is_some() || shape.format.is_gguf();
     }
-    let needs_feeding = shape.format.is_fp4() || shape.fusion != Fusion::None;
+    let needs_mixed = shape.format.is_fp4() || shape.fusion != Fusion::None;
     // The lowest tile is slower than the next as soon as it takes two rows of them.
     let is_too_low = kernel.family == Family::Narrow && kernel.rows == 8 && shape.m > 8;
-    kernel.is_fed() == needs_feeding && !is_too_low && suits_the_groups(kernel, shape)
+    kernel.is_mixed() == needs_mixed && !is_too_low && suits_the_groups(kernel, shape)
 }
 
 /// Groups of so few rows only stream their weights, which many small blocks do best.
@@ -148,7 +148,7 @@ impl<'a> Arrangement<'a> {
 
     fn for_each(&self, visit: &mut impl FnMut(Plan)) {
         let shape = &self.request.shape;
-        // With groups, every one may end in a tile of its own, and a band may be higher than the group.
+        // With groups, every one may end in a tile of its own, and a raster group may be higher than the group.
         let spare_rows = shape.grouping.map_or(0, |grouping| 2 * u64::from(grouping.groups) + 64);
         let least_height = if shape.grouping.is_some() { self.kernel().rows.min(64) } else { self.kernel().rows };
         let rows = u64::from(shape.m.div_ceil(least_height * self.cluster.tiles().0));
@@ -200,8 +200,11 @@ impl<'a> Arrangement<'a> {
         for blocks_per_sm in per_sm..=most_resident {
             let fits = |stages: &u32| fits_in(*stages, blocks_per_sm);
             let depth_for = |blocks_per_sm| room(blocks_per_sm) / kernel.stage_bytes();
-            let keeps_another_out =
-                if blocks_per_sm < kernel.resident && !kernel.is_fed() { depth_for(blocks_per_sm + 1) + 1 } else { 0 };
+            let keeps_another_out = if blocks_per_sm < kernel.resident && !kernel.is_mixed() {
+                depth_for(blocks_per_sm + 1) + 1
+            } else {
+                0
+            };
             let useful = steps.clamp(2, self.most_useful_stages(steps).max(keeps_another_out).min(MAX_STAGES));
             let deepest = || (2..=useful.min(depth_for(blocks_per_sm))).rev().find(fits);
             let stages = self.spec.stages.or_else(deepest).filter(fits);
@@ -214,7 +217,7 @@ impl<'a> Arrangement<'a> {
         }
     }
 
-    /// The loads of a deeper ring only queue up in front of others: those of other SMs, or of a long stream's feeders.
+    /// The loads of a deeper ring only queue up in front of others: those of other SMs, or of a long stream's producers.
     fn most_useful_stages(&self, steps: u32) -> u32 {
         match self.kernel().family {
             Family::Wide => 8,
@@ -232,7 +235,7 @@ impl<'a> Arrangement<'a> {
         let all_weights = microseconds(f64::from(shape.batches) * f64::from(shape.n), shape.k_bytes());
         let one_k_block = microseconds(f64::from(blocks * self.kernel().columns), 128.0);
         let is_short = all_weights < 4.0;
-        if shape.is_settled && self.cluster == Cluster::Alone {
+        if shape.is_written_early && self.cluster == Cluster::Alone {
             (stages, false)
         } else if self.kernel().family == Family::Gated {
             // The second product then asks for its weights as these run out.
@@ -254,15 +257,18 @@ impl<'a> Arrangement<'a> {
 
     fn plan(&self, blocks: u32, per_sm: u32, stages: u32, shared: SharedLayout) -> Plan {
         let (kernel, shape) = (self.kernel(), &self.request.shape);
-        let (band, (early, late_trigger)) = if kernel.family == Family::Portable {
-            (portable::band(kernel, self.gpu), portable::head_start(kernel, self.request, per_sm, self.spec.early))
+        let (raster_group, (early, late_trigger)) = if kernel.family == Family::Portable {
+            (
+                portable::raster_group(kernel, self.gpu),
+                portable::head_start(kernel, self.request, per_sm, self.spec.early),
+            )
         } else {
             let (early, late_trigger) = self.head_start(blocks, per_sm, stages);
             let early = self.spec.early.filter(|_| shape.grouping.is_none()).unwrap_or(early);
             let rows = kernel.rows.max(64) * self.cluster.tiles().0;
-            (if weights_stay_in_l2(shape) { 1 } else { BAND_ROWS / rows }, (early, late_trigger))
+            (if weights_stay_in_l2(shape) { 1 } else { RASTER_ROWS / rows }, (early, late_trigger))
         };
-        let band = self.spec.band.unwrap_or(band);
+        let raster_group = self.spec.raster_group.unwrap_or(raster_group);
         Plan {
             kernel_index: self.kernel_index,
             cluster: self.cluster,
@@ -271,10 +277,10 @@ impl<'a> Arrangement<'a> {
             per_sm,
             stages,
             shared,
-            band: if self.request.shape.grouping.is_some() {
-                band.next_multiple_of(self.cluster.sharing_blocks())
+            raster_group: if self.request.shape.grouping.is_some() {
+                raster_group.next_multiple_of(self.cluster.sharing_blocks())
             } else {
-                band.min(self.grid.0)
+                raster_group.min(self.grid.0)
             },
             early,
             late_trigger: self.spec.late_trigger.map_or(late_trigger, |late| late == 1),

@@ -28,9 +28,9 @@ constants! {
     /// Added when the next kernel cannot set up beside this one.
     exposed_set_up = 0.503,
     /// Where it can, the chance that its blocks land unevenly; more in clusters, and with several long blocks to an SM.
-    pile_up = 0.00205,
-    cluster_pile_up = 0.167,
-    crowded_pile_up = 1.04,
+    oversubscription = 0.00205,
+    cluster_oversubscription = 0.167,
+    crowded_oversubscription = 1.04,
     /// Saved for each microsecond of weights that are asked for early.
     head_start = 0.237,
     fill_per_kb = 0.0419,
@@ -48,7 +48,7 @@ constants! {
     narrow_promotion = 0.00122,
     wide_latency = 0.0615,
     wide_promotion = 0.000131,
-    halves_latency = 0.0826,
+    sixteen_bit_latency = 0.0826,
     ingest_per_kb = 0.00869,
     /// The cost to an SM of a byte that it gets by multicast, against a plain one.
     multicast_ingest = 1.13,
@@ -71,7 +71,7 @@ constants! {
     wide_tile_per_kb = 0.0159,
     /// Against the stores of a wide E4M3 tile in one piece, with plain output.
     second_piece_store = 0.401,
-    halves_store = 0.0657,
+    sixteen_bit_store = 0.0657,
     staged_store = 0.847,
     /// Added to the last for the share of a tile that its staging cannot hold.
     cramped_store = 1.84,
@@ -81,19 +81,19 @@ constants! {
     multicast_set_up = 0.657,
     split_set_up = 0.133,
     split_per_kb = 0.0405,
-    /// Added for a kernel without a lean variant.
+    /// Added for a kernel without a specialised variant.
     general_split = 0.984,
     mailbox_overlay = 0.272,
 }
 
-/// The fed kernels compete only with each other, and the constants in fed_cost.rs are fitted beside these.
-pub(super) const FOR_FED: Constants = Constants {
+/// The mixed-input kernels compete only with each other, and the constants in mixed_cost.rs are fitted beside these.
+pub(super) const FOR_MIXED: Constants = Constants {
     narrow_launch: 0.427,
     launch_per_warp: 0.0,
     exposed_set_up: 0.502,
-    pile_up: 0.01,
-    cluster_pile_up: 0.0,
-    crowded_pile_up: 0.0,
+    oversubscription: 0.01,
+    cluster_oversubscription: 0.0,
+    crowded_oversubscription: 0.0,
     head_start: 0.342,
     fill_per_kb: 0.0577,
     first_refill: 0.0,

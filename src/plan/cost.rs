@@ -2,8 +2,8 @@
 //! and of memory, plus the serial work at both ends.
 
 use super::candidates::{BLOCK_OVERHEAD, streams_groups};
-use super::constants::{Constants, FITTED, FOR_FED};
-use super::fed_cost::FedLoad;
+use super::constants::{Constants, FITTED, FOR_MIXED};
+use super::mixed_cost::MixedLoad;
 use super::{Cluster, Plan, Request};
 use crate::catalog::format::Format;
 use crate::catalog::kernel::{Family, Kernel};
@@ -23,7 +23,7 @@ const ODD_CLUSTER_FACTOR: f64 = 2.0;
 pub(super) fn sustained(plan: &Plan, request: &Request, gpu: &Gpu) -> f64 {
     let load = Load::new(plan, request, gpu);
     let power = if request.shape.grouping.is_some() { GROUP_POWER_PER_MB * load.l2_mb() } else { 0.0 };
-    load.microseconds(if plan.kernel().is_fed() { &FOR_FED } else { &FITTED }) + power
+    load.microseconds(if plan.kernel().is_mixed() { &FOR_MIXED } else { &FITTED }) + power
 }
 
 /// What a plan asks of a card.
@@ -76,14 +76,15 @@ impl<'a> Load<'a> {
             slowest([sm, c.l2_per_mb * self.l2_mb(), memory + after_memory])
         };
         let mut busy = busy_with(self.plan.per_sm);
-        if self.may_pile_up() {
-            busy += self.pile_up_chance(c) * (busy_with(self.plan.per_sm + 1) - busy);
+        if self.may_oversubscribe() {
+            busy += self.oversubscription_chance(c) * (busy_with(self.plan.per_sm + 1) - busy);
         }
-        busy + self.ends(c) + self.fed().map_or(0.0, |fed| fed.extras(self.rounds, self.k_blocks, self.may_pile_up()))
+        busy + self.ends(c)
+            + self.mixed().map_or(0.0, |mixed| mixed.extras(self.rounds, self.k_blocks, self.may_oversubscribe()))
     }
 
-    fn fed(&self) -> Option<FedLoad<'_>> {
-        self.kernel.is_fed().then_some(FedLoad { plan: self.plan, shape: &self.request.shape })
+    fn mixed(&self) -> Option<MixedLoad<'_>> {
+        self.kernel.is_mixed().then_some(MixedLoad { plan: self.plan, shape: &self.request.shape })
     }
 
     /// Against the stores of plain output.
@@ -91,7 +92,7 @@ impl<'a> Load<'a> {
         let (kernel, output) = (self.kernel, &self.request.shape.output);
         let bytes = output.dtype.bytes() as u32;
         match self.plan.store_kind(&self.request.shape) {
-            StoreKind::Overlapped if kernel.format == Format::Halves => c.halves_store,
+            StoreKind::Overlapped if kernel.format == Format::SixteenBit => c.sixteen_bit_store,
             StoreKind::Overlapped if kernel.pieces() > 1 => c.second_piece_store,
             StoreKind::Overlapped => 1.0,
             StoreKind::Staged => {
@@ -120,7 +121,7 @@ impl<'a> Load<'a> {
 
     /// One K block of all the busiest SM's tiles.
     fn step(&self, c: &Constants, per_sm: u32) -> f64 {
-        let [tensor, serial] = self.fed().map_or_else(|| self.math(c), |fed| fed.step());
+        let [tensor, serial] = self.mixed().map_or_else(|| self.math(c), |mixed| mixed.step());
         let (own, multicast) = self.fetched_kb();
         let ingest = c.ingest_per_kb * (own + c.multicast_ingest * multicast);
         let (stages, steps) = (f64::from(self.plan.stages.max(1)), self.rounds * self.k_blocks);
@@ -147,7 +148,7 @@ impl<'a> Load<'a> {
         let is_lone = parts > 0.0 && kernel.warpgroups() * self.plan.per_sm == 1;
         let tensor = runs * (mma + scaling) * if is_lone { c.lone_warpgroup } else { 1.0 };
         let (latency, promotion) = match kernel.family {
-            _ if parts == 0.0 => (c.halves_latency, 0.0),
+            _ if parts == 0.0 => (c.sixteen_bit_latency, 0.0),
             Family::Wide => (c.wide_latency, c.wide_promotion),
             _ => (c.narrow_latency, c.narrow_promotion),
         };
@@ -173,7 +174,7 @@ impl<'a> Load<'a> {
             Cluster::Split(_) => {
                 c.split_set_up
                     + c.split_per_kb * 4.0 * sm_outputs
-                    + cost_if(!kernel.has(Variant::LeanSplit), c.general_split)
+                    + cost_if(!kernel.has(Variant::SplitDense), c.general_split)
                     + cost_if(plan.shared.scratch_offset == plan.shared.ring_offset, c.mailbox_overlay)
             }
         };
@@ -233,17 +234,17 @@ impl<'a> Load<'a> {
         self.request.shape.grouping.is_none() && self.plan.grid.0 > 1
     }
 
-    fn pile_up_chance(&self, c: &Constants) -> f64 {
+    fn oversubscription_chance(&self, c: &Constants) -> f64 {
         let (plan, size) = (self.plan, self.plan.cluster.size());
         // Blocks that find no room at first go to whichever SMs finish soonest.
         let leaves_too_little = 2 * plan.blocks > self.blocks_that_fit() * self.gpu.sms;
         let is_crowded = plan.per_sm > 1 && (self.rounds > 1.0 || !plan.late_trigger || leaves_too_little);
         let of_clusters = match size {
             ..=2 => 0.0,
-            _ if size.is_multiple_of(2) => c.cluster_pile_up,
-            _ => ODD_CLUSTER_FACTOR * c.cluster_pile_up,
+            _ if size.is_multiple_of(2) => c.cluster_oversubscription,
+            _ => ODD_CLUSTER_FACTOR * c.cluster_oversubscription,
         };
-        let chance = c.pile_up + of_clusters + if is_crowded { c.crowded_pile_up } else { 0.0 };
+        let chance = c.oversubscription + of_clusters + if is_crowded { c.crowded_oversubscription } else { 0.0 };
         chance.min(1.0)
     }
 
@@ -251,7 +252,7 @@ impl<'a> Load<'a> {
         1.0 - f64::from(self.plan.blocks.min(self.gpu.sms)) / f64::from(self.gpu.sms)
     }
 
-    fn may_pile_up(&self) -> bool {
+    fn may_oversubscribe(&self) -> bool {
         self.blocks_that_fit() > self.plan.per_sm && self.plan.blocks > self.gpu.sms / 2
     }
 

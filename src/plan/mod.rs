@@ -6,8 +6,8 @@ mod cast;
 mod constants;
 mod cost;
 mod explain;
-mod fed_cost;
 mod indexer;
+mod mixed_cost;
 pub(crate) mod moe;
 mod portable;
 mod prenorm;
@@ -25,7 +25,7 @@ use spec::Spec;
 
 use crate::catalog::kernel::{Family, KERNELS, Kernel};
 use crate::catalog::memory::SharedLayout;
-use crate::catalog::params::{Boxes, Divisor, EVICT_FIRST, EVICT_NORMAL, Staging, StoreKind, Tiling};
+use crate::catalog::params::{Boxes, Divisor, EVICT_FIRST, EVICT_NORMAL, Pipeline, StoreKind, Tiling};
 use crate::catalog::target::Target;
 use crate::problem::{Fusion, GemmShape, Output, Runs};
 use crate::types::{Gpu, MAX_CLUSTER, Options, Path, Result, unsupported};
@@ -52,7 +52,7 @@ impl Request {
             batch_invariant: options.batch_invariant,
             may_split_k: options.may_split_k(),
             dependent_launch: options.dependent_launch,
-            constant_weights: shape.is_settled
+            constant_weights: shape.is_written_early
                 || (options.constant_weights && options.dependent_launch && !shape.b_is_fresh),
         }
     }
@@ -86,7 +86,7 @@ impl Cluster {
     /// Of A and of B: a tile's extent, or half of it where the operand may be shared.
     pub fn box_rows(self, kernel: &Kernel) -> [u32; 2] {
         let (down, across) = if self == Self::ShareEither { (2, 2) } else { self.tiles() };
-        [kernel.rows / across, if kernel.is_fed() { kernel.columns.min(128) } else { kernel.columns / down }]
+        [kernel.rows / across, if kernel.is_mixed() { kernel.columns.min(128) } else { kernel.columns / down }]
     }
 
     pub fn splits(self) -> u32 {
@@ -116,7 +116,7 @@ pub(crate) struct Plan {
     pub stages: u32,
     pub shared: SharedLayout,
     /// Rows of the grid that are walked together.
-    pub band: u32,
+    pub raster_group: u32,
     /// K blocks, or stages of a portable kernel, of weights that each block asks for while the prior kernel still runs.
     pub early: u32,
     /// The next kernel may start only once this one has issued its last load.
@@ -212,11 +212,11 @@ impl Plan {
             sharing_blocks: self.cluster.sharing_blocks(),
             clusters: Divisor::new(self.blocks / self.cluster.size()),
             last_column: columns - 1,
-            full_bands: rows / self.band,
+            full_raster_groups: rows / self.raster_group,
             per_batch: Divisor::new(rows * columns),
-            per_band: Divisor::new(self.band * columns),
-            band_height: Divisor::new(self.band),
-            last_band_height: Divisor::new((rows % self.band).max(1)),
+            per_raster_group: Divisor::new(self.raster_group * columns),
+            raster_height: Divisor::new(self.raster_group),
+            last_raster_height: Divisor::new((rows % self.raster_group).max(1)),
         }
     }
 
@@ -244,7 +244,7 @@ impl Plan {
     }
 
     /// What depends on the tensors' layouts is left at zero.
-    pub fn staging(&self, request: &Request) -> Staging {
+    pub fn pipeline(&self, request: &Request) -> Pipeline {
         let shape = &request.shape;
         let [a, b] = self.boxes(shape);
         let output_bytes = u64::from(shape.matrices())
@@ -253,8 +253,8 @@ impl Plan {
             * shape.output.dtype.bytes() as u64;
         // What is used once, or cannot stay anyway, should not push the rest out of L2.
         let policy = |passes_through: bool| if passes_through { EVICT_FIRST } else { EVICT_NORMAL };
-        Staging {
-            token_policy: policy(self.band == 1 && shape.batches == 1 && candidates::weights_stay_in_l2(shape)),
+        Pipeline {
+            token_policy: policy(self.raster_group == 1 && shape.batches == 1 && candidates::weights_stay_in_l2(shape)),
             weight_policy: policy(self.grid.0 == 1),
             output_policy: policy(output_bytes > candidates::L2_SHARE_BYTES),
             scale_quads: 0,

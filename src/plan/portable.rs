@@ -55,8 +55,8 @@ pub(super) fn head_start(kernel: &Kernel, request: &Request, per_sm: u32, forced
     (forced.unwrap_or(if streams && per_sm == 1 && !shape.format.is_gguf() { EARLY_STAGES } else { 0 }), streams)
 }
 
-/// A square of tiles reads least from memory. But a high band keeps the quick tiles of the last column for the last round.
-pub(super) fn band(kernel: &Kernel, gpu: &Gpu) -> u32 {
+/// A square of tiles reads least from memory. But a high raster group keeps the quick tiles of the last column for the last round.
+pub(super) fn raster_group(kernel: &Kernel, gpu: &Gpu) -> u32 {
     if gpu.bandwidth / f64::from(gpu.sms) > FAST_MEMORY { 4096 / kernel.rows.max(64) } else { gpu.sms.isqrt() }
 }
 

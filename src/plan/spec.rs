@@ -15,7 +15,7 @@ pub(super) struct Spec {
     pub share: Option<Cluster>,
     pub stages: Option<u32>,
     pub per_sm: Option<u32>,
-    pub band: Option<u32>,
+    pub raster_group: Option<u32>,
     pub early: Option<u32>,
     pub late_trigger: Option<u32>,
 }
@@ -49,7 +49,7 @@ impl Spec {
                 "split" => spec.splits = number(1..=MAX_CLUSTER)?,
                 "stages" => spec.stages = number(2..=MAX_STAGES)?,
                 "per_sm" => spec.per_sm = number(1..=4)?,
-                "band" => spec.band = number(1..=64)?,
+                "raster_group" => spec.raster_group = number(1..=64)?,
                 "early" => spec.early = number(0..=128)?,
                 "late_trigger" => spec.late_trigger = number(0..=1)?,
                 "share" => {
@@ -62,7 +62,7 @@ impl Spec {
                 }
                 _ => {
                     return Err(invalid!(
-                        "the forced kernel has {part:?}, but its settings are split, share, stages, per_sm, band, early and late_trigger"
+                        "the forced kernel has {part:?}, but its settings are split, share, stages, per_sm, raster_group, early and late_trigger"
                     ));
                 }
             }
@@ -82,11 +82,11 @@ impl fmt::Display for Plan {
         let share = SHARES.iter().find(|(_, cluster)| *cluster == self.cluster).unwrap_or(&SHARES[0]).0;
         write!(
             f,
-            ",split={},share={share},stages={},per_sm={},band={},early={},late_trigger={}",
+            ",split={},share={share},stages={},per_sm={},raster_group={},early={},late_trigger={}",
             self.cluster.splits(),
             self.stages,
             self.per_sm,
-            self.band,
+            self.raster_group,
             self.early,
             u32::from(self.late_trigger)
         )

@@ -34,13 +34,13 @@ prop_compose! {
         groups in prop::option::of((extent(8), extent(12))),
         sm_budget in prop_oneof![Just(0), 1..140u32],
         [batch_invariant, dependent_launch, constant_weights, suits_tma, signals, fuses] in any::<[bool; 6]>(),
-        format in prop::sample::select(vec![BLOCKS_128, ROWS_128, BLOCKS_32, ROWS_32, Format::Halves, FP4_128, FP4_32, GGUF_Q8, GGUF_FP4]),
+        format in prop::sample::select(vec![BLOCKS_128, ROWS_128, BLOCKS_32, ROWS_32, Format::SixteenBit, FP4_128, FP4_32, GGUF_Q8, GGUF_FP4]),
         transposed in any::<[bool; 2]>(),
         dtype in prop::sample::select(vec![DType::BF16, DType::F32]),
     ) -> (Request, Gpu) {
         let grouping = groups.map(|(groups, rows)| Grouping { groups, expected_rows: rows.min(m) });
         let output = Output { suits_tma, signals: signals && grouping.is_some() && !format.is_fp4(), ..Output::aligned(dtype) };
-        let transposed = transposed.map(|wanted| wanted && format == Format::Halves);
+        let transposed = transposed.map(|wanted| wanted && format == Format::SixteenBit);
         let shape = GemmShape { output, transposed, grouping, ..GemmShape::dense(format, [batches, m, n, k]) };
         let fused = if grouping.is_some() { Fusion::Gating { apart: n % 2 == 0, quantises: false } } else { Fusion::Quantiser };
         let fused = GemmShape { m: if grouping.is_some() { m } else { m.min(16) }, fusion: fused, output: Output::aligned(dtype), ..shape };
@@ -72,14 +72,15 @@ fn assert_follows_the_portable_kernels_rules(plan: &Plan, request: &Request) {
 fn assert_follows_the_kernels_rules(plan: &Plan, request: &Request) {
     let (kernel, tiling, shared) = (plan.kernel(), plan.tiling(&request.shape), plan.shared);
     assert!((2..=MAX_STAGES).contains(&plan.stages));
-    assert!(plan.staging(request).early_blocks <= if request.constant_weights { plan.stages } else { 0 });
+    assert!(plan.pipeline(request).early_blocks <= if request.constant_weights { plan.stages } else { 0 });
 
     let ring_end = shared.ring_offset + plan.stages * kernel.stage_bytes();
     assert!(CONTROL_BYTES + plan.stages * kernel.scale_bytes() <= shared.ring_offset);
     assert!(shared.ring_offset.is_multiple_of(1024) && shared.scratch_offset.is_multiple_of(1024));
     assert!(ring_end.max(shared.scratch_offset + kernel.scratch_bytes(tiling.splits)) <= shared.bytes);
     assert!(
-        shared.scratch_offset >= ring_end || (tiling.splits > 1 && matches!(kernel.family, Family::Wide | Family::Fed))
+        shared.scratch_offset >= ring_end
+            || (tiling.splits > 1 && matches!(kernel.family, Family::Wide | Family::Mixed))
     );
 
     for Boxes { rows, short_rows, transposed, .. } in plan.boxes(&request.shape) {

@@ -25,7 +25,7 @@ impl Case {
         let accumulating = Output { has_addends: true, ..Output::aligned(DType::F32) };
         let shape = match operation {
             "dense" => dense(BLOCKS_128),
-            "bf16" => dense(Format::Halves),
+            "bf16" => dense(Format::SixteenBit),
             "wgrad" => GemmShape { output: accumulating, b_is_fresh: true, ..dense(ROWS_128) },
             "contiguous" => grouped(groups * (m + 64), m),
             "masked" => grouped((2 * m).next_multiple_of(128).max(256), m * 6 / 5),

@@ -74,7 +74,7 @@ fn fused(problem: &GateUpProblem) -> std::result::Result<GemmProblem, Unfused> {
     if quantises && !shape.k.is_multiple_of(16) {
         return Err(Unfused::Layout(Obstacle::OddK));
     }
-    shape.obstacle.or(shape.feeding_obstacle).map_or(Ok(product), |obstacle| Err(Unfused::Layout(obstacle)))
+    shape.obstacle.or(shape.mixed_obstacle).map_or(Ok(product), |obstacle| Err(Unfused::Layout(obstacle)))
 }
 
 fn product(problem: &GateUpProblem, a: ScaledView, d: View, fusion: Fusion) -> GemmProblem {

@@ -113,7 +113,7 @@ impl GemmProblem {
                 "a.data has shape {a:?}, b.data {b:?} and d {d:?}, but sum_batches needs [S, M, K], [S, N, K] and [M, N]"
             ));
         }
-        if self.shape.format != Format::Halves {
+        if self.shape.format != Format::SixteenBit {
             return Err(unsupported!("a.data has type {}, but sum_batches takes BF16 or F16", self.a.data.dtype));
         }
         let blocks = a[0] * i64::from(self.shape.k_blocks());

@@ -93,7 +93,7 @@ impl GemmProblem {
         let (groups, k) =
             (KGroups { layout, layout_kind, alignment }.checked("d", problem.d.extents[0])?, problem.shape.k);
         let scales = match problem.shape.format {
-            Format::Halves => None,
+            Format::SixteenBit => None,
             ROWS_128 if problem.a.block_rows == 1 => Some(problem.group_scales([args.a.packing, args.b.packing])?),
             _ => return Err(unsupported!("groups along K take 1x128 scales on both a and b")),
         };

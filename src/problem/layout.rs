@@ -13,7 +13,7 @@ const TMA_STRIDE_LIMIT: i64 = 1 << 40;
 impl GemmProblem {
     /// Brings the shape up to date with the views.
     pub(super) fn note_layouts(&mut self) {
-        let (is_16_bit, has_k_groups) = (self.shape.format == Format::Halves, self.k_groups().is_some());
+        let (is_16_bit, has_k_groups) = (self.shape.format == Format::SixteenBit, self.k_groups().is_some());
         let operands = [('a', &self.a.data), ('b', &self.b.data)];
         let transposed = operands.map(|(_, view)| is_16_bit && (has_k_groups || !view.rows_are_contiguous()));
         let of_operand = |((name, view), is_transposed): ((char, &View), bool)| {
@@ -42,15 +42,15 @@ impl GemmProblem {
             self.shape.misalignment
         };
         self.shape.transposed = transposed;
-        self.shape.feeding_obstacle = self.feeding_obstacle();
+        self.shape.mixed_obstacle = self.mixed_obstacle();
         if self.b.is_fp4() {
-            self.shape.obstacle = self.shape.obstacle.or(self.shape.feeding_obstacle);
+            self.shape.obstacle = self.shape.obstacle.or(self.shape.mixed_obstacle);
         }
         self.shape.b_is_fresh |= self.shape.runs.is_some() || self.shape.format == ROWS_128;
         self.shape.output = self.output();
     }
 
-    fn feeding_obstacle(&self) -> Option<Obstacle> {
+    fn mixed_obstacle(&self) -> Option<Obstacle> {
         let tokens =
             if matches!(self.shape.fusion, Fusion::Gating { .. }) { self.a.data.extents[1] } else { MOST_TILE_ROWS };
         let is_near = |view: &View, rows: i64| {

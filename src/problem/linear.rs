@@ -62,12 +62,12 @@ impl LinearProblem {
         let fits = if is_gguf {
             shape.m <= MOST_ROUNDED_ROWS && self.a.dtype == DType::F32
         } else {
-            is_hopper && shape.m <= MOST_QUANTISED_ROWS && shape.feeding_obstacle.is_none()
+            is_hopper && shape.m <= MOST_QUANTISED_ROWS && shape.mixed_obstacle.is_none()
         };
         self.cast.filter(|_| fits)?;
         (product.a.data, product.a.scales, product.shape.fusion) = (self.a, None, Fusion::Quantiser);
         product.note_layouts();
-        product.shape.obstacle.or(product.shape.feeding_obstacle.filter(|_| !is_gguf)).is_none().then_some(product)
+        product.shape.obstacle.or(product.shape.mixed_obstacle.filter(|_| !is_gguf)).is_none().then_some(product)
     }
 }
 

@@ -111,7 +111,7 @@ impl MoeProblem {
 
     /// The second product as a GPU runs it. The first has waited for the routing, and so for all that came before.
     pub fn down_on_gpu(&self) -> GemmProblem {
-        let shape = GemmShape { is_settled: !self.gate_up.is_empty(), ..self.down.shape };
+        let shape = GemmShape { is_written_early: !self.gate_up.is_empty(), ..self.down.shape };
         GemmProblem { groups: self.gate_up.listed_experts.or(self.down.groups), shape, ..self.down }
     }
 

@@ -162,7 +162,7 @@ pub(super) fn common_format(a: &ScaledView, b: &ScaledView) -> Result<Format> {
         ));
     }
     Ok(match b.scales {
-        None => Format::Halves,
+        None => Format::SixteenBit,
         Some(_) if b.is_fp4() => Format::Fp4 { block_k: a.block_k },
         Some(_) => Format::Scaled { weight_rows: b.block_rows, block_k: b.block_k },
     })

@@ -39,11 +39,16 @@ impl fmt::Display for Obstacle {
                     "a is transposed, and its groups need not start at multiples of 8 rows, as loads of 16 bytes need"
                 )
             }
-            Self::OddK => write!(f, "a row of a does not end on a multiple of 16 bytes, as the fed kernels need"),
-            Self::FarRows => {
-                write!(f, "the rows of a or of some scales lie too far apart for the fed kernels' 32-bit offsets")
+            Self::OddK => {
+                write!(f, "a row of a does not end on a multiple of 16 bytes, as the mixed-input kernels need")
             }
-            Self::Signals => write!(f, "the fed kernels give no signals"),
+            Self::FarRows => {
+                write!(
+                    f,
+                    "the rows of a or of some scales lie too far apart for the mixed-input kernels' 32-bit offsets"
+                )
+            }
+            Self::Signals => write!(f, "the mixed-input kernels give no signals"),
             Self::Base(name) => write!(f, "the address of {name} is not a multiple of 16, as loads of 16 bytes need"),
             Self::Stride(name) => {
                 write!(
@@ -133,15 +138,15 @@ pub(crate) struct GemmShape {
     pub obstacle: Option<Obstacle>,
     /// What makes the portable kernels load in smaller pieces.
     pub misalignment: Option<Obstacle>,
-    /// What else keeps the fed and the gated kernels from it.
-    pub feeding_obstacle: Option<Obstacle>,
+    /// What else keeps the mixed-input and the gated kernels from it.
+    pub mixed_obstacle: Option<Obstacle>,
     pub fusion: Fusion,
     pub grouping: Option<Grouping>,
     pub runs: Option<Runs>,
     /// B is no layer's weights but this step's data, so it is never read before the prior kernel has ended.
     pub b_is_fresh: bool,
     /// No kernel that may still run writes B or the layout.
-    pub is_settled: bool,
+    pub is_written_early: bool,
 }
 
 impl GemmShape {
@@ -158,12 +163,12 @@ impl GemmShape {
             output,
             obstacle: None,
             misalignment: None,
-            feeding_obstacle: None,
+            mixed_obstacle: None,
             fusion: Fusion::None,
             grouping: None,
             runs: None,
             b_is_fresh: false,
-            is_settled: false,
+            is_written_early: false,
         }
     }
 

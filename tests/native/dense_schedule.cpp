@@ -7,13 +7,14 @@
 #include "schedule/dense.cuh"
 #include "schedule_support.h"
 
-static void check(int batches, Tiling t, int band, int clusters) {
+static void check(int batches, Tiling t, int raster_group, int clusters) {
     const int rows = ceil_div(t.m, ROWS * t.cluster_rows), columns = ceil_div(t.n, COLUMNS * t.cluster_columns);
-    band = smaller(band, rows);
+    raster_group = smaller(raster_group, rows);
     t.split_blocks = t.k_blocks / t.splits, t.longer_splits = t.k_blocks % t.splits;
-    t.work = batches * rows * columns, t.full_bands = rows / band, t.last_column = columns - 1;
-    t.per_batch = divisor(rows * columns), t.per_band = divisor(band * columns);
-    t.band_height = divisor(band), t.last_band_height = divisor(rows % band ? rows % band : 1);
+    t.work = batches * rows * columns, t.full_raster_groups = rows / raster_group, t.last_column = columns - 1;
+    t.per_batch = divisor(rows * columns), t.per_raster_group = divisor(raster_group * columns);
+    t.raster_height = divisor(raster_group),
+    t.last_raster_height = divisor(rows % raster_group ? rows % raster_group : 1);
 
     std::map<std::tuple<int, int, int, int>, int> visits;
     for (int cluster = 0; cluster < clusters; ++cluster) {

@@ -96,9 +96,10 @@ static void check_peers(const std::vector<Tile>& first, const std::vector<Tile>&
 }
 
 template <int SLABS>
-static void check(Tiling t, const Groups& groups, const std::vector<int>& layout, int band, int clusters) {
+static void check(Tiling t, const Groups& groups, const std::vector<int>& layout, int raster_group, int clusters) {
     const int columns = ceil_div(t.n, COLUMNS);
-    t.last_column = columns - 1, t.per_band = divisor(band * columns), t.band_height = divisor(band);
+    t.last_column = columns - 1, t.per_raster_group = divisor(raster_group * columns),
+    t.raster_height = divisor(raster_group);
     t.clusters = divisor(clusters);
     const std::vector<int> expected = expected_rows(groups, layout, t.m);
     std::vector<std::vector<int>> found(columns, std::vector<int>(expected.size(), DEAD));
