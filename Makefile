@@ -8,7 +8,7 @@ SONAME := libferrogemm.so.1
 RELEASE := $(abspath $(or $(CARGO_TARGET_DIR),target))/release
 VENV := $(CURDIR)/.venv
 ENGINES := vllm-0.35.0 vllm-0.36.0 sglang-1.0.1
-C_FAMILY = $(shell find kernels include examples tests tools -regex '.*\.\(c\|h\|cpp\|hpp\|cuh\)' ! -name ferrogemm.h)
+C_FAMILY = $(shell find kernels include examples tests tools -regex '.*\.\(c\|h\|cpp\|hpp\|cuh\)' ! -name ferrogemm.h ! -path 'kernels/params/*')
 
 # Installs a template of packaging/ in a folder of LIBDIR.
 fill_in = sed -e "s|@PREFIX@|$$(realpath -ms "$(PREFIX)")|; s|@LIBDIR@|$$(realpath -ms "$(LIBDIR)")|" \
@@ -17,7 +17,7 @@ fill_in = sed -e "s|@PREFIX@|$$(realpath -ms "$(PREFIX)")|; s|@LIBDIR@|$$(realpa
 	| install -D -m 644 /dev/stdin "$(DESTDIR)$(LIBDIR)/$2/$1"
 
 .PRECIOUS: $(VENV)/bin/pip
-.PHONY: build run test test-torch test-packages lint format header report result-pages install wheel nvrtc
+.PHONY: build run test test-torch test-packages lint format generate report result-pages install wheel nvrtc
 
 build: nvrtc
 	cargo build --release --locked
@@ -56,8 +56,8 @@ format: $(VENV)/requirements-dev.txt
 	$(VENV)/bin/ruff format
 	$(VENV)/bin/clang-format -i $(C_FAMILY)
 
-header: nvrtc
-	FERROGEMM_WRITE_HEADER=1 cargo test --locked --test header
+generate:
+	FERROGEMM_GENERATE=1 cargo test --locked --no-default-features --test generated
 
 # Times this machine's card into results/.
 report: build $(VENV)/requirements-torch.txt

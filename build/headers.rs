@@ -5,6 +5,8 @@ use std::fs;
 use std::ops::Range;
 use std::path::Path;
 
+use sha2::{Digest, Sha256};
+
 use crate::Result;
 use crate::catalog::kernel::{Family, KERNELS};
 
@@ -27,6 +29,17 @@ pub fn read(root: &Path) -> Result<Vec<Header>> {
     }
     found.sort();
     Ok(found)
+}
+
+/// A stale one would make a kernel misread its parameters.
+pub fn check_generated(all: &[Header]) -> Result<()> {
+    for (name, text) in all.iter().filter(|header| header.0.starts_with("params/")) {
+        let digest = Sha256::digest(fs::read(Path::new("src/spec").join(name).with_extension("rs"))?);
+        if !text.contains(&digest.iter().take(8).map(|byte| format!("{byte:02x}")).collect::<String>()) {
+            return Err(format!("kernels/{name} is out of date: run `make generate`").into());
+        }
+    }
+    Ok(())
 }
 
 /// Only these go into a kernel's cache key, so that a change rebuilds what it touches.

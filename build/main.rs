@@ -1,6 +1,6 @@
 //! Compiles every kernel in the catalogue, and lists the compressed results for the library to embed.
 
-#[allow(dead_code, reason = "the library uses the rest")]
+#[allow(dead_code, unused_imports, reason = "the library uses the rest")]
 #[path = "../src/catalog"]
 mod catalog {
     pub mod auxiliary;
@@ -17,6 +17,9 @@ mod cache;
 mod headers;
 mod nvrtc;
 mod source;
+#[allow(dead_code, reason = "the library uses the rest")]
+#[path = "../src/spec/mod.rs"]
+mod spec;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -40,6 +43,7 @@ fn main() {
 
 fn build() -> Result<()> {
     println!("cargo::rerun-if-changed=kernels");
+    println!("cargo::rerun-if-changed=src/spec");
     println!("cargo::rerun-if-env-changed=FERROGEMM_BUILD_CACHE");
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libferrogemm.so.1");
     let out = PathBuf::from(env::var("OUT_DIR")?);
@@ -50,6 +54,7 @@ fn build() -> Result<()> {
 /// Returns the entries of the library's table.
 fn compile_all(out: &Path) -> Result<Vec<String>> {
     let (nvrtc, all_headers) = (Nvrtc::find()?, headers::read(Path::new("kernels"))?);
+    headers::check_generated(&all_headers)?;
     let of_program = |program: Program| {
         Target::COMPILED
             .into_iter()
@@ -69,7 +74,7 @@ fn compile_all(out: &Path) -> Result<Vec<String>> {
 fn compile(nvrtc: &Nvrtc, all_headers: &[Header], program: Program, target: Target, out: &Path) -> Result<String> {
     let (name, entry) = (program.name(), source::entry_point(program));
     let (label, headers) = (format!("{name}.{}", target.name()), headers::included_by(&entry, all_headers));
-    let entry = &(entry + &source::layout_assertions(&headers));
+    let entry = &entry;
     let own_options =
         [format!("--gpu-architecture={}", target.name()), format!("-DINSTRUCTION_SET={}", target.instruction_set())];
     let options: Vec<_> = own_options.iter().map(String::as_str).chain(OPTIONS).collect();

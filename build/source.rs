@@ -4,9 +4,7 @@ use crate::catalog::auxiliary::{AUXILIARY_THREADS, Auxiliary, PORTABLE_HEADS};
 use crate::catalog::format::{Format, GgufBlocks};
 use crate::catalog::kernel::{Family, Kernel};
 use crate::catalog::memory::{CONTROL_BYTES, MAX_STAGES};
-use crate::catalog::params::LAYOUTS;
 use crate::catalog::program::Program;
-use crate::headers::Header;
 
 pub fn entry_point(program: Program) -> String {
     match program {
@@ -122,7 +120,7 @@ fn product_entry(kernel: &Kernel, name: &str) -> String {
                 kernel,
                 &signature,
                 &["sm90/mixed/mixed", header],
-                &format!("Mixed<{shape}, {store}, {math}, {helper}>"),
+                &format!("MixedInput<{shape}, {store}, {math}, {helper}>"),
             )
         }
     }
@@ -204,15 +202,4 @@ fn hopper_entry(kernel: &Kernel, signature: &str, headers: &[&str], math_type: &
         kernel.scale_bytes(),
         kernel.scratch_bytes(1)
     )
-}
-
-/// For the structs that the headers declare.
-pub fn layout_assertions(headers: &[Header]) -> String {
-    let of_struct = |&(name, size, fields): &(&str, usize, &[(&str, usize)])| {
-        let offsets =
-            fields.iter().map(|(field, offset)| format!(" && __INTADDR__(&(({name}*)0)->{field}) == {offset}"));
-        format!("\nstatic_assert(sizeof({name}) == {size}{});", offsets.collect::<String>())
-    };
-    let is_declared = |name: &str| headers.iter().any(|(_, text)| text.contains(&format!("\nstruct {name} {{")));
-    LAYOUTS.iter().filter(|layout| is_declared(layout.0)).map(of_struct).collect()
 }

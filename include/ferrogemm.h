@@ -1,4 +1,4 @@
-// ferrogemm: block-scaled FP8, FP4 and 16-bit matrix products for LLM engines. Generated from src/ffi by `make header`.
+// ferrogemm: block-scaled FP8, FP4 and 16-bit matrix products for LLM engines. Generated from src/ffi by `make generate`.
 //
 // Structs.   Zero a struct, set struct_size to its sizeof, and fill in what you need: zero means the default.
 //            Structs only ever grow at the end, so a program keeps working with later libraries.

@@ -19,4 +19,17 @@ struct Usually {
     DEVICE Usually(T value = {}) : value(value) {}
     DEVICE operator T() const { return KNOWN ? USUAL : value; }
 };
-using UsuallyZero = Usually<int, 0>;
+
+// The parameters' structs say with these what each variant knows.
+template <class T>
+using UsuallyZero = Usually<T, T(0)>;
+template <class T>
+using UsuallyOne = Usually<T, T(1)>;
+template <class T>
+using ZeroIfDense = Usually<T, T(0), KNOWN_DENSE>;
+template <class T>
+using OneIfSplit = Usually<T, T(1), VARIANT == SPLIT_DENSE>;
+template <class T>
+using OneUnlessSplit = Usually<T, T(1), SPECIALIZED && VARIANT != SPLIT_DENSE>;
+template <class T>
+using UsualStore = Usually<T, VARIANT == SPLIT_DENSE ? T::BY_QUADS : T::OVERLAPPED>;

@@ -27,6 +27,7 @@ mod cuda;
 mod ffi;
 mod plan;
 mod problem;
+mod spec;
 mod types;
 
 pub use catalog::kernel_names;

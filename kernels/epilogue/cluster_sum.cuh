@@ -1,7 +1,7 @@
 // Split K without workspace. Fragments are dealt round the cluster; each block pushes its share of a fragment into
 // the owner's mailbox, and the owner adds the shares in rank order, so the bits are the same every run.
 #pragma once
-#include "epilogue/quad.cuh"
+#include "formats/quad.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/memory.cuh"
 

@@ -1,5 +1,6 @@
 // Zeroes a grouped product's padding. One warp of each block takes whole rows, apart from the tiles.
 #pragma once
+#include "params/product.cuh"
 #include "ptx/warm.cuh"
 #include "ptx/warp.cuh"
 #include "schedule/padding.cuh"

@@ -1,6 +1,6 @@
 // Tells other kernels which rows of a masked product are in memory.
 #pragma once
-#include "params.cuh"
+#include "params/product.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/thread.cuh"
 #include "schedule/tile.cuh"
@@ -12,6 +12,7 @@ DEVICE void signal_stored(const Params& params, const Tile& tile, int warp) {
     __syncwarp();
     if (lane_index() == 0 && share > 0)
         add_and_release(
-            params.epilogue.signal + i64(tile.batch) * ((params.tiling.m + 63) / 64) + tile.m0 / 64 + warp / 4, share);
+            (int*)params.epilogue.signal + i64(tile.batch) * ((params.tiling.m + 63) / 64) + tile.m0 / 64 + warp / 4,
+            share);
     __syncwarp();
 }

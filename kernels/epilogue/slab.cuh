@@ -1,6 +1,6 @@
 // Stores a warp's slab of 16 rows x WIDTH columns through the warp's own staging memory, so no warp waits for another.
 #pragma once
-#include "epilogue/fragment.cuh"
+#include "epilogue/epilogue.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/tma.cuh"
 

@@ -31,9 +31,11 @@ struct SixteenBit {
 template <class Block_, int TOKEN_BYTES>
 struct GgufWeights {
     using Block = Block_;
-    static constexpr int ELEMENT_BYTES = 2, STORED_BYTES = TOKEN_BYTES;
+    static constexpr int ELEMENT_BYTES = 2, STORED_BYTES = TOKEN_BYTES, TOKEN_BLOCKS = 1;
     static constexpr bool SCALED = false, FP4 = false, GROUPS_ALONG_K = false;
 };
 
 template <class Format>
 constexpr int BLOCK_ELEMENTS = BLOCK_K / Format::ELEMENT_BYTES;
+template <class Format>
+constexpr int K_BLOCK_ELEMENTS = Format::TOKEN_BLOCKS * BLOCK_ELEMENTS<Format>;

@@ -1,6 +1,6 @@
 // Reads scales in the format and strides that the caller keeps them in.
 #pragma once
-#include "params.cuh"
+#include "params/view.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/memory.cuh"
 

@@ -1,7 +1,8 @@
 // Writes the schedule of paged logits: the request and the segment at which each of `parts` equal shares starts.
 // The shares that are a segment longer come last. One block does it. src/cpu/indexer.rs gives the same numbers.
 #pragma once
-#include "indexer/arguments.cuh"
+#include "formats/indices.cuh"
+#include "params/indexer.cuh"
 #include "ptx/thread.cuh"
 
 DEVICE u32 segments_of(const IndexerCuts& p, int request) {

@@ -1,6 +1,6 @@
 // The warp that loads a warpgroup's queries, and fills their rows with -inf outside the windows.
 #pragma once
-#include "epilogue/quad.cuh"
+#include "formats/quad.cuh"
 #include "indexer/fill.cuh"
 #include "indexer/memory.cuh"
 #include "indexer/tasks.cuh"

@@ -1,6 +1,6 @@
 // The shared memory of the logits kernel: a ring of slabs of keys, and two slots of queries for each warpgroup.
 #pragma once
-#include "indexer/arguments.cuh"
+#include "params/indexer.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/thread.cuh"

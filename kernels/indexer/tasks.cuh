@@ -3,7 +3,7 @@
 // A schedule only balances the work. Its first and last cuts are taken to be the two ends, so whatever it holds, the
 // stretches between cuts cover every key; where they overlap, two blocks write the same bits.
 #pragma once
-#include "indexer/arguments.cuh"
+#include "params/indexer.cuh"
 #include "ptx/warp.cuh"
 
 // The keys that a query sees, and the key that belongs in column 0.

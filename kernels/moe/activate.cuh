@@ -1,7 +1,8 @@
 // The activation as a kernel of its own, on the FP32 sums of a grouped product.
 #pragma once
+#include "formats/indices.cuh"
 #include "moe/activation.cuh"
-#include "moe/arguments.cuh"
+#include "params/moe.cuh"
 #include "ptx/warp.cuh"
 
 DEVICE void activate(const Activate& params) {

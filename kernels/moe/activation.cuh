@@ -1,6 +1,7 @@
 // From an expert's gate and up values to its hidden ones. src/cpu/moe.rs does the same.
 #pragma once
-#include "epilogue/quad.cuh"
+#include "formats/quad.cuh"
+#include "params/activation.cuh"
 #include "quantize/formats.cuh"
 
 DEVICE float swiglu(const Activation& activation, float gate, float up) {

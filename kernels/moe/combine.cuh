@@ -1,7 +1,8 @@
 // Adds up each token's rows, in the order of its choices.
 #pragma once
-#include "epilogue/quad.cuh"
-#include "moe/arguments.cuh"
+#include "formats/indices.cuh"
+#include "formats/quad.cuh"
+#include "params/moe.cuh"
 
 DEVICE u32 place_of(const Combine& params, int token, int slot) {
     const u32 entry = load_index(params.places, token, slot);

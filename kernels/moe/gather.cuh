@@ -1,8 +1,9 @@
 // Copies each row's token, with its scales as FP32, for a first product that cannot gather them itself. A token that
 // does not exist gives zeros.
 #pragma once
+#include "formats/indices.cuh"
 #include "formats/scales.cuh"
-#include "moe/arguments.cuh"
+#include "params/moe.cuh"
 #include "ptx/thread.cuh"
 
 template <class Bits>

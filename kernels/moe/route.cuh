@@ -1,8 +1,9 @@
 // Sorts the tokens' choices by expert, and keeps their order. Every block counts them all, which tells it where its own
 // go without a word from the others. Skipped choices go to one more expert, after the real ones.
 #pragma once
-#include "epilogue/quad.cuh"
-#include "moe/arguments.cuh"
+#include "formats/indices.cuh"
+#include "formats/quad.cuh"
+#include "params/moe.cuh"
 #include "ptx/warp.cuh"
 #include "quantize/quantize_rows.cuh"
 #include "schedule/running_sum.cuh"
@@ -91,7 +92,7 @@ struct Router {
         __syncthreads();
         if (threadIdx.x >= 32) return;
         const bool stands = lowest_bit(__match_any_sync(ALL_LANES, expert)) == threadIdx.x && expert < route.experts;
-        route.segments[threadIdx.x] = stands ? int4{expert, next_rows[expert], later[expert]} : int4{};
+        ((int4*)route.segments)[threadIdx.x] = stands ? int4{expert, next_rows[expert], later[expert]} : int4{};
     }
 
     // A choice for each thread. The warps take their rows in turn.

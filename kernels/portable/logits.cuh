@@ -1,7 +1,7 @@
 // The indexer's logits by mma.sync. A block keeps a unit's queries in shared memory, and each warp takes 32 keys at a
 // time straight into registers. Lane c of a quad has bytes 8c to 8c + 7 of each 32, which permutes both alike.
 #pragma once
-#include "epilogue/quad.cuh"
+#include "formats/quad.cuh"
 #include "indexer/fill.cuh"
 #include "portable/fragments.cuh"
 

@@ -1,6 +1,6 @@
 // An operand's part of a stage: lines of 16-byte chunks. All of a block's threads fill it together.
 #pragma once
-#include "params.cuh"
+#include "params/product.cuh"
 #include "ptx/memory.cuh"
 
 constexpr int PORTABLE_THREADS = 256;

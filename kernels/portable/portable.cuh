@@ -14,8 +14,8 @@ DEVICE void multiply_list(const Params& params, const TileList<Shape>& list, boo
     wait_for_prior_kernel();
     if (!params.pipeline.late_trigger) let_next_kernel_start();
     for (int index = 0; index < list.count; ++index) {
-        const int2 run = list.run_of_k(params, index);
-        const int steps = larger((run.y - run.x + Shape::ELEMENTS - 1) / Shape::ELEMENTS, 1);
+        const KRun run = list.run_of_k(params, index);
+        const int steps = larger((run.end - run.begin + Shape::ELEMENTS - 1) / Shape::ELEMENTS, 1);
         const bool has_work = (Shape::first_token(warp) < warp_broadcast(list.own.rows, index)) &
                               (Shape::first_weight(warp) < params.tiling.n - warp_broadcast(list.own.n0, index));
         Accumulator accumulator(params, warp);

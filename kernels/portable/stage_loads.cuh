@@ -37,7 +37,7 @@ struct StageLoads {
         if constexpr (SCALED) scales.make_room();
         int left = k_end - k;
         if (left <= 0 && opened == list.count) return is_last_list ? let_next_kernel_start() : void();
-        if (left <= 0 || list.sums_batches(params)) left = open(rematerialized(params));
+        if (left <= 0 || sums_batches<typename Shape::Format>(params)) left = open(rematerialized(params));
         is_quick = k <= last_quick;
         if constexpr (SCALED)
             if (!is_quick || has_slow_scales(params)) scales.next(params, stage, k, k_end);
@@ -60,12 +60,12 @@ struct StageLoads {
     // The next tile, or in a sum over batches the next block. It returns the elements that remain of the rows.
     DEVICE int open(const Params& params) {
         if (k >= k_end) {
-            const int2 run = list.run_of_k(params, opened++);
-            k = run.x, k_end = run.y;
+            const KRun run = list.run_of_k(params, opened++);
+            k = run.begin, k_end = run.end;
         }
         Tile tile = list.place(opened - 1);
         int column = k, end = k_end;
-        if (list.sums_batches(params)) {
+        if (sums_batches<typename Shape::Format>(params)) {
             u32 block = u32(k) / Shape::BLOCK;
             tile.batch = tile.group = params.tiling.blocks_in_batch.take_from(block);
             column = block * Shape::BLOCK, end = params.tiling.k;
@@ -76,7 +76,8 @@ struct StageLoads {
             weights.open(params.b, pipeline.b.transposed, params.b.row(tile.group, tile.n0), params.tiling.n - tile.n0,
                          column);
         // In a sum over batches, that is this block at most.
-        const int room = smaller(end - column - weights.READS_PAST, list.sums_batches(params) ? Shape::ELEMENTS : end);
+        const int room = smaller(end - column - weights.READS_PAST,
+                                 sums_batches<typename Shape::Format>(params) ? Shape::ELEMENTS : end);
         last_quick = are_aligned ? k + room - Shape::ELEMENTS : -1;
         if constexpr (SCALED) scales.open(params, tile, k);
         return end - column;

@@ -1,7 +1,7 @@
 // Stores a tile by way of the stage that was last used. That adds up the warps' shares of K in a fixed order, and turns
 // the fragments into whole rows.
 #pragma once
-#include "epilogue/fragment.cuh"
+#include "epilogue/epilogue.cuh"
 #include "epilogue/signal.cuh"
 #include "portable/shape.cuh"
 

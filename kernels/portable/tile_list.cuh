@@ -10,13 +10,15 @@ struct TileList {
     using Format = typename Shape::Format;
     static constexpr int MOST = 32;
     Tile own = {};
+    KRun own_run = {};
     int count = 0;
 
     // It starts with the piece of work that has this number.
     DEVICE TileList(const Params& params, int first) {
         for_each_tile<Format, Shape::ROWS, 1, Shape::COLUMNS>(params, {first, int(gridDim.x), 0, MOST},
-                                                              [&](const Tile& tile) {
-                                                                  if (lane_index() == count++) own = tile;
+                                                              [&](const Tile& tile, KRun run) {
+                                                                  if (lane_index() == count++)
+                                                                      own = tile, own_run = run;
                                                               });
     }
 
@@ -26,17 +28,11 @@ struct TileList {
         return {of(own.batch), of(own.group), of(own.m0), of(own.n0), of(own.rows)};
     }
 
-    // The tile's run of K, in elements. In a sum over batches, each batch takes whole blocks of it.
-    DEVICE int2 run_of_k(const Params& params, int index) const {
-        const bool has_groups = Format::GROUPS_ALONG_K && params.k_groups.kind != UNGROUPED;
-        if (!has_groups && !sums_batches(params)) return {0, params.tiling.k_blocks ? params.tiling.k : 0};
-        const int begin = has_groups && !Format::SCALED ? own.group : own.k_begin * Shape::BLOCK;
-        return {warp_broadcast(begin, index),
-                warp_broadcast(begin + own.k_blocks * Shape::BLOCK - own.k_shortfall, index)};
-    }
-
-    static DEVICE bool sums_batches(const Params& params) {
-        return Format::GROUPS_ALONG_K && !Format::SCALED && params.tiling.summed_blocks;
+    DEVICE KRun run_of_k(const Params& params, int index) const {
+        // These kernels have no clusters to split K in, which spares most formats the registers.
+        if (!has_k_groups<Format>(params) && !sums_batches<Format>(params))
+            return {0, params.tiling.k_blocks ? params.tiling.k : 0};
+        return {warp_broadcast(own_run.begin, index), warp_broadcast(own_run.end, index)};
     }
 };
 

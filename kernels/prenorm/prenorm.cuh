@@ -1,7 +1,7 @@
 // D = A * B^T in TF32 for a B of few rows, and the sums of squares of A's rows. It is bound by reading A, so operands
 // go straight to registers. The warps of a cluster deal K out among themselves, and add up in a fixed order.
 #pragma once
-#include "prenorm/arguments.cuh"
+#include "params/prenorm.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/mma.cuh"

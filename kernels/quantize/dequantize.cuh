@@ -1,6 +1,6 @@
 // Codes times scales, for any block size and any strides. `work` counts runs of four values.
 #pragma once
-#include "epilogue/quad.cuh"
+#include "formats/quad.cuh"
 #include "quantize/formats.cuh"
 
 DEVICE void dequantize(const Cast& cast) {

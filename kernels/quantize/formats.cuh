@@ -1,9 +1,9 @@
 // The rule that turns a block's values into a scale and codes. src/cpu/quantize.rs follows it bit for bit.
 #pragma once
 #include "formats/scales.cuh"
+#include "params/cast.cuh"
 #include "ptx/e4m3.cuh"
 #include "ptx/thread.cuh"
-#include "quantize/arguments.cuh"
 
 constexpr u32 INFINITY_BITS = 0x7F800000, NAN_BITS = 0x7FC00000, MANTISSA = 0x7FFFFF;
 

@@ -1,7 +1,7 @@
 // The quantiser for any block size and any strides. It reads a tile twice: for its blocks' scales, then for the codes.
 // A tile is one block tall and `tile_columns` wide, which is one block or several small ones.
 #pragma once
-#include "epilogue/quad.cuh"
+#include "formats/quad.cuh"
 #include "quantize/formats.cuh"
 
 // A thread takes two neighbouring columns at a time, since two FP4 codes share a byte. Calls visit(place, values).

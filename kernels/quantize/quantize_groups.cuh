@@ -1,15 +1,9 @@
 // The quantiser for groups along K, each of which starts a block of its own. A piece of work is one block of 32 rows,
 // which stays in registers. Blocks are numbered as in a restaged operand, so some belong to no group.
 #pragma once
-#include "epilogue/quad.cuh"
+#include "formats/quad.cuh"
 #include "quantize/formats.cuh"
 #include "staging/k_groups.cuh"
-
-struct GroupCast {
-    Cast cast;
-    KGroups along_k;
-    int rows_are_near;  // neighbouring rows are nearer in memory than neighbouring columns
-};
 
 DEVICE void quantize_groups(const GroupCast& params) {
     constexpr int ROWS = 32, SHARERS = AUXILIARY_THREADS / ROWS, OWN = BLOCK_K / SHARERS;

@@ -1,7 +1,7 @@
 // Rewrites each 32 E2M1 codes in the layout of FG_PACKING_FP4_V1. A thread takes 16 bytes, so it may work in place.
 #pragma once
+#include "params/cast.cuh"
 #include "ptx/thread.cuh"
-#include "quantize/arguments.cuh"
 
 // From four codes of the first half and four of the second.
 DEVICE u32 repacked_word(u32 first, u32 second) {

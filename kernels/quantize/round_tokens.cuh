@@ -1,7 +1,7 @@
 // Rounds `values` into `data`, the BF16 tokens that GGUF weights meet. `work` counts runs of four values.
 #pragma once
-#include "epilogue/quad.cuh"
-#include "quantize/arguments.cuh"
+#include "formats/quad.cuh"
+#include "params/cast.cuh"
 
 DEVICE void round_tokens(const Cast& cast) {
     // It never writes weights, so the product may ask for its own meanwhile.

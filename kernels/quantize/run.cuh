@@ -1,6 +1,6 @@
 // A thread's 16 neighbouring values of a row, on their way to codes. Those of one block lie in neighbouring lanes.
 #pragma once
-#include "epilogue/quad.cuh"
+#include "formats/quad.cuh"
 #include "quantize/formats.cuh"
 
 constexpr int RUN_LENGTH = 16;

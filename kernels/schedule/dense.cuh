@@ -1,12 +1,13 @@
 // The schedule of a dense product, batched or not. It reads no memory, so it may run ahead of the prior kernel.
 #pragma once
-#include "params.cuh"
+#include "params/product.cuh"
 #include "schedule/tile.cuh"
 
-DEVICE void take_share_of_k(Tile& tile, const Tiling& t, int rank) {
-    const int split = t.is_split() ? rank : 0;
-    tile.k_begin = split * t.split_blocks + smaller(split, t.longer_splits);
-    tile.k_blocks = t.split_blocks + (split < t.longer_splits);
+// All of K, or in a split this rank's share of its blocks.
+DEVICE KRun share_of_k(const Tiling& t, int rank, int block_elements) {
+    const int split = t.is_split() ? rank : 0, first = split * t.split_blocks + smaller(split, t.longer_splits);
+    return {first * block_elements,
+            smaller((first + t.split_blocks + (split < t.longer_splits)) * block_elements, t.k)};
 }
 
 // Calls visit(tile) for each of the worker's tiles. Raster groups keep blocks that run together on the same
@@ -14,7 +15,6 @@ DEVICE void take_share_of_k(Tile& tile, const Tiling& t, int rank) {
 template <int ROWS, int COLUMNS, class Visit>
 DEVICE void for_each_dense_tile(const Tiling& t, Worker worker, Visit visit) {
     Tile tile = {};
-    take_share_of_k(tile, t, worker.rank);
     tile.share = t.cluster_rows > 1 ? WEIGHTS : t.cluster_columns > 1 ? TOKENS : NOTHING;
     for (u32 index = worker.cluster; index < t.work && worker.takes_another(); index += worker.clusters) {
         u32 rest = index;

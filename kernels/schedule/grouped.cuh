@@ -5,6 +5,7 @@
 // other have either their weights or their tokens in common, and a pair of blocks can share them however many rows
 // there are.
 #pragma once
+#include "params/product.cuh"
 #include "schedule/segments.cuh"
 #include "schedule/tile.cuh"
 
@@ -91,7 +92,6 @@ struct GroupedSchedule {
         tile.batch = tile.group = segment.group;
         tile.m0 = segment.begin + offset, tile.n0 = column * COLUMNS;
         tile.rows = smaller(segment.rows - offset, (height() - (lowered >= 0)) * SLAB);
-        tile.k_blocks = t.k_blocks;
         if (is_paired()) tile.share = turns ? TOKENS : WEIGHTS;
         return tile;
     }

@@ -4,7 +4,8 @@
 // Whatever the layout holds, segments stay inside the tensors and do not overlap. src/cpu/segments.rs does the same.
 // The includer supplies lane_index, warp_ballot, warp_broadcast, warp_shift_up, lowest_bit, highest_bit and warm_cache.
 #pragma once
-#include "params.cuh"
+#include "formats/indices.cuh"
+#include "params/groups.cuh"
 #include "schedule/running_sum.cuh"
 
 // Rows of one group. With ids, it can also be all the dead rows between two live ones.

@@ -1,4 +1,4 @@
-// The unit of work that a schedule hands to a kernel.
+// What a schedule hands to a kernel: a tile of the output, and a run of K.
 #pragma once
 #include "base.cuh"
 
@@ -6,15 +6,17 @@
 enum Share : int { NOTHING, WEIGHTS, TOKENS };
 
 struct Tile {
-    int batch;    // of A, D and the bias. A view without batches ignores it.
-    int group;    // of B. With 16-bit groups along K, B has no batches, and this is the group's first element.
-    int m0, n0;   // the corner in D
-    int rows;     // live rows from m0 on; 0 for a block that only keeps its cluster peer company
-    int k_begin;  // in K blocks
-    int k_blocks;
+    int batch;   // of A, D and the bias. A view without batches ignores it.
+    int group;   // of B
+    int m0, n0;  // the corner in D
+    int rows;    // live rows from m0 on; 0 for a block that only keeps its cluster peer company
     Share share;
-    int spare_blocks;  // the last of the K blocks, which add nothing and only make up a kernel's minimum
-    int k_shortfall;   // with 16-bit groups along K: the elements that the group's last block lacks
+};
+
+// The elements that a block adds up for a tile. A sum over batches counts on through them, each in whole K blocks, and
+// E4M3 groups along K count by their scales. Only a 16-bit group may begin inside a K block.
+struct KRun {
+    int begin, end;
 };
 
 // Which share of the work is this block's.

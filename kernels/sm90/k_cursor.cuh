@@ -4,8 +4,8 @@
 // third. So a group's last block starts before the window by as much as it lacks, and reads nothing of the next group.
 #pragma once
 #include "formats/operands.cuh"
-#include "params.cuh"
-#include "schedule/tile.cuh"
+#include "params/product.cuh"
+#include "sm90/work.cuh"
 
 template <class Format>
 struct KCursor {
@@ -14,13 +14,14 @@ struct KCursor {
     int left;               // real blocks after this one
     int column_step = ELEMENTS, layer_step = 0, column_end = 1 << 30, shortfall = 0;
 
-    DEVICE KCursor(const Params& params, const Tile& tile)
+    DEVICE KCursor(const Params& params, const Work& tile)
         : column(tile.k_begin * ELEMENTS), left(tile.k_blocks - tile.spare_blocks - 1) {
         // Each E4M3 group has maps of its own. An empty one's hold a block, which it must not read.
         if (Format::SCALED && Format::GROUPS_ALONG_K && params.group_maps) column = left < 0 ? ELEMENTS : 0;
         if (Format::SCALED) return;
         if (params.k_groups.kind != UNGROUPED) {
-            layer = tile.group, layer_step = ELEMENTS, column_step = 0, shortfall = tile.k_shortfall;
+            layer = column + tile.k_offset, layer_step = ELEMENTS, column = column_step = 0,
+            shortfall = tile.k_shortfall;
         } else if (params.tiling.summed_blocks) {
             u32 block = tile.k_begin;
             layer = params.tiling.blocks_in_batch.take_from(block);

@@ -4,7 +4,7 @@
 
 // While the prior kernel runs. Pulling weights into L2 is safe even if that kernel writes them.
 template <class Shape>
-DEVICE void ask_for_weights_early(const Params& params, const Tile& tile, const typename Shape::Loads& loads) {
+DEVICE void ask_for_weights_early(const Params& params, const Work& tile, const typename Shape::Loads& loads) {
     const Pipeline& pipeline = params.pipeline;
     KCursor<typename Shape::Format> cursor(params, tile);
     int k = 0;
@@ -38,7 +38,7 @@ DEVICE void load_operands(const InputMaps* maps, const Params& params) {
     StageRing<Shape> ring{pipeline};
     TileQueue queue;
     bool first_tile = true;
-    for (Tile tile = queue.take(); tile.k_blocks; tile = queue.take(), first_tile = false) {
+    for (Work tile = queue.take(); tile.k_blocks; tile = queue.take(), first_tile = false) {
         const int early_end = first_tile ? smaller(pipeline.early_blocks, tile.k_blocks) : 0;
         if (Shape::Format::SCALED && Shape::Format::GROUPS_ALONG_K && params.group_maps)
             maps = acquire_group_maps(params, tile.batch, maps);

@@ -10,13 +10,13 @@ enum class ScalePath { QUADS, WORDS, WIDENED };
 
 // The row of B's scales for the tile's run of columns with this number.
 template <class Shape>
-DEVICE const char* weight_scale_row(const Params& params, const Tile& tile, int run) {
+DEVICE const char* weight_scale_row(const Params& params, const Work& tile, int run) {
     return scale_row(params.b_scales, tile.group, smaller(tile.n0 + run * Shape::SCALE_RUN, params.tiling.n - 1));
 }
 
 // Dead rows keep whatever the stage held: a scale reaches only its own row, which is never stored.
 template <class Shape, ScalePath PATH>
-DEVICE void load_tile_scales(const Params& params, const Tile& tile, StageRing<Shape>& ring) {
+DEVICE void load_tile_scales(const Params& params, const Work& tile, StageRing<Shape>& ring) {
     constexpr int PARTS = Shape::Format::PARTS;
     constexpr bool TOKEN_QUADS = PATH == ScalePath::QUADS, WEIGHT_QUADS = TOKEN_QUADS && Shape::SCALE_RUN == 1;
     const View &a = params.a_scales, &b = params.b_scales;
@@ -67,7 +67,7 @@ template <class Shape>
 DEVICE void load_scales(const Params& params) {
     const int lane = lane_index();
     TileQueue queue;
-    Tile tile = queue.take();
+    Work tile = queue.take();
     if (Shape::SCALE_RUN > 1 && lane < tile.k_blocks - tile.spare_blocks)
         prefetch_to_l2(weight_scale_row<Shape>(params, tile, lane % Shape::SCALE_RUNS) +
                        scale_offset(params.b_scales, (tile.k_begin + lane) * Shape::Format::PARTS));

@@ -2,7 +2,6 @@
 #pragma once
 #include "epilogue/cluster_sum.cuh"
 #include "epilogue/fragment.cuh"
-#include "epilogue/plain.cuh"
 #include "sm90/product_16bit.cuh"
 #include "sm90/skeleton.cuh"
 
@@ -25,7 +24,7 @@ struct Narrow : TileShape<Format, TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS> {
     const StageRelease release{params.tiling};
     const u32 tokens = descriptor_start(ring.operands());
     const u32 weights = descriptor_start(ring.operands() + Shape::A_BYTES + warp / 4 * 64 * BLOCK_K);
-    float sum[4 * FRAGMENTS];
+    float accumulator[4 * FRAGMENTS];
 
     DEVICE Narrow(const Params& params, int warp) : params(params), warp(warp) {}
 
@@ -33,10 +32,10 @@ struct Narrow : TileShape<Format, TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS> {
 
     DEVICE void run() {
         TileQueue queue;
-        for (Tile tile = queue.take(); tile.k_blocks; tile = queue.take()) {
-            const PlainStore plain(params, tile);
+        for (Work tile = queue.take(); tile.k_blocks; tile = queue.take()) {
+            const FragmentStore<true> output(params, tile);
 #pragma unroll
-            for (float& value : sum) value = 0;
+            for (float& value : accumulator) value = 0;
             // A step is mostly latency, which two blocks can share. But that holds their stages for longer, so it
             // waits until the tile's last loads are under way.
             const int paired =
@@ -45,7 +44,7 @@ struct Narrow : TileShape<Format, TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS> {
             for (int k = paired; k < tile.k_blocks; ++k) step<1>();
 #pragma unroll 1
             for (int k = 0; k < paired; k += 2) step<2>();
-            store(tile, plain);
+            store(output);
         }
     }
 
@@ -61,7 +60,7 @@ struct Narrow : TileShape<Format, TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS> {
         }
 #pragma unroll
         for (int b = 0; b < BLOCKS; ++b) {
-            finish_product<TOKENS>(Format::SCALED ? parts[b][0].product : sum);
+            finish_product<TOKENS>(Format::SCALED ? parts[b][0].product : accumulator);
             __syncwarp();
             release(stages[b]);
 #pragma unroll
@@ -69,7 +68,7 @@ struct Narrow : TileShape<Format, TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS> {
                 pin<4 * FRAGMENTS>(parts[b][part].product);
 #pragma unroll
                 for (int i = 0; i < 4 * FRAGMENTS; ++i)
-                    sum[i] = fmaf(parts[b][part].product[i], parts[b][part].scales[i], sum[i]);
+                    accumulator[i] = fmaf(parts[b][part].product[i], parts[b][part].scales[i], accumulator[i]);
             }
         }
     }
@@ -85,7 +84,7 @@ struct Narrow : TileShape<Format, TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS> {
                 read_scales(parts[part].scales, ring.scales() + part * Shape::PART_SCALE_BYTES);
         } else {
             Product16Bit(params, params.pipeline.b, params.pipeline.a)
-                .start<TOKENS>(sum, weights + offset, tokens + offset, true);
+                .start<TOKENS>(accumulator, weights + offset, tokens + offset, true);
         }
     }
 
@@ -102,24 +101,21 @@ struct Narrow : TileShape<Format, TOKENS, 64 * WARPGROUPS, 4 * WARPGROUPS> {
         }
     }
 
-    DEVICE void store(const Tile& tile, const PlainStore& plain) const {
+    DEVICE void store(const FragmentStore<true>& output) const {
         const Sum total = cluster_sum_of<Sum>(params);
         if (!params.tiling.is_split() && params.epilogue.plain) {
 #pragma unroll
             for (int i = 0; i < FRAGMENTS; ++i)
-                plain.transposed_fragment(8 * i, 16 * warp,
-                                          {sum[4 * i], sum[4 * i + 1], sum[4 * i + 2], sum[4 * i + 3]});
+                output.plain(
+                    8 * i, 16 * warp,
+                    {accumulator[4 * i], accumulator[4 * i + 1], accumulator[4 * i + 2], accumulator[4 * i + 3]});
             return;
         }
         if (params.tiling.is_split())
-            total.exchange(warp, sum);
+            total.exchange(warp, accumulator);
         else
-            total.keep(warp, sum);
-        total.drain(warp, [&](int source_warp, int index, float4 fragment) {
-            if (params.epilogue.plain)
-                plain.transposed_fragment(8 * index, 16 * source_warp, fragment);
-            else
-                finish_transposed_fragment(params, tile, 8 * index, 16 * source_warp, fragment);
-        });
+            total.keep(warp, accumulator);
+        total.drain(
+            warp, [&](int source_warp, int index, float4 fragment) { output(8 * index, 16 * source_warp, fragment); });
     }
 };

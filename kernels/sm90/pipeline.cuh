@@ -4,12 +4,12 @@
 //   barriers and tile queue | scales of each stage | operands of each stage | scratch for the epilogue
 #pragma once
 #include "formats/operands.cuh"
-#include "params.cuh"
+#include "params/product.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/thread.cuh"
-#include "schedule/tile.cuh"
 #include "sm90/maps.cuh"
+#include "sm90/work.cuh"
 
 template <class Format_, int ROWS_, int COLUMNS_, int CONSUMER_WARPS_>
 struct TileShape {
@@ -34,27 +34,28 @@ constexpr int MAILBOX_FULL = QUEUE_EMPTY + 8 * QUEUE_SLOTS, MAILBOXES_FREE = MAI
 constexpr int BYTES = 512, QUEUE = BYTES - QUEUE_SLOTS * SLOT_BYTES;
 }  // namespace control
 
-// One warp's place in the queue of tiles. A tile of no K blocks ends it.
+// One warp's place in the queue of tiles.
 struct TileQueue {
     u32 position = 0;
 
     // The first tile is written while the barriers are still being set up. `join` is the block's opening barrier.
     template <class Join>
-    DEVICE void push(const Tile& tile, Join join) {
+    DEVICE void push(const Work& tile, Join join) {
         if (position > 0) barrier_wait(at(control::QUEUE_EMPTY, 8), parity() ^ 1);
         __syncwarp();
         if (lane_index() == 0) {
             const u32 slot = at(control::QUEUE, control::SLOT_BYTES);
             store_shared_words(slot, {tile.batch, tile.m0, tile.n0, tile.rows});
-            store_shared_words(slot + 16, {tile.group, tile.k_begin, tile.k_blocks,
-                                           tile.share | tile.spare_blocks << 2 | tile.k_shortfall << 4});
+            store_shared_words(slot + 16,
+                               {tile.group, tile.k_begin, tile.k_blocks,
+                                tile.share | tile.spare_blocks << 2 | tile.k_shortfall << 4 | tile.k_offset << 10});
             if (position > 0) barrier_arrive(at(control::QUEUE_FULL, 8));
         }
         __syncwarp();
         if (position++ == 0) join();
     }
 
-    DEVICE Tile take() {
+    DEVICE Work take() {
         barrier_wait(at(control::QUEUE_FULL, 8), parity());
         const u32 slot = at(control::QUEUE, control::SLOT_BYTES);
         const int4 place = load_shared_words(slot), depth = load_shared_words(slot + 16);
@@ -62,8 +63,8 @@ struct TileQueue {
         __syncwarp();
         if (lane_index() == 0) barrier_arrive(at(control::QUEUE_EMPTY, 8));
         ++position;
-        return {place.x, depth.x,  place.y,         place.z,       place.w,
-                depth.y, k_blocks, Share(rest & 3), rest >> 2 & 3, rest >> 4};
+        const Tile tile = {place.x, depth.x, place.y, place.z, place.w, Share(rest & 3)};
+        return {tile, depth.y, k_blocks, rest >> 2 & 3, rest >> 10, rest >> 4 & 63};
     }
 
    private:

@@ -1,6 +1,6 @@
 // Multiplies K blocks of 16-bit operands. wgmma's type and transposes are immediates, so each has a branch.
 #pragma once
-#include "params.cuh"
+#include "params/product.cuh"
 #include "ptx/wgmma.cuh"
 
 // `left` is wgmma's 64-row operand.

@@ -75,11 +75,8 @@ DEVICE void schedule_tiles(const Params& params) {
     TileQueue queue;
     const auto join = [&] { open_block(params); };
     const Worker worker = {cluster_index(), cluster_count(), cluster_rank()};
-    const auto push = [&](Tile tile) {
-        if (Mainloop::GATED) take_share_of_k(tile, params.tiling, worker.rank);
-        tile.spare_blocks = larger(Mainloop::MIN_K_BLOCKS - tile.k_blocks, 0);
-        tile.k_blocks += tile.spare_blocks;
-        queue.push(tile, join);
+    const auto push = [&](const Tile& tile, KRun run) {
+        queue.push(Work::of<typename Mainloop::Format>(tile, run, Mainloop::MIN_K_BLOCKS), join);
     };
     for_each_tile<typename Mainloop::Format, Mainloop::SLAB, Mainloop::ROWS / Mainloop::SLAB, Mainloop::COLUMNS>(
         params, worker, push);

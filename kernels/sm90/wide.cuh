@@ -30,7 +30,7 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
     const WideStore<Shape, WIDTH, Sum> store;
     Accumulator accumulator{params};
     TileQueue queue;
-    Tile tile = {}, next = {};  // with `tile` left unset, the compiler has taken `next` for it
+    Work tile = {}, next = {};  // with `tile` left unset, the compiler has taken `next` for it
     bool last_piece_unstored = false;
 
     DEVICE Wide(const Maps& maps, const Params& params, int warp)

@@ -3,7 +3,7 @@
 // `add` calls back at three points: `started` when the tensor cores have work and the retired sums are still whole,
 // `last_started` when they have the last of it, and `finished` when the stage is no longer needed.
 #pragma once
-#include "epilogue/quad.cuh"
+#include "formats/quad.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/product_16bit.cuh"
 

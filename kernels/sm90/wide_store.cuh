@@ -1,10 +1,10 @@
 // The ways in which a warp of a wide kernel stores its 16 rows of a tile.
 #pragma once
-#include "epilogue/addends.cuh"
 #include "epilogue/cluster_sum.cuh"
-#include "epilogue/plain.cuh"
+#include "epilogue/fragment.cuh"
 #include "epilogue/signal.cuh"
 #include "epilogue/slab.cuh"
+#include "epilogue/warp_rows.cuh"
 #include "sm90/skeleton.cuh"
 
 template <class Shape, int WIDTH, class Sum>
@@ -48,7 +48,8 @@ struct WideStore {
         const Epilogue& out = params.epilogue;
         const bool is_staged =
             out.store == STAGED && (out.d.dtype != FP32 || tma_clips(uniform(tile.rows) - 16 * warp));
-        if (is_staged || (out.adds_early && cluster_rank() == 0)) add_addends(tile, sums);
+        if (is_staged || (out.applied_early && cluster_rank() == 0))
+            apply_epilogue(out, WarpRows<Shape::COLUMNS>{tile, params.tiling.n, 16 * warp, sums});
         if (MAY_SPLIT && params.tiling.is_split()) return cluster_sum(tile, sums);
         if (is_staged)
             staged(tile, sums);
@@ -60,15 +61,6 @@ struct WideStore {
    private:
     // TMA stops at a tensor's edge, but not at a group's.
     DEVICE bool tma_clips(int live_rows) const { return live_rows >= 16 || params.groups.kind == UNGROUPED; }
-
-    DEVICE void add_addends(const Tile& tile, float* sums) const {
-        const Epilogue& out = params.epilogue;
-#pragma unroll 1
-        for (int i = 0; i < 2; ++i) {
-            const View& addend = i == 0 ? out.bias : out.c;
-            if (addend.base) add_to_fragments<Shape::COLUMNS>(addend, tile, params.tiling.n, 16 * warp, sums);
-        }
-    }
 
     DEVICE void staged(const Tile& tile, const float* sums) const {
         if (params.epilogue.d.dtype == FP32)
@@ -82,12 +74,8 @@ struct WideStore {
         const Sum total = cluster_sum_of<Sum>(params);
         wait_until_mailboxes_are_free(params);
         total.exchange(warp, sums);
-        const PlainStore plain(params, tile);
-        total.drain(warp, [&](int source_warp, int index, float4 fragment) {
-            if (params.epilogue.plain || params.epilogue.adds_early)
-                plain.fragment(16 * source_warp, 8 * index, fragment);
-            else
-                finish_fragment(params, tile, 16 * source_warp, 8 * index, fragment);
-        });
+        const FragmentStore<false> output(params, tile);
+        total.drain(
+            warp, [&](int source_warp, int index, float4 fragment) { output(16 * source_warp, 8 * index, fragment); });
     }
 };

@@ -1,7 +1,7 @@
 // Adds a product's partial sums in a fixed order, and finishes the output. Each warp takes every eighth of them.
 #pragma once
-#include "epilogue/quad.cuh"
-#include "staging/arguments.cuh"
+#include "epilogue/epilogue.cuh"
+#include "params/staging.cuh"
 
 DEVICE void add_partials(const PartialSums& params) {
     constexpr int WARPS = AUXILIARY_THREADS / 32;

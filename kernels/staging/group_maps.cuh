@@ -1,6 +1,7 @@
 // Tells the product where each E4M3 group along K lies. On Hopper a group gets tensor maps of its own, so that one
 // which TMA can address is read in place.
 #pragma once
+#include "params/staging.cuh"
 #include "ptx/thread.cuh"
 #include "sm90/maps.cuh"
 #include "staging/k_groups.cuh"
@@ -34,7 +35,7 @@ DEVICE void describe_groups(const Restage& params, const InputMaps& whole) {
     KGroupCursor cursor{params.along_k};
     for (int index = blockIdx.x; index < params.along_k.groups.count; index += gridDim.x) {
         const KGroup group = cursor.of_group(index);
-        if (lane_index() == 0) params.runs[index] = {group.first_scale, group.blocks};
+        if (lane_index() == 0) ((int2*)params.runs)[index] = {group.first_scale, group.blocks};
         if (params.group_maps) write_maps(params, whole, index, group);
     }
 }

@@ -1,10 +1,10 @@
 // Finds the scales of each E4M3 group along K, and its place in a restaged operand. A whole warp does it, and may only
 // move forward. src/cpu/depth.rs finds the same scales.
 #pragma once
+#include "params/groups.cuh"
 #include "ptx/warm.cuh"
 #include "ptx/warp.cuh"
 #include "schedule/segments.cuh"
-#include "staging/arguments.cuh"
 
 DEVICE u32 unread_shared_word() {
     __shared__ u32 word;

@@ -1,6 +1,7 @@
 //! The kernels besides those for products. None can be forced.
 
-pub const AUXILIARY_THREADS: u32 = 256;
+pub use crate::spec::params::view::AUXILIARY_THREADS;
+
 /// Enough to keep every SM busy while blocks come and go.
 pub const AUXILIARY_BLOCKS_PER_SM: u32 = 64;
 /// Of a card's shared memory, those with a dynamic part leave this much to their static one.

@@ -2,7 +2,7 @@
 
 use super::format::{BLOCKS_128, Format};
 use super::kernel::{Family, Kernel};
-use super::params::{ElementType, Params};
+use super::params::{ElementType, GroupKind, Params};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Variant {
@@ -18,15 +18,15 @@ impl Variant {
     /// The most specialised that assumes nothing false of these parameters.
     pub fn of(kernel: &Kernel, params: &Params) -> Self {
         let Params { pipeline, tiling, epilogue, .. } = params;
-        let is = |dtype: u32, wanted: ElementType| dtype == wanted as u32;
+        let is = |dtype: ElementType, wanted: ElementType| dtype == wanted;
         let has_usual_operands = if kernel.format == Format::SixteenBit {
             is(params.a.dtype, ElementType::Bf16) && pipeline.a.transposed == 0 && pipeline.b.transposed == 0
         } else {
             is(params.a_scales.dtype, ElementType::Fp32) && is(params.b_scales.dtype, ElementType::Fp32)
         };
-        let has_runs = params.k_groups.kind != 0 || tiling.summed_blocks != 0;
+        let has_runs = params.k_groups.kind != GroupKind::Ungrouped || tiling.summed_blocks != 0;
         let has_usual_output = epilogue.plain != 0 && epilogue.signal == 0 && is(epilogue.d.dtype, ElementType::Bf16);
-        let specialized = match (params.groups.kind, tiling.splits) {
+        let specialized = match (params.groups.kind as u32, tiling.splits) {
             (1.., _) => Self::Grouped,
             (_, 2..) => Self::SplitDense,
             _ => Self::UnsplitDense,

@@ -5,7 +5,7 @@ use super::threads::for_each_task;
 use super::tile::dot;
 use crate::problem::{IndexerProblem, ScheduleProblem, View};
 
-const SEGMENT_KEYS: u64 = 256;
+use crate::spec::params::indexer::SEGMENT_KEYS;
 
 /// # Safety
 /// The problem's views must be live host memory that nothing else writes meanwhile.
@@ -71,7 +71,7 @@ pub(crate) unsafe fn indexer_schedule(problem: &ScheduleProblem) {
         // SAFETY: the caller's duty.
         let longest =
             (0..rows).map(|row| unsafe { load_integer_at(&problem.lengths, request, row, 0) }).fold(0, i32::max);
-        before.push(before[request] + (longest as u64).div_ceil(SEGMENT_KEYS));
+        before.push(before[request] + (longest as u64).div_ceil(SEGMENT_KEYS.into()));
     }
     let total = before[requests];
     for part in 0..=parts {

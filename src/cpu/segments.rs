@@ -26,7 +26,7 @@ pub(super) unsafe fn segments(problem: &GemmProblem) -> Vec<Segment> {
 /// The same for a layout of `m` rows.
 pub(super) unsafe fn segments_of(groups: &Groups, m: usize) -> Vec<Segment> {
     let mut found = Vec::new();
-    if groups.kind == GroupKind::Ids {
+    if groups.kind == GroupKind::RowIds {
         let mut begin = 0;
         // SAFETY: the caller's duty.
         for run in unsafe { values(groups) }.chunk_by(|first, second| first == second) {

@@ -24,7 +24,7 @@ pub(super) fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -
         k_groups: groups_of(problem.k_groups()),
         group_maps: 0,
         a: view_of(&problem.a.data),
-        b: if problem.b.is_repacked { params::View { dtype: ElementType::RepackedE2m1 as u32, ..b } } else { b },
+        b: if problem.b.is_repacked { params::View { dtype: ElementType::RepackedE2m1, ..b } } else { b },
         a_scales,
         b_scales,
         mixed: Mixed { scale_unit: scale_unit(&problem.b), ..Mixed::default() },
@@ -35,7 +35,7 @@ pub(super) fn params_of(problem: &GemmProblem, plan: &Plan, request: &Request) -
             simple_scales: (problem.a.block_k == BLOCK_BYTES && operands.into_iter().all(has_fp32_scales)).into(),
         },
         epilogue: Epilogue {
-            adds_early: plan.adds_early(&problem.shape).into(),
+            applied_early: plan.adds_early(&problem.shape).into(),
             ..epilogue_of(problem, plan.store_kind(&problem.shape), request)
         },
     }
@@ -68,15 +68,15 @@ fn has_scale_quads(operand: &ScaledView) -> bool {
 
 fn groups_of(groups: Option<&Groups>) -> params::Groups {
     groups.map_or_else(Default::default, |groups| params::Groups {
-        layout: groups.layout.address as u64,
+        layout: groups.layout.address,
         stride: groups.layout.strides[2],
-        kind: groups.kind as u32,
+        kind: groups.kind,
         count: groups.count,
-        zero_padding: groups.padding as u32,
+        zero_padding: groups.padding,
         alignment: Divisor::new(groups.alignment),
-        listing: groups.listing as u32,
+        listing: groups.listing,
         listed: match groups.listing {
-            Listing::None => 0,
+            Listing::Unlisted => 0,
             Listing::Segments => groups.layout.extents[2] as u32 / 4,
             Listing::Choices => groups.layout.extents[2] as u32,
         },
@@ -86,7 +86,7 @@ fn groups_of(groups: Option<&Groups>) -> params::Groups {
 }
 
 pub(super) fn k_groups_of(groups: Option<&Groups>, k: i64, scales: Option<GroupScales>) -> params::KGroups {
-    let (scale_columns, scale_layout) = scales.map_or((0, 0), |scales| (scales.columns, scales.layout as u32));
+    let (scale_columns, scale_layout) = scales.map_or_else(Default::default, |scales| (scales.columns, scales.layout));
     params::KGroups { groups: groups_of(groups), k: k as u32, scale_columns, scale_layout }
 }
 
@@ -96,12 +96,13 @@ pub(super) fn epilogue_of(problem: &GemmProblem, store: StoreKind, request: &Req
     let adds_to_d = may_reduce && problem.adds_to_d();
     Epilogue {
         plain: problem.shape.output.is_plain().into(),
-        store: store as u32,
+        store,
         d: view_of(&problem.d),
         c: if adds_to_d { params::View::default() } else { optional_view(&problem.c) },
         bias: optional_view(&problem.bias),
         vector: problem.has_vector_epilogue().into(),
-        adds_early: 0,
+        applied_early: 0,
+        is_identity: (!problem.shape.output.has_addends).into(),
         batch_mask: if problem.d.strides[0] == 0 { 0 } else { u32::MAX },
         adds_to_d: adds_to_d.into(),
         gaps: problem.gaps.map_or_else(Default::default, |gaps| params::Gaps {
@@ -109,7 +110,7 @@ pub(super) fn epilogue_of(problem: &GemmProblem, store: StoreKind, request: &Req
             right: gaps.0.right,
             period: Divisor::new(gaps.period()),
         }),
-        signal: problem.signal.map_or(0, |signal| signal.address as u64),
+        signal: problem.signal.map_or(0, |signal| signal.address),
     }
 }
 
@@ -132,12 +133,12 @@ pub(super) fn view_of(view: &View) -> params::View {
     };
     let [batch_stride, row_stride, column_stride] = view.strides;
     params::View {
-        base: view.address as u64,
+        base: view.address,
         batch_stride,
         row_stride,
         column_stride,
         stride_of_32_rows: 32 * row_stride,
-        dtype: dtype as u32,
+        dtype,
         row_shift: 0,
     }
 }

@@ -26,7 +26,7 @@ impl Device {
             [&problem.expert_map, &problem.weights, &problem.row_weights].map(optional_view);
         let blocks = plan.blocks + tokens.map_or(0, |(_, plan)| plan.blocks);
         let tokens = tokens.map(|(cast, plan)| cast_of(cast, plan)).unwrap_or_default();
-        let segments = problem.segments.map_or(0, |segments| segments.address as u64);
+        let segments = problem.segments.map_or(0, |segments| segments.address);
         let params =
             Route { segments, ids, expert_map, weights, offsets, sources, places, row_weights, tokens, ..plan.params };
         let mut launch = self.prepare_auxiliary(Auxiliary::Route, blocks, options.dependent_launch, params)?;
@@ -83,9 +83,9 @@ fn activation_of(problem: &GateUpProblem) -> Activation {
     Activation {
         scales: optional_view(&hidden.scales),
         row_weights: optional_view(&problem.row_weights),
-        limit: swiglu.limit.to_bits(),
-        alpha: swiglu.alpha.to_bits(),
-        beta: swiglu.beta.to_bits(),
+        limit: swiglu.limit,
+        alpha: swiglu.alpha,
+        beta: swiglu.beta,
         width: hidden.data.extents[2] as u32,
         scale_block: hidden.block_k,
         power_of_two: problem.power_of_two_scales.into(),

@@ -53,7 +53,7 @@ impl Device {
                 return self.start(&(product, sum), stream);
             }
             if has_maps {
-                product.params.group_maps = staged.group_maps as u64;
+                product.params.group_maps = staged.group_maps;
             }
             // Groups that stay in place leave the blocks nothing to do but start.
             let most_blocks = if problem.a.by_groups && problem.b.by_groups { most_blocks / 16 } else { most_blocks };
@@ -76,7 +76,7 @@ impl Device {
             }
             [maps[2], maps[3]] = self.operand_maps(&problem.b.data, params.pipeline.b, has_k_groups, fetches_ahead)?;
         }
-        if params.epilogue.store != StoreKind::ByQuads as u32 {
+        if params.epilogue.store != StoreKind::ByQuads {
             let is_fp32 = problem.d.dtype == DType::F32;
             let columns = kernel.store_box_columns(is_fp32);
             maps[4] = TensorMap::new(self.driver, &problem.d, [16, columns], is_fp32 || columns == 64)?;
@@ -161,7 +161,7 @@ fn restage_of(problem: &GemmProblem, staged: &Staged, most_blocks: u32) -> Resul
         a: operand(0, &problem.a),
         b: operand(1, &problem.b),
         group_maps: 0,
-        runs: staged.product.k_groups().map_or(0, |groups| groups.layout.address as u64),
+        runs: staged.product.k_groups().map_or(0, |groups| groups.layout.address),
         along_k: k_groups_of(problem.k_groups(), problem.a.data.extents[2], problem.group_scales),
         k_blocks: Divisor::new(k_blocks),
     })

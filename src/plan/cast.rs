@@ -54,7 +54,7 @@ impl CastPlan {
             per_row: Divisor::new(per_row),
             work,
             power_of_two: rule.power_of_two.into(),
-            least_magnitude: rule.least_magnitude.to_bits(),
+            least_magnitude: rule.least_magnitude,
             scale_by_reciprocal: rule.by_reciprocal.into(),
             vector: problem.values.has_aligned_quads().into(),
             tile_columns,

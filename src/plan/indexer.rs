@@ -1,13 +1,12 @@
 //! Picks the indexer's kernel, and cuts up its work. kernels/indexer/arguments.cuh explains the terms.
 
 use crate::catalog::auxiliary::{Auxiliary, INDEXER_HEADS, PORTABLE_HEADS};
-use crate::catalog::params::{Divisor, EVICT_FIRST, EVICT_NORMAL, Indexer};
+use crate::catalog::params::{Divisor, EVICT_FIRST, EVICT_NORMAL, Indexer, SLAB_KEYS};
 use crate::problem::IndexerProblem;
 use crate::types::{Gpu, Options, Result, unsupported};
 
 /// About what memory can deliver in the gap between two kernels.
 const EARLY_SLABS: u32 = 3;
-const SLAB_KEYS: u32 = 64;
 /// Starting a task takes about as long as this many slabs.
 const TASK_OVERHEAD: u64 = 2;
 const PARTS_TRIED: u32 = 16;

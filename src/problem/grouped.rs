@@ -4,6 +4,7 @@ use super::gemm::FLOAT_TYPES;
 use super::shape::Grouping;
 use super::{Gemm, GemmProblem, INDEX_TYPES, ScaledView, View, check_rank};
 use crate::catalog::auxiliary::MAX_GROUPS;
+pub(crate) use crate::spec::params::groups::{GroupKind, Listing, Padding};
 use crate::types::{DType, Operand, Options, Result, Tensor, invalid, unsupported};
 
 const DEFAULT_ALIGNMENT: u32 = 128;
@@ -98,32 +99,6 @@ impl MaskedGemm<'_> {
     }
 }
 
-/// The values of the kernels' `GroupKind`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum GroupKind {
-    Ids = 1,
-    Ends,
-    Offsets,
-    Counts,
-    Sizes,
-}
-
-/// The values of the kernels' `Listing`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Listing {
-    None,
-    Segments,
-    Choices,
-}
-
-/// The values of the kernels' `Padding`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Padding {
-    Kept,
-    Zeroed,
-    AllZeroed,
-}
-
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Groups {
     pub kind: GroupKind,
@@ -144,7 +119,7 @@ impl Groups {
             return Err(unsupported!("alignment is {stated}, but the largest supported is {MAX_ALIGNMENT}"));
         }
         let (kind, alignment, length, meaning) = match kind {
-            GroupLayout::Ids => (GroupKind::Ids, stated, rows, "an id for each row"),
+            GroupLayout::Ids => (GroupKind::RowIds, stated, rows, "an id for each row"),
             GroupLayout::Ends => (GroupKind::Ends, stated, count, "an end for each group"),
             GroupLayout::Offsets => (GroupKind::Offsets, 1, count + 1, "one offset more than there are groups"),
             GroupLayout::Sizes => (GroupKind::Sizes, 1, count, "a size for each group"),
@@ -155,7 +130,7 @@ impl Groups {
             count,
             alignment,
             padding: Padding::Kept,
-            listing: Listing::None,
+            listing: Listing::Unlisted,
         })
     }
 }
@@ -188,7 +163,7 @@ impl GemmProblem {
             count,
             alignment: 1,
             padding: Padding::Kept,
-            listing: Listing::None,
+            listing: Listing::Unlisted,
         };
         Ok(problem.with(groups, if args.expected_rows == 0 { problem.shape.m / 2 } else { args.expected_rows }))
     }

@@ -4,6 +4,7 @@ use super::grouped::{Groups, check_group_count, check_ranks};
 use super::shape::Runs;
 use super::{Gemm, GemmProblem, GroupLayout, ScaledView};
 use crate::catalog::format::{Format, ROWS_128};
+pub(crate) use crate::spec::params::groups::ScaleLayout;
 use crate::types::{DType, Operand, Options, Packing, Result, Tensor, invalid, unsupported};
 
 /// The arguments of `D[g] = A_g·B_gᵀ + C[g]`, where `A_g` and `B_g` are group g's columns.
@@ -65,17 +66,6 @@ impl KGroups {
         }
         Groups::new(&self.layout, self.layout_kind, self.alignment, check_group_count(counted_by, count)?, 0)
     }
-}
-
-/// The values of the kernels' `ScaleLayout`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ScaleLayout {
-    /// Each group starts a column of its own.
-    ByGroups,
-    /// Blocks are counted from column 0 of the data, as in any other product.
-    OnGrid,
-    /// The shape fits both. It is the grid if the groups would run out of columns; otherwise the two must agree.
-    Either,
 }
 
 #[derive(Clone, Copy, Debug)]

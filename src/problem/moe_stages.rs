@@ -127,7 +127,7 @@ impl GateUpProblem {
                 count: count as u32,
                 alignment: 1,
                 padding: Padding::Kept,
-                listing: Listing::None,
+                listing: Listing::Unlisted,
             },
             hidden,
             sources: by_row("sources", args.sources, &INDEX_TYPES)?,

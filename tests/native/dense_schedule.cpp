@@ -22,17 +22,19 @@ static void check(int batches, Tiling t, int raster_group, int clusters) {
         for (size_t rank = 0; rank < peers.size(); ++rank)
             for_each_dense_tile<ROWS, COLUMNS>(t, {cluster, clusters, int(rank)},
                                                [&](Tile tile) { peers[rank].push_back(tile); });
-        for (const auto& tiles : peers) {
+        for (size_t rank = 0; rank < peers.size(); ++rank) {
+            const auto& tiles = peers[rank];
+            const KRun run = share_of_k(t, rank, BLOCK_K);
+            REQUIRE(run.begin % BLOCK_K == 0 && run.end <= t.k && (run.end % BLOCK_K == 0 || run.end == t.k));
             REQUIRE(tiles.size() == peers[0].size());
             for (size_t i = 0; i < tiles.size(); ++i) {
                 const Tile &tile = tiles[i], &first = peers[0][i];
-                REQUIRE(tile.batch == first.batch && tile.batch < batches &&
-                        tile.k_begin + tile.k_blocks <= t.k_blocks);
+                REQUIRE(tile.batch == first.batch && tile.batch < batches);
                 REQUIRE((t.cluster_rows > 1 || tile.m0 == first.m0) && (t.cluster_columns > 1 || tile.n0 == first.n0));
                 REQUIRE(tile.m0 % ROWS == 0 && tile.n0 % COLUMNS == 0);
                 REQUIRE(tile.rows == (tile.m0 < t.m ? smaller(t.m - tile.m0, ROWS) : 0));
-                for (int k = 0; k < tile.k_blocks && tile.rows > 0 && tile.n0 < t.n; ++k)
-                    REQUIRE(++(visits[{tile.batch, tile.m0, tile.n0, tile.k_begin + k}]) == 1);
+                for (int k = run.begin; k < run.end && tile.rows > 0 && tile.n0 < t.n; k += BLOCK_K)
+                    REQUIRE(++(visits[{tile.batch, tile.m0, tile.n0, k}]) == 1);
             }
         }
     }
@@ -49,6 +51,7 @@ int main() {
         tiling.cluster_rows = 1 + (kind == 1), tiling.cluster_columns = 1 + (kind == 2),
         tiling.splits = kind == 3 ? up_to(8) : 1;
         tiling.k_blocks = tiling.splits + up_to(9) - 1;
+        tiling.k = (tiling.k_blocks - 1) * BLOCK_K + up_to(BLOCK_K);
         check(up_to(3), tiling, up_to(9), up_to(140));
     }
     std::puts("ok");

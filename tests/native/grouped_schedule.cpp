@@ -153,8 +153,8 @@ int main() {
         }
         const int padding = is_aligned ? up_to(kind == ROW_IDS ? 3 : 2) - 1 : KEPT,
                   alignment = is_aligned ? up_to(130) : 1;
-        const Groups groups = {(const char*)layout.data(), 4,        kind, count, padding,
-                               divisor(alignment),         UNLISTED, 0,    0,     0};
+        const Groups groups = {(char*)layout.data(), 4,        kind, count, Padding(padding),
+                               divisor(alignment),   UNLISTED, 0,    0,     0};
         const auto checks = {check<1>, check<2>, check<3>};
         checks.begin()[up_to(3) - 1](tiling, groups, layout, up_to(4) * tiling.sharing_blocks, up_to(5));
     }

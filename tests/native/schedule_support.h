@@ -3,7 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "params.cuh"
+#include "params/product.cuh"
 
 #define REQUIRE(condition) ((condition) ? void() : (std::printf("line %d: %s\n", __LINE__, #condition), std::exit(1)))
 

@@ -1,8 +1,8 @@
 // As WeightScaleProducer for FP4, whose scales it folds: for a whole block of the tile if they fit, and else row by
 // row.
 #pragma once
-#include "epilogue/quad.cuh"
 #include "formats/fp4.cuh"
+#include "formats/quad.cuh"
 #include "sm90/mixed/weight_scales.cuh"
 
 // A lane has rows lane, lane + 32, ..., and eight scales of each.

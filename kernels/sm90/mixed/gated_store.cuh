@@ -2,6 +2,7 @@
 // shared memory, where one warp finishes each. With a split of K, which is a power of two, the tokens are dealt round
 // the cluster, and their owners add the shares in rank order.
 #pragma once
+#include "epilogue/epilogue.cuh"
 #include "moe/activation.cuh"
 #include "sm90/mixed/shape.cuh"
 
@@ -91,7 +92,7 @@ struct GatedStore {
 #pragma unroll 1
         for (int share = 1; share < splits(); ++share, from += PITCH)
             add_quad(a[0], load_shared4(from)), add_quad(b[0], load_shared4(from + distance * sizeof(float)));
-        if (params.epilogue.bias.base) add_bias(a, tile, first), add_bias(b, tile, first + distance);
+        if (!params.epilogue.is_identity) apply(a, tile, first), apply(b, tile, first + distance);
         if (run < 4) {
 #pragma unroll
             for (int i = 0; i < AT_ONCE; ++i) {
@@ -103,11 +104,9 @@ struct GatedStore {
         hidden(a, b, live);
     }
 
-    DEVICE void add_bias(float4 (&quads)[AT_ONCE], const Tile& tile, int column) const {
+    DEVICE void apply(float4 (&quads)[AT_ONCE], const Tile& tile, int column) const {
         const Params& p = rematerialized(params);
         const int row = WeightRows<Shape>(p, tile).of_column(column);
-        const float4 bias = load_quad(p.epilogue.bias, {tile.group, 0, row, p.tiling.n - row}, false);
-#pragma unroll
-        for (float4& quad : quads) add_quad(quad, bias);
+        apply_epilogue(p.epilogue, Quads<AT_ONCE, false>{p.epilogue, quads, {tile.group, 0, row, p.tiling.n - row}});
     }
 };

@@ -9,7 +9,7 @@
 
 // `Output` is ProductStore or GatedStore.
 template <class Shape, template <class, int> class Output, int CONSUMER_REGISTERS_, int PRODUCER_REGISTERS_>
-struct Mixed : Shape {
+struct MixedInput : Shape {
     static constexpr int SLABS = Shape::SLABS, WIDTH_STEP = Shape::ROWS > 128 ? 48 : round_up(Shape::ROWS / 4, 8);
     static constexpr int SLAB = Shape::ROWS, MIN_K_BLOCKS = 1;
     static constexpr int CONSUMER_REGISTERS = CONSUMER_REGISTERS_, PRODUCER_REGISTERS = PRODUCER_REGISTERS_;
@@ -23,14 +23,14 @@ struct Mixed : Shape {
     MixedAccumulator<Shape> accumulator;
     u32 store_parity = 0;  // all that a store keeps from tile to tile
 
-    DEVICE Mixed(const Params& params, int warp) : params(params), accumulator{{{params, warp}}} {}
+    DEVICE MixedInput(const Params& params, int warp) : params(params), accumulator{{{params, warp}}} {}
 
     static DEVICE void produce(const Params& params, int producer) { produce_stages<Shape>(params, producer); }
-    static DEVICE void multiply_tiles(const Maps&, const Params& params, int warp) { Mixed(params, warp).run(); }
+    static DEVICE void multiply_tiles(const Maps&, const Params& params, int warp) { MixedInput(params, warp).run(); }
 
     DEVICE void run() {
         TileQueue queue;
-        for (Tile tile = queue.take(); tile.k_blocks; tile = queue.take()) {
+        for (Work tile = queue.take(); tile.k_blocks; tile = queue.take()) {
             tile.batch = tile.group;  // as it was, but now in one register
 #pragma unroll
             for (int i = 0; i < SLABS * accumulator.VALUES; ++i)
@@ -42,7 +42,7 @@ struct Mixed : Shape {
     }
 
     template <int WIDTH>
-    DEVICE void multiply_tile(const Tile& tile, int rows) {
+    DEVICE void multiply_tile(const Work& tile, int rows) {
         constexpr int WIDER = WIDTH + WIDTH_STEP < Shape::ROWS ? WIDTH + WIDTH_STEP : Shape::ROWS;
         if constexpr (WIDTH < Shape::ROWS)
             if (rows > WIDTH) return multiply_tile<WIDER>(tile, rows);

@@ -18,7 +18,7 @@ DEVICE void produce_stages(const Params& params, int producer) {
         if (!has_begun) arrive_for_warp(shared_base() + control::PRODUCERS_BEGUN);
         has_begun = true;
     };
-    for (Tile tile = queue.take(); tile.k_blocks; k -= tile.k_blocks, tile = queue.take()) {
+    for (Work tile = queue.take(); tile.k_blocks; k -= tile.k_blocks, tile = queue.take()) {
         if (producer >= producers || k >= tile.k_blocks) {
             begin();
             continue;

@@ -2,7 +2,6 @@
 #pragma once
 #include "epilogue/cluster_sum.cuh"
 #include "epilogue/fragment.cuh"
-#include "epilogue/plain.cuh"
 #include "sm90/skeleton.cuh"
 
 template <class Shape, int SLABS>
@@ -17,18 +16,14 @@ struct ProductStore {
     DEVICE ProductStore(const Params& params, int warp, u32&) : params(params), warp(warp) {}
 
     DEVICE void operator()(const Tile& tile, const float* sums) const {
-        const PlainStore plain(params, tile, rematerialized_lane());
-        const auto finish = [&](int source_warp, int index, float4 fragment) {
-            if (params.epilogue.plain)
-                plain.transposed_fragment(row_of(index), column_of(source_warp, index), fragment);
-            else
-                finish_transposed_fragment(params, tile, row_of(index), column_of(source_warp, index), fragment);
-        };
+        const FragmentStore<true> output(params, tile, rematerialized_lane());
         if (params.tiling.is_split()) {
             const Sum total = cluster_sum_of<Sum>(params);
             wait_until_mailboxes_are_free(params);
             total.exchange(warp, sums);
-            return total.drain(warp, finish);
+            return total.drain(warp, [&](int source_warp, int index, float4 fragment) {
+                output(row_of(index), column_of(source_warp, index), fragment);
+            });
         }
         const int rows = uniform(tile.rows);
         if constexpr (FRAGMENTS > 2)
@@ -36,8 +31,7 @@ struct ProductStore {
         if (params.epilogue.plain) {
 #pragma unroll
             for (int i = 0; i < SLABS * FRAGMENTS; ++i, sums += 4)
-                if (row_of(i) < rows)
-                    plain.transposed_fragment(row_of(i), column_of(warp, i), {sums[0], sums[1], sums[2], sums[3]});
+                if (row_of(i) < rows) output.plain(row_of(i), column_of(warp, i), {sums[0], sums[1], sums[2], sums[3]});
             return;
         }
         // By way of shared memory, which keeps the long epilogue to one copy.
@@ -50,8 +44,7 @@ struct ProductStore {
                 store_shared4_if(first == i - i % AT_ONCE, round.slot(i % AT_ONCE * Shape::CONSUMER_WARPS + warp),
                                  sums + 4 * i);
             round.drain(warp, [&](int, int index, float4 fragment) {
-                finish_transposed_fragment(params, tile, row_of(first + index), column_of(warp, first + index),
-                                           fragment);
+                output.by_quads(row_of(first + index), column_of(warp, first + index), fragment);
             });
         }
     }

@@ -1,5 +1,6 @@
 // Puts a K block of a tile's tokens, and their scales, into a stage. A whole warp does it.
 #pragma once
+#include "formats/indices.cuh"
 #include "ptx/warp.cuh"
 #include "ptx/wgmma.cuh"
 #include "quantize/run.cuh"
@@ -9,7 +10,7 @@ template <class Shape>
 struct TokenProducer {
     using Format = typename Shape::Format;
     static constexpr int ROWS = Shape::ROWS, PER_LANE = (ROWS + 31) / 32, NONE = -1;
-    static constexpr int ELEMENTS = Format::TOKEN_BLOCKS * BLOCK_ELEMENTS<Format>;
+    static constexpr int ELEMENTS = K_BLOCK_ELEMENTS<Format>;
     static constexpr int SCALE_K = Format::SCALED ? ELEMENTS / Format::PARTS : ELEMENTS;
     const int& lane;
     int rows;

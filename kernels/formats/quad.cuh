@@ -1,6 +1,6 @@
-// Finishes four neighbouring outputs of a row: adds bias and C, converts and stores, in any type and strides.
+// Loads and stores four neighbouring values of a row, in any floating-point type and strides.
 #pragma once
-#include "params.cuh"
+#include "params/view.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/thread.cuh"
 
@@ -63,12 +63,3 @@ DEVICE void store_quad(const View& view, QuadPlace at, bool vector, float4 quad)
 }
 
 DEVICE void add_quad(float4& sum, float4 term) { sum.x += term.x, sum.y += term.y, sum.z += term.z, sum.w += term.w; }
-
-// Every unsplit kernel adds in this order, bias and then C, so that they agree bit for bit.
-DEVICE void finish_quad(const Epilogue& out, QuadPlace at, float4 sum) {
-    if (at.count <= 0) return;
-    if (out.bias.base) add_quad(sum, load_quad(out.bias, at, out.vector));
-    at.column = out.gaps.place(at.column);
-    if (out.c.base) add_quad(sum, load_quad(out.c, at, out.vector));
-    store_quad(out.d, at, out.vector, sum);
-}

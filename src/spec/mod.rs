@@ -1,0 +1,4 @@
+//! What the host and the kernels agree on. The build script reads the same files.
+#![forbid(unsafe_code)]
+
+pub mod params;

@@ -1,0 +1,37 @@
+//! The parameters of the casts.
+
+use super::Int;
+use super::groups::KGroups;
+use super::view::{Divisor, View};
+
+/// Each kernel says what its pieces of work are; they are numbered by batch, row and place in row.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Cast {
+    pub values: View,
+    pub data: View,
+    pub scales: View,
+    pub rows: Int,
+    pub columns: Int,
+    pub block_rows: Divisor,
+    pub block_columns: Divisor,
+    pub per_batch: Divisor,
+    pub per_row: Divisor,
+    pub work: u32,
+    pub power_of_two: Int,
+    pub vector: Int,
+    pub tile_columns: Int,
+    pub row_threads_log2: Int,
+    /// That a block is taken to have.
+    pub least_magnitude: f32,
+    pub scale_by_reciprocal: Int,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct GroupCast {
+    pub cast: Cast,
+    pub along_k: KGroups,
+    /// Neighbouring rows are nearer in memory than neighbouring columns.
+    pub rows_are_near: Int,
+}

@@ -1,0 +1,69 @@
+//! The parameters of the indexer's kernels.
+
+use super::Int;
+use super::view::{Divisor, View};
+
+/// Keys are multiplied a slab at a time.
+pub const SLAB_KEYS: Int = 64;
+/// A schedule cuts between segments.
+pub const SEGMENT_KEYS: Int = 256;
+
+/// A view's batches are the requests, and its rows their queries. Keys that are not paged are one long page.
+///
+/// A unit is as many queries of one request as a block takes at once. Work is numbered by item and then by part: an item
+/// is a unit, or with a schedule what lies between two of its cuts, and each part takes an equal share of the keys.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Indexer {
+    /// Its columns are the heads.
+    pub queries: View,
+    pub weights: View,
+    pub starts: View,
+    pub ends: View,
+    pub logits: View,
+    pub pages: View,
+    pub schedule: View,
+    pub key_policy: u32,
+    /// From one slab of a warpgroup to its next.
+    pub logit_step: i64,
+    pub requests: Int,
+    pub rows: Int,
+    pub heads: Int,
+    pub head_bytes: Int,
+    /// Of the logits.
+    pub width: Int,
+    /// That a request can have.
+    pub keys: Int,
+    pub compressed: Int,
+    pub fill: Int,
+    /// Each warpgroup has queries of its own, and not slabs of its own.
+    pub shares_keys: Int,
+    pub unit_rows: Int,
+    pub items: Int,
+    /// To pull into L2 before the prior kernel has ended.
+    pub early_slabs: Int,
+    /// In one TMA load: 16, 32 or 64.
+    pub box_keys: Int,
+    pub units_in_request: Divisor,
+    pub parts: Divisor,
+    pub page_size: Divisor,
+}
+
+/// For the portable kernel, which has no tensor maps. Their batches are the pages.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct IndexerKeys {
+    pub data: View,
+    pub scales: View,
+    pub pages: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct IndexerCuts {
+    pub lengths: View,
+    pub schedule: View,
+    pub requests: Int,
+    pub rows: Int,
+    pub parts: Int,
+}

@@ -1,0 +1,85 @@
+//! The parameters of the small kernels of a mixture-of-experts layer.
+
+use super::activation::Activation;
+use super::cast::Cast;
+use super::view::{Divisor, View};
+use super::{Address, Int};
+
+/// Each of the first `blocks` blocks places `chunk` choices. Any others quantise the tokens meanwhile.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Route {
+    pub ids: View,
+    pub expert_map: View,
+    pub weights: View,
+    pub offsets: View,
+    pub sources: View,
+    pub places: View,
+    pub row_weights: View,
+    /// Null, or room for a list of 32, as in Groups.
+    pub segments: Address,
+    pub choices: Int,
+    pub experts: Int,
+    pub maps_ids: Int,
+    pub mapped_ids: Int,
+    pub blocks: Int,
+    pub chunk: Int,
+    /// The next kernel is the layer's own.
+    pub in_layer: Int,
+    pub top_k: Divisor,
+    pub tokens: Cast,
+}
+
+/// A piece of work is a quad of columns for each of a block's threads.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Combine {
+    pub rows: View,
+    pub places: View,
+    pub weights: View,
+    pub output: View,
+    pub row_count: Int,
+    pub top_k: Int,
+    pub width: Int,
+    pub vector: Int,
+    /// Unless 0, `places` are one token's ids, and each that is below this has the row of its slot.
+    pub experts: Int,
+    /// Only the rows can come from a kernel that may still run.
+    pub written_early: Int,
+    pub work: u32,
+    pub per_token: Divisor,
+    /// This and the rest are only for hidden rows that were scaled to fit FP16. The bias comes after that.
+    pub row_scales: View,
+    pub bias: View,
+    pub ids: View,
+    pub expert_map: View,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Gather {
+    pub sources: View,
+    pub data: View,
+    pub scales: View,
+    pub data_to: View,
+    pub scales_to: View,
+    pub rows: Int,
+    pub tokens: Int,
+    pub columns: Int,
+    pub scale_columns: Int,
+    pub vector: Int,
+}
+
+/// A piece of work is 128 hidden values.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Activate {
+    pub activation: Activation,
+    pub sums: View,
+    pub hidden: View,
+    pub offsets: View,
+    pub rows: Int,
+    pub experts: Int,
+    pub work: u32,
+    pub per_row: Divisor,
+}
