@@ -1,17 +1,20 @@
-//! Compiles every kernel in the catalogue, and lists the compressed results for the library to embed.
+//! Compiles every architecture's kernels, and lists the compressed results for the library to embed.
 
-#[allow(dead_code, unused_imports, reason = "the library uses the rest")]
-#[path = "../src/catalog"]
-mod catalog {
-    pub mod auxiliary;
-    pub mod format;
-    pub mod kernel;
-    pub mod memory;
-    pub mod params;
-    pub mod portable;
-    pub mod program;
-    pub mod target;
-    pub mod variant;
+#[allow(dead_code, reason = "the library uses the rest")]
+#[path = "../src/arch"]
+mod arch {
+    pub mod auxiliary {
+        pub mod entry;
+        pub mod kernels;
+    }
+    pub mod portable {
+        pub mod entry;
+        pub mod kernels;
+    }
+    pub mod sm90 {
+        pub mod entry;
+        pub mod kernels;
+    }
 }
 mod cache;
 mod headers;
@@ -20,15 +23,16 @@ mod source;
 #[allow(dead_code, reason = "the library uses the rest")]
 #[path = "../src/spec/mod.rs"]
 mod spec;
+mod targets;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use catalog::program::Program;
-use catalog::target::Target;
 use headers::Header;
 use nvrtc::Nvrtc;
 use rayon::prelude::*;
+use source::Source;
+use spec::target::Target;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -51,32 +55,38 @@ fn build() -> Result<()> {
     Ok(fs::write(out.join("images.rs"), format!("&[{}]", images.concat()))?)
 }
 
-/// Returns the entries of the library's table.
+/// Returns the entries of the library's table, in the order of their names.
 fn compile_all(out: &Path) -> Result<Vec<String>> {
-    let (nvrtc, all_headers) = (Nvrtc::find()?, headers::read(Path::new("kernels"))?);
+    let all_headers =
+        headers::read(Path::new("kernels"), ("wgmma_widths.cuh".to_owned(), arch::sm90::entry::wgmma_widths()))?;
     headers::check_generated(&all_headers)?;
-    let of_program = |program: Program| {
-        Target::COMPILED
-            .into_iter()
-            .filter(move |&target| program.binary_for(target) == Some(target))
-            .map(move |target| (program, target))
-    };
-    let jobs: Vec<_> = Program::all().flat_map(of_program).collect();
-    let results: Vec<_> = jobs
-        .par_iter()
-        .with_max_len(1)
-        .map(|&(program, target)| compile(&nvrtc, &all_headers, program, target, out))
+    let (nvrtc, wanted) = (Nvrtc::find()?, targets::wanted()?);
+    let mut sources: Vec<_> = arch::sm90::entry::sources()
+        .chain(arch::portable::entry::sources())
+        .chain(arch::auxiliary::entry::sources())
         .collect();
+    sources.sort_by(|first, second| first.name.cmp(&second.name));
+    let image = |source: &Source| -> Result<String> {
+        let mut targets: Vec<_> = wanted.iter().filter_map(|target| target.binary_for(source.needs)).collect();
+        targets.sort_by_key(|&target| target as u32);
+        targets.dedup();
+        // In turn, so that PTX finds its cubin's compilation in the cache.
+        let binaries = targets.into_iter().map(|target| compile(&nvrtc, &all_headers, source, target, out));
+        let (Source { name, needs, shared, .. }, binaries) = (source, binaries.collect::<Result<String>>()?);
+        Ok(format!(
+            "Image {{ name: {name:?}, needs: Needs::{needs:?}, shared: Shared::{shared:?}, binaries: &[{binaries}] }},"
+        ))
+    };
+    let results: Vec<_> = sources.par_iter().with_max_len(1).map(image).collect();
     let failures: Vec<_> = results.iter().filter_map(|result| result.as_ref().err().map(ToString::to_string)).collect();
     if failures.is_empty() { results.into_iter().collect() } else { Err(failures.join("\n").into()) }
 }
 
-fn compile(nvrtc: &Nvrtc, all_headers: &[Header], program: Program, target: Target, out: &Path) -> Result<String> {
-    let (name, entry) = (program.name(), source::entry_point(program));
-    let (label, headers) = (format!("{name}.{}", target.name()), headers::included_by(&entry, all_headers));
-    let entry = &entry;
+fn compile(nvrtc: &Nvrtc, all_headers: &[Header], source: &Source, target: Target, out: &Path) -> Result<String> {
+    let (entry, architecture) = (&source.text(), targets::compiled_as(target));
+    let (label, headers) = (format!("{}.{architecture}", source.name), headers::included_by(entry, all_headers));
     let own_options =
-        [format!("--gpu-architecture={}", target.name()), format!("-DINSTRUCTION_SET={}", target.instruction_set())];
+        [format!("--gpu-architecture={architecture}"), format!("-DINSTRUCTION_SET={}", target.instruction_set())];
     let options: Vec<_> = own_options.iter().map(String::as_str).chain(OPTIONS).collect();
     let header_parts = headers.iter().flat_map(|(name, text)| [name.as_str(), text.as_str()]);
     let key = cache::digest(header_parts.chain(options.iter().copied()).chain([nvrtc.version.as_str(), entry]));
@@ -88,17 +98,9 @@ fn compile(nvrtc: &Nvrtc, all_headers: &[Header], program: Program, target: Targ
         refuse_slow_code(&label, &log).map(|()| binaries)
     })?;
     keep_readable(&cubin)?;
-    let embed = |target: Target, image: &[u8]| -> Result<String> {
-        let path = out.join(format!("{name}.{}.zlib", target.name()));
-        fs::write(&path, miniz_oxide::deflate::compress_to_vec_zlib(image, 6))?;
-        Ok(format!("({name:?}, Target::{target:?}, include_bytes!({path:?})),"))
-    };
-    let of_ptx = match target {
-        Target::Sm80 => embed(Target::PtxOfSm80, &ptx)?,
-        Target::Sm100 => embed(Target::PtxOfSm100, &ptx)?,
-        _ => String::new(),
-    };
-    Ok(embed(target, &cubin)? + &of_ptx)
+    let path = out.join(format!("{}.{target:?}.zlib", source.name));
+    fs::write(&path, miniz_oxide::deflate::compress_to_vec_zlib(if target.is_ptx() { &ptx } else { &cubin }, 6))?;
+    Ok(format!("(Target::{target:?}, include_bytes!({path:?})),"))
 }
 
 /// Spills and serialised wgmmas (C75xx) are the large slowdowns, and ptxas reports them only as information.

@@ -30,7 +30,11 @@ using UnsupportedError = StatusError<FG_UNSUPPORTED>;
 using NoDeviceError = StatusError<FG_NO_DEVICE>;
 using DriverError = StatusError<FG_DRIVER_ERROR>;
 using InternalError = StatusError<FG_INTERNAL_ERROR>;
-using WorkspaceError = StatusError<FG_NEEDS_WORKSPACE>;
+
+struct WorkspaceError : StatusError<FG_NEEDS_WORKSPACE> {
+    using StatusError::StatusError;
+    uint64_t needed_bytes = fg_last_needed_workspace();
+};
 
 // Throws for any status but FG_OK.
 inline void check(fg_status status) {
@@ -82,114 +86,288 @@ inline fg_operand operand(const fg_tensor& data, const fg_tensor& scales = {}, u
     return {data, scales, block_rows, block_k, FG_PACKING_PLAIN, {}};
 }
 
-// D = A * B^T. Set `c`, `bias`, `options` and the rest afterwards as needed.
+// A builder takes an operation's required arguments. Set the others afterwards as needed. `make generate` writes these.
+// clang-format off
 struct Gemm : fg_gemm_args {
-    Gemm(const fg_operand& tokens, const fg_operand& weights, const fg_tensor& output)
-        : fg_gemm_args{sizeof(fg_gemm_args), {}, tokens, weights, output, {}, {}, 0, 0, 0, 0} {}
+    Gemm(const fg_operand& a_, const fg_operand& b_, const fg_tensor& d_)
+        : fg_gemm_args{} {
+        struct_size = sizeof(fg_gemm_args);
+        a = a_;
+        b = b_;
+        d = d_;
+    }
 };
 
-// Each row of `tokens` meets its group's matrix of `weights`. `kind` is an FG_LAYOUT_ constant.
 struct GroupedGemm : fg_grouped_gemm_args {
-    GroupedGemm(const fg_operand& tokens, const fg_operand& weights, const fg_tensor& output, const fg_tensor& rows,
-                uint32_t kind)
-        : fg_grouped_gemm_args{sizeof(fg_grouped_gemm_args), {}, tokens, weights, output, rows, kind, 0, 0, 0, {}} {}
+    GroupedGemm(const fg_operand& a_, const fg_operand& b_, const fg_tensor& d_,
+                const fg_tensor& layout_, uint32_t layout_kind_)
+        : fg_grouped_gemm_args{} {
+        struct_size = sizeof(fg_grouped_gemm_args);
+        a = a_;
+        b = b_;
+        d = d_;
+        layout = layout_;
+        layout_kind = layout_kind_;
+    }
 };
 
 struct MaskedGemm : fg_masked_gemm_args {
-    MaskedGemm(const fg_operand& tokens, const fg_operand& weights, const fg_tensor& output, const fg_tensor& live_rows)
-        : fg_masked_gemm_args{sizeof(fg_masked_gemm_args), {}, tokens, weights, output, live_rows, 0, 0, {}} {}
+    MaskedGemm(const fg_operand& a_, const fg_operand& b_, const fg_tensor& d_,
+               const fg_tensor& counts_)
+        : fg_masked_gemm_args{} {
+        struct_size = sizeof(fg_masked_gemm_args);
+        a = a_;
+        b = b_;
+        d = d_;
+        counts = counts_;
+    }
 };
 
 struct KGroupedGemm : fg_k_grouped_gemm_args {
-    KGroupedGemm(const fg_operand& left, const fg_operand& right, const fg_tensor& output, const fg_tensor& columns,
-                 uint32_t kind)
-        : fg_k_grouped_gemm_args{sizeof(fg_k_grouped_gemm_args), {}, left, right, output, {}, columns, kind, 0} {}
+    KGroupedGemm(const fg_operand& a_, const fg_operand& b_, const fg_tensor& d_,
+                 const fg_tensor& layout_, uint32_t layout_kind_)
+        : fg_k_grouped_gemm_args{} {
+        struct_size = sizeof(fg_k_grouped_gemm_args);
+        a = a_;
+        b = b_;
+        d = d_;
+        layout = layout_;
+        layout_kind = layout_kind_;
+    }
 };
 
-// `tokens` are not quantised yet.
 struct Linear : fg_linear_args {
-    Linear(const fg_tensor& tokens, const fg_operand& weights, const fg_tensor& output)
-        : fg_linear_args{sizeof(fg_linear_args), {}, tokens, weights, output, {}, {}, 0, 0} {}
+    Linear(const fg_tensor& a_, const fg_operand& b_, const fg_tensor& d_)
+        : fg_linear_args{} {
+        struct_size = sizeof(fg_linear_args);
+        a = a_;
+        b = b_;
+        d = d_;
+    }
 };
 
 struct Moe : fg_moe_args {
-    Moe(const fg_operand& input, const fg_tensor& experts, const fg_tensor& shares, const fg_operand& first,
-        const fg_operand& second, const fg_tensor& result)
+    Moe(const fg_operand& tokens_, const fg_tensor& ids_, const fg_tensor& weights_,
+        const fg_operand& gate_up_, const fg_operand& down_, const fg_tensor& output_)
         : fg_moe_args{} {
         struct_size = sizeof(fg_moe_args);
-        tokens = input, ids = experts, weights = shares, gate_up = first, down = second, output = result;
+        tokens = tokens_;
+        ids = ids_;
+        weights = weights_;
+        gate_up = gate_up_;
+        down = down_;
+        output = output_;
     }
 };
 
 struct MoeRoute : fg_moe_route_args {
-    MoeRoute(const fg_tensor& experts, const fg_tensor& starts, const fg_tensor& row_tokens,
-             const fg_tensor& choice_rows)
-        : fg_moe_route_args{sizeof(fg_moe_route_args), {}, experts, {}, {}, starts, row_tokens, choice_rows, {}} {}
+    MoeRoute(const fg_tensor& ids_, const fg_tensor& offsets_, const fg_tensor& sources_,
+             const fg_tensor& places_)
+        : fg_moe_route_args{} {
+        struct_size = sizeof(fg_moe_route_args);
+        ids = ids_;
+        offsets = offsets_;
+        sources = sources_;
+        places = places_;
+    }
 };
 
 struct MoeGateUp : fg_moe_gate_up_args {
-    MoeGateUp(const fg_operand& input, const fg_operand& weights, const fg_tensor& starts, const fg_operand& output)
-        : fg_moe_gate_up_args{sizeof(fg_moe_gate_up_args), {}, input, weights, starts, output, {}, {}, {}, {}, 0, 0} {}
+    MoeGateUp(const fg_operand& tokens_, const fg_operand& gate_up_, const fg_tensor& offsets_,
+              const fg_operand& hidden_)
+        : fg_moe_gate_up_args{} {
+        struct_size = sizeof(fg_moe_gate_up_args);
+        tokens = tokens_;
+        gate_up = gate_up_;
+        offsets = offsets_;
+        hidden = hidden_;
+    }
 };
 
 struct MoeCombine : fg_moe_combine_args {
-    MoeCombine(const fg_tensor& results, const fg_tensor& choice_rows, const fg_tensor& sums)
-        : fg_moe_combine_args{sizeof(fg_moe_combine_args), {}, results, choice_rows, {}, sums} {}
+    MoeCombine(const fg_tensor& rows_, const fg_tensor& places_, const fg_tensor& output_)
+        : fg_moe_combine_args{} {
+        struct_size = sizeof(fg_moe_combine_args);
+        rows = rows_;
+        places = places_;
+        output = output_;
+    }
 };
 
 struct PrenormGemm : fg_prenorm_gemm_args {
-    PrenormGemm(const fg_tensor& tokens, const fg_tensor& weights, const fg_tensor& output, const fg_tensor& squares)
-        : fg_prenorm_gemm_args{sizeof(fg_prenorm_gemm_args), {}, tokens, weights, output, squares} {}
+    PrenormGemm(const fg_tensor& a_, const fg_tensor& b_, const fg_tensor& d_,
+                const fg_tensor& square_sums_)
+        : fg_prenorm_gemm_args{} {
+        struct_size = sizeof(fg_prenorm_gemm_args);
+        a = a_;
+        b = b_;
+        d = d_;
+        square_sums = square_sums_;
+    }
 };
 
 struct IndexerLogits : fg_indexer_logits_args {
-    IndexerLogits(const fg_tensor& q, const fg_tensor& k, const fg_tensor& k_scales, const fg_tensor& head_weights,
-                  const fg_tensor& window_ends, const fg_tensor& output)
-        : fg_indexer_logits_args{
-              sizeof(fg_indexer_logits_args), {}, q, k, k_scales, head_weights, {}, window_ends, output, 0, 0} {}
+    IndexerLogits(const fg_tensor& queries_, const fg_tensor& keys_, const fg_tensor& key_scales_,
+                  const fg_tensor& weights_, const fg_tensor& ends_, const fg_tensor& logits_)
+        : fg_indexer_logits_args{} {
+        struct_size = sizeof(fg_indexer_logits_args);
+        queries = queries_;
+        keys = keys_;
+        key_scales = key_scales_;
+        weights = weights_;
+        ends = ends_;
+        logits = logits_;
+    }
 };
 
 struct PagedIndexerLogits : fg_paged_indexer_logits_args {
-    PagedIndexerLogits(const fg_tensor& q, const fg_tensor& k, const fg_tensor& k_scales, const fg_tensor& head_weights,
-                       const fg_tensor& context_lengths, const fg_tensor& pages, const fg_tensor& output)
-        : fg_paged_indexer_logits_args{sizeof(fg_paged_indexer_logits_args),
-                                       {},
-                                       q,
-                                       k,
-                                       k_scales,
-                                       head_weights,
-                                       context_lengths,
-                                       pages,
-                                       {},
-                                       output,
-                                       0,
-                                       0} {}
+    PagedIndexerLogits(const fg_tensor& queries_, const fg_tensor& keys_, const fg_tensor& key_scales_,
+                       const fg_tensor& weights_, const fg_tensor& lengths_, const fg_tensor& page_table_,
+                       const fg_tensor& logits_)
+        : fg_paged_indexer_logits_args{} {
+        struct_size = sizeof(fg_paged_indexer_logits_args);
+        queries = queries_;
+        keys = keys_;
+        key_scales = key_scales_;
+        weights = weights_;
+        lengths = lengths_;
+        page_table = page_table_;
+        logits = logits_;
+    }
 };
 
 struct IndexerSchedule : fg_indexer_schedule_args {
-    IndexerSchedule(const fg_tensor& context_lengths, const fg_tensor& output)
-        : fg_indexer_schedule_args{sizeof(fg_indexer_schedule_args), {}, context_lengths, output} {}
+    IndexerSchedule(const fg_tensor& lengths_, const fg_tensor& schedule_)
+        : fg_indexer_schedule_args{} {
+        struct_size = sizeof(fg_indexer_schedule_args);
+        lengths = lengths_;
+        schedule = schedule_;
+    }
 };
 
 struct Quantize : fg_quantize_args {
-    Quantize(const fg_tensor& from, const fg_operand& to)
-        : fg_quantize_args{sizeof(fg_quantize_args), {}, from, to, 0, 0, 0, 0, {}, 0, 0} {}
+    Quantize(const fg_tensor& values_, const fg_operand& output_)
+        : fg_quantize_args{} {
+        struct_size = sizeof(fg_quantize_args);
+        values = values_;
+        output = output_;
+    }
 };
 
 struct Dequantize : fg_dequantize_args {
-    Dequantize(const fg_operand& from, const fg_tensor& to)
-        : fg_dequantize_args{sizeof(fg_dequantize_args), {}, from, to} {}
-};
-
-struct RepackFp4 : fg_repack_fp4_args {
-    RepackFp4(const fg_tensor& from, const fg_tensor& to)
-        : fg_repack_fp4_args{sizeof(fg_repack_fp4_args), {}, from, to} {}
+    Dequantize(const fg_operand& input_, const fg_tensor& values_)
+        : fg_dequantize_args{} {
+        struct_size = sizeof(fg_dequantize_args);
+        input = input_;
+        values = values_;
+    }
 };
 
 struct ConvertScales : fg_convert_scales_args {
-    ConvertScales(const fg_tensor& from, const fg_tensor& to)
-        : fg_convert_scales_args{sizeof(fg_convert_scales_args), {}, from, to, 0, 0} {}
+    ConvertScales(const fg_tensor& input_, const fg_tensor& output_)
+        : fg_convert_scales_args{} {
+        struct_size = sizeof(fg_convert_scales_args);
+        input = input_;
+        output = output_;
+    }
 };
+
+struct RepackFp4 : fg_repack_fp4_args {
+    RepackFp4(const fg_tensor& input_, const fg_tensor& output_)
+        : fg_repack_fp4_args{} {
+        struct_size = sizeof(fg_repack_fp4_args);
+        input = input_;
+        output = output_;
+    }
+};
+
+namespace detail {
+inline fg_status run(const fg_context* context, const fg_gemm_args& args, void* last) {
+    return fg_gemm(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_grouped_gemm_args& args, void* last) {
+    return fg_grouped_gemm(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_masked_gemm_args& args, void* last) {
+    return fg_masked_gemm(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_k_grouped_gemm_args& args, void* last) {
+    return fg_k_grouped_gemm(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_linear_args& args, void* last) {
+    return fg_linear(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_moe_args& args, void* last) {
+    return fg_moe(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_moe_route_args& args, void* last) {
+    return fg_moe_route(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_moe_gate_up_args& args, void* last) {
+    return fg_moe_gate_up(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_moe_combine_args& args, void* last) {
+    return fg_moe_combine(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_prenorm_gemm_args& args, void* last) {
+    return fg_prenorm_gemm(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_indexer_logits_args& args, void* last) {
+    return fg_indexer_logits(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_paged_indexer_logits_args& args, void* last) {
+    return fg_paged_indexer_logits(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_indexer_schedule_args& args, void* last) {
+    return fg_indexer_schedule(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_quantize_args& args, void* last) {
+    return fg_quantize(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_dequantize_args& args, void* last) {
+    return fg_dequantize(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_convert_scales_args& args, void* last) {
+    return fg_convert_scales(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_repack_fp4_args& args, void* last) {
+    return fg_repack_fp4(context, &args, last);
+}
+inline fg_status query(const fg_context* context, const fg_gemm_args& args, fg_plan_info* last) {
+    return fg_gemm_query(context, &args, last);
+}
+inline fg_status query(const fg_context* context, const fg_grouped_gemm_args& args, fg_plan_info* last) {
+    return fg_grouped_gemm_query(context, &args, last);
+}
+inline fg_status query(const fg_context* context, const fg_masked_gemm_args& args, fg_plan_info* last) {
+    return fg_masked_gemm_query(context, &args, last);
+}
+inline fg_status query(const fg_context* context, const fg_k_grouped_gemm_args& args, fg_plan_info* last) {
+    return fg_k_grouped_gemm_query(context, &args, last);
+}
+inline fg_status query(const fg_context* context, const fg_linear_args& args, fg_plan_info* last) {
+    return fg_linear_query(context, &args, last);
+}
+inline fg_status query(const fg_context* context, const fg_moe_args& args, fg_plan_info* last) {
+    return fg_moe_query(context, &args, last);
+}
+inline fg_status query(const fg_context* context, const fg_moe_gate_up_args& args, fg_plan_info* last) {
+    return fg_moe_gate_up_query(context, &args, last);
+}
+inline fg_status query(const fg_context* context, const fg_prenorm_gemm_args& args, fg_plan_info* last) {
+    return fg_prenorm_gemm_query(context, &args, last);
+}
+inline fg_status query(const fg_context* context, const fg_indexer_logits_args& args, fg_plan_info* last) {
+    return fg_indexer_logits_query(context, &args, last);
+}
+inline fg_status query(const fg_context* context, const fg_paged_indexer_logits_args& args, fg_plan_info* last) {
+    return fg_paged_indexer_logits_query(context, &args, last);
+}
+inline fg_status query(const fg_context* context, const fg_quantize_args& args, fg_plan_info* last) {
+    return fg_quantize_query(context, &args, last);
+}
+}  // namespace detail
+// clang-format on
 
 // Owns an fg_context. It can be moved, and shared between threads by reference.
 class Context {
@@ -214,61 +392,18 @@ class Context {
         return result;
     }
 
-    void run(const fg_gemm_args& args, void* stream = nullptr) const { check(fg_gemm(get(), &args, stream)); }
-    void run(const fg_grouped_gemm_args& args, void* stream = nullptr) const {
-        check(fg_grouped_gemm(get(), &args, stream));
-    }
-    void run(const fg_masked_gemm_args& args, void* stream = nullptr) const {
-        check(fg_masked_gemm(get(), &args, stream));
-    }
-    void run(const fg_k_grouped_gemm_args& args, void* stream = nullptr) const {
-        check(fg_k_grouped_gemm(get(), &args, stream));
-    }
-    void run(const fg_linear_args& args, void* stream = nullptr) const { check(fg_linear(get(), &args, stream)); }
-    void run(const fg_moe_args& args, void* stream = nullptr) const { check(fg_moe(get(), &args, stream)); }
-    void run(const fg_moe_route_args& args, void* stream = nullptr) const { check(fg_moe_route(get(), &args, stream)); }
-    void run(const fg_moe_gate_up_args& args, void* stream = nullptr) const {
-        check(fg_moe_gate_up(get(), &args, stream));
-    }
-    void run(const fg_moe_combine_args& args, void* stream = nullptr) const {
-        check(fg_moe_combine(get(), &args, stream));
-    }
-    void run(const fg_prenorm_gemm_args& args, void* stream = nullptr) const {
-        check(fg_prenorm_gemm(get(), &args, stream));
-    }
-    void run(const fg_indexer_logits_args& args, void* stream = nullptr) const {
-        check(fg_indexer_logits(get(), &args, stream));
-    }
-    void run(const fg_paged_indexer_logits_args& args, void* stream = nullptr) const {
-        check(fg_paged_indexer_logits(get(), &args, stream));
-    }
-    void run(const fg_indexer_schedule_args& args, void* stream = nullptr) const {
-        check(fg_indexer_schedule(get(), &args, stream));
-    }
-    void run(const fg_quantize_args& args, void* stream = nullptr) const { check(fg_quantize(get(), &args, stream)); }
-    void run(const fg_dequantize_args& args, void* stream = nullptr) const {
-        check(fg_dequantize(get(), &args, stream));
-    }
-    void run(const fg_convert_scales_args& args, void* stream = nullptr) const {
-        check(fg_convert_scales(get(), &args, stream));
-    }
-    void run(const fg_repack_fp4_args& args, void* stream = nullptr) const {
-        check(fg_repack_fp4(get(), &args, stream));
+    // Each takes a builder, or an operation's C struct.
+    template <class Args>
+    void run(const Args& args, void* stream = nullptr) const {
+        check(detail::run(get(), args, stream));
     }
 
-    fg_plan_info explain(const fg_gemm_args& args) const { return ask(fg_gemm_query, args); }
-    fg_plan_info explain(const fg_grouped_gemm_args& args) const { return ask(fg_grouped_gemm_query, args); }
-    fg_plan_info explain(const fg_masked_gemm_args& args) const { return ask(fg_masked_gemm_query, args); }
-    fg_plan_info explain(const fg_k_grouped_gemm_args& args) const { return ask(fg_k_grouped_gemm_query, args); }
-    fg_plan_info explain(const fg_linear_args& args) const { return ask(fg_linear_query, args); }
-    fg_plan_info explain(const fg_moe_args& args) const { return ask(fg_moe_query, args); }
-    fg_plan_info explain(const fg_moe_gate_up_args& args) const { return ask(fg_moe_gate_up_query, args); }
-    fg_plan_info explain(const fg_prenorm_gemm_args& args) const { return ask(fg_prenorm_gemm_query, args); }
-    fg_plan_info explain(const fg_indexer_logits_args& args) const { return ask(fg_indexer_logits_query, args); }
-    fg_plan_info explain(const fg_paged_indexer_logits_args& args) const {
-        return ask(fg_paged_indexer_logits_query, args);
+    template <class Args>
+    fg_plan_info explain(const Args& args) const {
+        auto result = sized<fg_plan_info>();
+        check(detail::query(get(), args, &result));
+        return result;
     }
-    fg_plan_info explain(const fg_quantize_args& args) const { return ask(fg_quantize_query, args); }
 
     // Invalid arguments still throw.
     template <class Args>
@@ -290,13 +425,6 @@ class Context {
     static Struct sized() {
         Struct result{};
         result.struct_size = sizeof(Struct);
-        return result;
-    }
-
-    template <class Query, class Args>
-    fg_plan_info ask(Query query, const Args& args) const {
-        auto result = sized<fg_plan_info>();
-        check(query(get(), &args, &result));
         return result;
     }
 

@@ -1,7 +1,7 @@
 //! Block-scaled FP8, FP4 and 16-bit matrix products for LLM engines.
 //!
-//! A call flows one way: arguments, problem, plan, launch. This crate is also the C library; `include/ferrogemm.h`
-//! is the reference for what each argument means.
+//! A call flows one way: arguments, steps, launches. This crate is also the C library, and the operations are described in
+//! its names: `fg_gemm` is [`Context::gemm`], and `FG_E4M3` is [`DType::E4M3`].
 //!
 //! ```
 //! use ferrogemm::{Context, DType, Gemm, Operand, Stream, Tensor};
@@ -20,24 +20,31 @@
 //! # Ok::<(), ferrogemm::Error>(())
 //! ```
 
-mod catalog;
+mod abi;
+mod arch;
 mod context;
 mod cpu;
 mod cuda;
 mod ffi;
-mod plan;
-mod problem;
+mod ops;
 mod spec;
+mod steps;
 mod types;
 
-pub use catalog::kernel_names;
-pub use context::{Context, ContextInfo, Explanation, device_count, device_info, driver_version};
-pub use cuda::Stream;
 #[cfg(feature = "tuning")]
-pub use plan::tuning;
-pub use problem::{
-    ConvertScales, Dequantize, Gemm, GroupLayout, GroupedGemm, HeadSplit, IndexerLogits, IndexerSchedule, KGroupedGemm,
-    KGroups, Linear, MaskedGemm, Moe, MoeCombine, MoeGateUp, MoeRoute, PagedIndexerLogits, PrenormGemm, Quantize,
-    RepackFp4, Swiglu,
+pub use arch::tuning;
+pub use arch::{Explanation, kernel_names};
+pub use context::{Context, ContextInfo, device_count, device_info, driver_version};
+pub use cuda::Stream;
+pub use ops::arguments::*;
+pub use types::{
+    DType, Error, ErrorKind, GroupLayout, HeadSplit, Indices, Operand, Options, Packing, Path, Result, Swiglu, Tensor,
+    Workspace,
 };
-pub use types::{DType, Error, ErrorKind, Operand, Options, Packing, Path, Result, Tensor, Workspace};
+
+/// What tools/generate reads. It is no stable interface.
+#[doc(hidden)]
+pub mod declarations {
+    pub use crate::ffi::OPERATIONS;
+    pub use crate::ops::{Declaration, FieldDeclaration, Role};
+}

@@ -149,4 +149,4 @@ def test_a_slower_way_is_marked_with_its_reason():
     across = tensor(DType.E4M3, 256, 256, strides=(1, 256)), tensor(DType.F32, 2, 2)
     plan = ferrogemm.explain_gemm(a, across, tensor(DType.BF16, 256, 256), context=h100)
     assert plan.slow
-    assert "first copies b" in plan.text
+    assert "It copies b" in plan.text

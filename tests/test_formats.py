@@ -191,7 +191,7 @@ def scaled(rows, k, block_rows, block_k):
 @pytest.mark.parametrize(
     ("a", "b", "d", "keywords", "error", "message"),
     [
-        (half(4, 64), half(8, 64, dtype=DType.F16), half(4, 8), {}, UnsupportedError, "must be the same"),
+        (half(4, 64), half(8, 64, dtype=DType.F16), half(4, 8), {}, UnsupportedError, "must be F16 to meet"),
         ((half(4, 64), half(4, 1)), half(8, 64), half(4, 8), {}, UnsupportedError, "only E4M3 and E2M1 can be scaled"),
         (
             scaled(4, 128, 1, 32),

@@ -119,7 +119,7 @@ def test_bad_arguments():
     ]:
         with pytest.raises(error, match=message):
             ferrogemm.linear(a.tensor, given, d.tensor, **keywords)
-    with pytest.raises(UnsupportedError, match="must be BF16 to meet GGUF weights"):
+    with pytest.raises(UnsupportedError, match=r"must be BF16 to meet b\.data of GGUF"):
         ferrogemm.gemm(replace(a.tensor, dtype=DType.F16), b, d.tensor)
     with pytest.raises(UnsupportedError, match="for a layer's weights"):
         ferrogemm.gemm(b, b, d.tensor)

@@ -87,7 +87,7 @@ def test_bad_arguments(device):
         (replace(a.tensor, dtype=DType.E4M3), {}, InvalidArgumentError, "a has type E4M3"),
         (replace(a.tensor, shape=(4, 64)), {}, InvalidArgumentError, "must be the same K"),
         (replace(a.tensor, address=d.tensor.address), {}, InvalidArgumentError, "d overlaps a in memory"),
-        (a.tensor, {"block_k": 32}, UnsupportedError, "block_k is 32, but must be 0 or that of b.data"),
+        (a.tensor, {"block_k": 32}, UnsupportedError, "block_k is 32, but must be 0 or one that b.data takes: 128"),
     ]:
         with pytest.raises(error, match=message):
             linear(device, tensor, b.operand, d.tensor, **keywords)

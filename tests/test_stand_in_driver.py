@@ -256,12 +256,36 @@ def test_a_repeated_call_is_prepared_once_but_its_pointers_are_checked_again(lau
         assert is_prepared(a._replace(scales=replace(a.scales, strides=(1, 200))), b, d)
         assert not is_prepared(a, b, d)
         assert is_prepared(a, b, d, options=Options(batch_invariant=True))
-        assert is_prepared(a, b, d), "the oldest call with these addresses has made room"
+        assert not is_prepared(a, b, d)
         os.environ["STAND_IN_FREED"] = "1"
         with pytest.raises(ferrogemm.InvalidArgumentError, match="d is in host memory"):
             ferrogemm.gemm(a, b, d)
     """)
     assert [launch["stream"] for launch in found] == [0, 5] + 6 * [0]
+
+
+def test_every_operation_is_remembered_with_its_settings_and_its_workspace(launches):
+    found = launches("""
+        new, (a, b, d) = tensors(0), arguments(0, groups=(4,))
+        [new(DType.F32, 1) for _ in range(9)]  # past those addresses
+        _, down, _ = arguments(0, n=1024, k=2048, groups=(4,))
+        layer = new(DType.BF16, 9, 1024), new(DType.I32, 9, 2), new(DType.F32, 9, 2), b, down, new(DType.BF16, 9, 1024)
+        ids, first, second = new(DType.I32, 200), new(DType.UE8M0, 1 << 30), new(DType.UE8M0, 1 << 30)
+
+        def is_prepared(operation, *arguments, **keywords):
+            before = driver.stand_in_maps()
+            operation(*arguments, **keywords)
+            return driver.stand_in_maps() > before
+
+        for operation, arguments, changes in [
+            (ferrogemm.grouped_gemm, (a, b, d), [{"ids": ids}, {"ids": ids, "zero_padding": True}]),
+            (ferrogemm.moe, layer, [{"workspace": first}, {"workspace": second}]),
+            (ferrogemm.moe, layer, [{"workspace": first, "activation": ferrogemm.Swiglu(limit=7)}]),
+        ]:
+            assert [is_prepared(operation, *arguments, **each) for each in changes] == [True] * len(changes)
+            assert not any(is_prepared(operation, *arguments, **each) for each in changes)
+    """)
+    assert len(found) == 2 * (2 + 3 * 4)
 
 
 def test_an_older_card_says_no_up_front(launches):

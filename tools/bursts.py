@@ -15,10 +15,15 @@ from ferrogemm.bench.shapes import Shape
 LEAST_MS = 0.6
 
 
-def rotating_cases(shape: Shape) -> list[Case]:
+def rotating(make: Callable[[], tuple[Any, int]]) -> list[Any]:
+    """Enough of what `make` returns, with the bytes that it reads, to rotate past L2."""
     with torch.device("cuda"):
-        first = make_case(shape)
-        return [first, *(make_case(shape) for _ in range(min(MOST_SETS - 1, int(ROTATE_BYTES // first.bytes))))]
+        first, size = make()
+        return [first, *(make()[0] for _ in range(min(MOST_SETS - 1, int(ROTATE_BYTES // size))))]
+
+
+def rotating_cases(shape: Shape) -> list[Case]:
+    return list(rotating(lambda: (case := make_case(shape), case.bytes)))
 
 
 def microseconds(cases: list[Any], call: Callable[[Any], object]) -> float:

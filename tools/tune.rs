@@ -1,14 +1,18 @@
 //! Fits the planner's cost model. docs/development.md gives the whole procedure.
 //!
 //!     tune list GPU < shapes.txt > plans.txt     adds a kernel to each line of `op groups M N K`
-//!     tune fit GPU < times.txt                   from such lines with their microseconds, prints new constants
+//!     tune fit GPU [CONSTANT...] < times.txt     from such lines with their microseconds, prints new constants
 //!     tune judge GPU < times.txt                 compares the planner's choices with the best times
 
 use std::collections::BTreeMap;
 use std::error::Error;
 
-use ferrogemm::tuning::{Candidate, Case, constants};
+use ferrogemm::tuning::{Candidate, Card, Case};
 
+/// Short bursts do not show these, so a fit takes them only where they are named, and otherwise leaves them out.
+const OF_LONG_RUNS: [(&str, Option<f64>); 2] = [("group_power_per_mb", Some(0.0)), ("odd_cluster_factor", None)];
+/// Where a constant of 0 starts, since the fit works on logarithms.
+const LEAST_VALUE: f64 = 1e-4;
 /// Plans that the present model puts further behind its best are not worth timing.
 const WORTH_TIMING: f64 = 1.4;
 const MOST_PLANS: usize = 80;
@@ -30,11 +34,11 @@ impl Shape {
 
     /// Mostly the time lost by following the estimates, smoothed so that it has a gradient, and large losses most;
     /// partly their error, which keeps them sane for plans that were not timed.
-    fn loss(&self, values: &[f64]) -> f64 {
+    fn loss(&self, card: &Card, values: &[f64]) -> f64 {
         let best = self.best().map_or(f64::INFINITY, |(_, time)| *time);
         let (mut weights, mut regret, mut squares) = (0.0, 0.0, 0.0);
         for (candidate, time) in &self.timed {
-            let estimate = self.case.estimate(candidate, values);
+            let estimate = card.estimate(&self.case, candidate, values);
             let weight = (best / estimate).powi(60);
             weights += weight;
             let lost = time / best - 1.0;
@@ -47,38 +51,38 @@ impl Shape {
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let [command, gpu] = arguments.as_slice() else { return Err("usage: tune list|fit|judge GPU < input".into()) };
-    let mut shapes = BTreeMap::new();
+    let [command, gpu, named @ ..] = arguments.as_slice() else {
+        return Err("usage: tune list|fit|judge GPU < input".into());
+    };
+    let (card, mut shapes) = (Card::new(gpu)?, BTreeMap::new());
     for line in std::io::stdin().lines() {
         let line = line?;
         let fields: Vec<&str> = line.split_whitespace().collect();
         let [operation, groups, m, n, k, rest @ ..] = fields.as_slice() else {
             return Err(format!("{line:?} does not start with op groups M N K").into());
         };
-        let case = Case::new(gpu, operation, [groups.parse()?, m.parse()?, n.parse()?, k.parse()?])?;
+        let case = card.case(operation, [groups.parse()?, m.parse()?, n.parse()?, k.parse()?])?;
         let shape = shapes.entry(fields[..5].join(" ")).or_insert(Shape { case, timed: Vec::new() });
         if let [kernel, time] = rest {
-            shape.timed.push((shape.case.forced(kernel)?, time.parse()?));
+            shape.timed.push((card.choose(&shape.case, Some(kernel))?, time.parse()?));
         }
     }
     match command.as_str() {
-        "list" => list(&shapes),
-        "fit" => fit(&shapes),
-        "judge" => judge(&shapes)?,
+        "list" => list(&card, &shapes),
+        "fit" => fit(&card, &shapes, named)?,
+        "judge" => judge(&card, &shapes)?,
         _ => return Err(format!("{command} is not list, fit or judge").into()),
     }
     Ok(())
 }
 
-fn present_values() -> Vec<f64> {
-    constants().into_iter().map(|(_, value)| value).collect()
-}
-
-fn list(shapes: &BTreeMap<String, Shape>) {
-    let values = present_values();
+fn list(card: &Card, shapes: &BTreeMap<String, Shape>) {
     for (size, Shape { case, .. }) in shapes {
-        let mut plans: Vec<_> =
-            case.candidates().into_iter().map(|plan| (case.estimate(&plan, &values), plan)).collect();
+        let estimated = |plan: Candidate| {
+            let values: Vec<_> = plan.cost_model().1.into_iter().map(|(_, value)| value).collect();
+            (card.estimate(case, &plan, &values), plan)
+        };
+        let mut plans: Vec<_> = card.candidates(case).into_iter().map(estimated).collect();
         plans.sort_by(|a, b| a.0.total_cmp(&b.0));
         for (_, plan) in plans.iter().take_while(|(estimate, _)| *estimate < WORTH_TIMING * plans[0].0).take(MOST_PLANS)
         {
@@ -87,38 +91,65 @@ fn list(shapes: &BTreeMap<String, Shape>) {
     }
 }
 
-/// Adam on the constants' logarithms, which keeps them positive, with gradients by finite differences.
-fn fit(shapes: &BTreeMap<String, Shape>) {
+/// Each cost model is fitted to the shapes whose plans it estimates.
+fn fit(card: &Card, shapes: &BTreeMap<String, Shape>, named: &[String]) -> Result<()> {
+    let mut by_model = BTreeMap::new();
+    for (size, shape) in shapes {
+        let (file, constants) = shape.best().ok_or(format!("{size} has no times"))?.0.cost_model();
+        if shape.timed.iter().any(|(plan, _)| plan.cost_model().0 != file) {
+            return Err(format!("{size} has plans of several cost models, which never compete").into());
+        }
+        by_model.entry(file).or_insert((constants, Vec::new())).1.push(shape);
+    }
+    let is_known =
+        |name: &&String| by_model.values().flat_map(|(constants, _)| constants).any(|(known, _)| known == name);
+    if let Some(name) = named.iter().find(|name| !is_known(name)) {
+        return Err(format!("{name} is no constant of these plans' cost models").into());
+    }
+    for (file, (constants, shapes)) in by_model {
+        let of_long_runs = |name| OF_LONG_RUNS.iter().find(|each| each.0 == name).filter(|_| named.is_empty());
+        let is_free =
+            |name| of_long_runs(name).is_none() && (named.is_empty() || named.iter().any(|each| each == name));
+        let free: Vec<_> = (0..constants.len()).filter(|&index| is_free(constants[index].0)).collect();
+        let start = constants.iter().map(|&(name, value)| of_long_runs(name).and_then(|each| each.1).unwrap_or(value));
+        println!("// src/arch/{file}");
+        let values = descend(card, &shapes, start.collect(), &free);
+        for index in free {
+            println!("{} = {:?},", constants[index].0, format!("{:.2e}", values[index]).parse::<f64>()?);
+        }
+    }
+    Ok(())
+}
+
+/// Adam on the logarithms of the free values, which keeps them positive, with gradients by finite differences.
+fn descend(card: &Card, shapes: &[&Shape], mut values: Vec<f64>, free: &[usize]) -> Vec<f64> {
     let mean_loss = |shapes: &[&Shape], values: &[f64]| {
-        shapes.iter().map(|shape| shape.loss(values)).sum::<f64>() / shapes.len().max(1) as f64
+        shapes.iter().map(|shape| shape.loss(card, values)).sum::<f64>() / shapes.len() as f64
     };
-    let all: Vec<_> = shapes.values().collect();
-    let mut values = present_values();
-    let mut moments = vec![(0.0, 0.0); values.len()];
+    let (before, batches) = (mean_loss(shapes, &values), BATCHES.min(shapes.len()));
+    free.iter().for_each(|&index| values[index] = values[index].max(LEAST_VALUE));
+    let mut moments = vec![(0.0, 0.0); free.len()];
     for step in 1..=STEPS {
-        let batch: Vec<_> = all.iter().copied().skip(step as usize % BATCHES).step_by(BATCHES).collect();
-        let loss = |values: &[f64]| mean_loss(&batch, values);
-        let (start, here) = (values.clone(), loss(&values));
-        for (index, (mean, square)) in moments.iter_mut().enumerate() {
+        let batch: Vec<_> = shapes.iter().copied().skip(step as usize % batches).step_by(batches).collect();
+        let (start, here) = (values.clone(), mean_loss(&batch, &values));
+        for (&index, (mean, square)) in free.iter().zip(&mut moments) {
             let mut nudged = start.clone();
             nudged[index] *= 1.0001;
-            let gradient = (loss(&nudged) - here) * 1e4;
+            let gradient = (mean_loss(&batch, &nudged) - here) * 1e4;
             *mean = 0.9 * *mean + 0.1 * gradient;
             *square = 0.99 * *square + 0.01 * gradient * gradient;
             let direction = *mean / (1.0 - 0.9f64.powi(step)) / ((*square / (1.0 - 0.99f64.powi(step))).sqrt() + 1e-5);
             values[index] *= (-0.03 * direction * f64::from(STEPS - step) / f64::from(STEPS)).exp();
         }
     }
-    eprintln!("loss {:.4} -> {:.4}", mean_loss(&all, &present_values()), mean_loss(&all, &values));
-    for ((name, _), value) in constants().into_iter().zip(values) {
-        println!("{name} = {:?},", format!("{value:.2e}").parse().unwrap_or(value));
-    }
+    eprintln!("loss {before:.4} -> {:.4}", mean_loss(shapes, &values));
+    values
 }
 
-fn judge(shapes: &BTreeMap<String, Shape>) -> Result<()> {
+fn judge(card: &Card, shapes: &BTreeMap<String, Shape>) -> Result<()> {
     let mut ratios = Vec::new();
     for (size, shape) in shapes {
-        let chosen = shape.case.chosen()?.to_string();
+        let chosen = card.choose(&shape.case, None)?.to_string();
         match shape.timed.iter().find(|(plan, _)| plan.to_string() == chosen).zip(shape.best()) {
             Some(((_, time), (best, best_time))) => {
                 ratios.push(time / best_time);

@@ -113,8 +113,10 @@ struct Logits {
     }
 };
 
-template <class Shape>
+template <int COLUMNS, int HEADS>
 DEVICE void indexer_logits(const Indexer& params, const IndexerMaps& maps) {
+    using Shape = IndexerShape<COLUMNS, HEADS>;
+    static_assert(Shape::BYTES == LAUNCH_SHARED_BYTES && 32 * Shape::CONSUMER_WARPS + 128 == LAUNCH_THREADS);
     constexpr int CONSUMER_WARPS = Shape::CONSUMER_WARPS;
     const int warp = warp_index();
     const typename Shape::KeyRing stage{warp};

@@ -20,7 +20,7 @@ struct PortableLogits {
     };
 
     const Indexer& p;
-    const IndexerKeys& cache;
+    const PortableIndexer& cache;
     Shared& shared;
     const int g = lane_index() / 4, c = lane_index() % 4, steps = p.head_bytes / 32,
               padded_heads = round_up(p.heads, 8);
@@ -75,7 +75,7 @@ struct PortableLogits {
             if (page >= cache.pages) continue;
 #pragma unroll
             for (int step = 0; step < MOST_STEPS; ++step)
-                if (step < steps) words[i][step] = ((const uint2*)cache.data.row(page, slot))[4 * step + c];
+                if (step < steps) words[i][step] = ((const uint2*)cache.keys.row(page, slot))[4 * step + c];
             if (i == c) keys.scale = ((const float*)cache.scales.row(page, 0))[slot];
         }
 #pragma unroll
@@ -116,12 +116,13 @@ struct PortableLogits {
     }
 };
 
-DEVICE void portable_logits(const Indexer& params, const IndexerKeys& keys) {
+DEVICE void portable_logits(const PortableIndexer& all) {
+    static_assert(PortableLogits::HEADS == LAUNCH_HEADS);
     __shared__ __align__(16) PortableLogits::Shared shared;
     wait_for_prior_kernel();
     let_next_kernel_start();
-    for_each_task(params, blockIdx.x, gridDim.x, [&](const Task& task) {
-        PortableLogits{params, keys, shared}.run(task);
+    for_each_task(all.indexer, blockIdx.x, gridDim.x, [&](const Task& task) {
+        PortableLogits{all.indexer, all, shared}.run(task);
         return true;
     });
 }

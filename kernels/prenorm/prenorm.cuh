@@ -148,6 +148,7 @@ DEVICE void add_up_tile(const Prenorm& params, const float* results, int split, 
 template <bool VECTOR>
 DEVICE void prenorm(const Prenorm& params) {
     using Warp = PrenormWarp;
+    static_assert(Warp::SHARED_BYTES == LAUNCH_SHARED_BYTES);
     extern __shared__ float results[];
     const int warp = warp_index(), shares = Warp::WARPS / params.row_groups;
     // The first read of each line of parameters is slow, so one comes before the wait. The slot is the warp's own.

@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicI32, Ordering};
 
 use half::{bf16, f16};
 
-use crate::catalog::format::GgufBlocks;
-use crate::problem::{ScaledView, View};
+use crate::spec::formats::Block;
+use crate::steps::operand::ScaledView;
+use crate::steps::view::View;
 use crate::types::DType;
 
 static E4M3: [f32; 256] = {
@@ -54,31 +55,36 @@ pub(super) unsafe fn load(view: &View, batch: usize, row: usize, column: usize) 
             DType::UE8M0 => widen_ue8m0(read(address(column))),
             DType::I32 => read::<i32>(address(column)) as f32,
             DType::I64 => read::<i64>(address(column)) as f32,
-            // For the rest, `column` counts values, not the words or bytes that hold them. GGUF's come unscaled.
-            DType::GgufQ8_0 => read::<i8>(address(gguf_block(GgufBlocks::Q8, column / 32) + 2 + column % 32)).into(),
-            DType::GgufMxfp4 => {
-                let pair = read::<u8>(address(gguf_block(GgufBlocks::Mxfp4, column / 32) + 1 + column % 16));
-                widen_e2m1(pair >> (column % 32 / 16 * 4) & 15)
-            }
+            // For the rest, `column` counts values, not the words or bytes that hold them.
+            DType::GgufQ8_0 | DType::GgufMxfp4 => decode_block(view, batch, row, column).0,
             DType::E2M1 => widen_e2m1(read::<u8>(address(column / 2)) >> (column % 2 * 4) & 15),
             DType::UE8M0X4 => widen_ue8m0(read::<u32>(address(column / 4)).to_le_bytes()[column % 4]),
         }
     }
 }
 
-/// Its first byte in a row.
-fn gguf_block(blocks: GgufBlocks, index: usize) -> usize {
-    index * blocks.bytes() as usize
+/// The code of a value, and the scale that its block holds. kernels/formats/gguf.cuh has the same decoders.
+unsafe fn decode_block(view: &View, batch: usize, row: usize, column: usize) -> (f32, f32) {
+    let Block { values, bytes } = view.dtype.row().block.expect("the type has blocks");
+    let (block, index) =
+        (view.address_of(batch, row, column / values as usize * bytes as usize), column % values as usize);
+    // SAFETY: the caller's duty.
+    unsafe {
+        let nibble = |codes: usize| read::<u8>(codes + index % 16) >> (index / 16 * 4) & 15;
+        match view.dtype {
+            DType::GgufQ8_0 => (read::<i8>(block + 2 + index).into(), read::<f16>(block).to_f32()),
+            DType::GgufMxfp4 => (widen_e2m1(nibble(block + 1)), widen_ue8m0(read(block))),
+            other => unreachable!("{other} has no decoder"),
+        }
+    }
 }
 
 pub(super) unsafe fn load_scale(operand: &ScaledView, batch: usize, data_row: usize, k_block: usize) -> f32 {
-    let inline = |blocks| operand.data.address_of(batch, data_row, gguf_block(blocks, k_block));
     // SAFETY: the caller's duty.
     unsafe {
-        match (&operand.scales, operand.data.gguf_blocks()) {
+        match (&operand.scales, operand.data.dtype.row().block) {
             (Some(scales), _) => load(scales, batch, data_row / operand.block_rows as usize, k_block),
-            (_, Some(blocks @ GgufBlocks::Q8)) => read::<f16>(inline(blocks)).to_f32(),
-            (_, Some(blocks @ GgufBlocks::Mxfp4)) => widen_ue8m0(read(inline(blocks))),
+            (None, Some(block)) => decode_block(&operand.data, batch, data_row, k_block * block.values as usize).1,
             (None, None) => 1.0,
         }
     }

@@ -4,7 +4,8 @@ use std::ptr;
 
 use super::element::widen_e2m1;
 use super::threads::for_each_task;
-use crate::problem::{RepackProblem, View};
+use crate::steps::cast::Repack;
+use crate::steps::view::View;
 
 const VALUES: usize = 32;
 const BYTES: usize = VALUES / 2;
@@ -30,18 +31,17 @@ pub(super) unsafe fn load_repacked(view: &View, batch: usize, row: usize, column
     widen_e2m1((bits >> magnitude & 7 | (bits >> sign & 1) << 3) as u8)
 }
 
-/// The problem's views must be live host memory that nothing else uses meanwhile.
-pub(crate) unsafe fn repack_fp4(problem: &RepackProblem, threads: usize) {
-    let [batches, rows, bytes] = problem.output.extents.map(|extent| extent as usize);
+pub(super) unsafe fn repack_fp4(step: &Repack, threads: usize) {
+    let [batches, rows, bytes] = step.output.extents.map(|extent| extent as usize);
     // SAFETY: the caller's duty; tasks write different rows.
     for_each_task(batches * rows, threads, |task| unsafe {
         for first in (0..bytes).step_by(BYTES) {
-            let plain = read_codes(&problem.input, task / rows, task % rows, first);
+            let plain = read_codes(&step.input, task / rows, task % rows, first);
             let repacked = (0..VALUES).fold(0u128, |bits, value| {
                 let (code, (magnitude, sign)) = (plain >> (4 * value), places(value));
                 bits | (code & 7) << magnitude | (code >> 3 & 1) << sign
             });
-            let to = problem.output.address_of(task / rows, task % rows, first);
+            let to = step.output.address_of(task / rows, task % rows, first);
             ptr::with_exposed_provenance_mut::<[u8; BYTES]>(to).write(repacked.to_le_bytes());
         }
     });

@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use super::element::load_integer_at;
-use crate::problem::{GemmProblem, GroupKind, Groups, Padding};
+use crate::spec::params::groups::{GroupKind, Padding};
+use crate::steps::groups::Groups;
+use crate::steps::product::Product;
 
 pub(super) struct Segment {
     /// Of A and D.
@@ -14,10 +16,10 @@ pub(super) struct Segment {
 }
 
 /// The live rows, in order. The layout must be live host memory.
-pub(super) unsafe fn segments(problem: &GemmProblem) -> Vec<Segment> {
-    let m = problem.shape.m as usize;
-    let Some(groups) = problem.m_groups() else {
-        return (0..problem.shape.batches as usize).map(|batch| Segment { batch, group: batch, rows: 0..m }).collect();
+pub(super) unsafe fn segments(step: &Product) -> Vec<Segment> {
+    let m = step.extents[1] as usize;
+    let Some(groups) = step.m_groups() else {
+        return (0..step.extents[0] as usize).map(|batch| Segment { batch, group: batch, rows: 0..m }).collect();
     };
     // SAFETY: the caller's duty.
     unsafe { segments_of(groups, m) }

@@ -1,9 +1,10 @@
 //! One tile of a product. An output's sum is in the same order whatever the shape and the thread count.
 
-use super::depth::KRun;
 use super::element::{load, load_scale};
+use super::k_runs::KRun;
 use super::repack::load_repacked;
-use crate::problem::{ScaledView, View};
+use crate::steps::operand::ScaledView;
+use crate::steps::view::View;
 
 pub(super) const SIDE: usize = 32;
 const LONGEST_RUN: usize = 128;

@@ -8,19 +8,16 @@ use cudarc::driver::sys::cudaError_enum::{CUDA_ERROR_CONTEXT_IS_DESTROYED, CUDA_
 use cudarc::driver::sys::{CUcontext, CUdevice, CUfunction, CUmodule, CUstreamCaptureMode};
 use once_cell::sync::OnceCell;
 
+use super::config::with_config;
 use super::driver::{Driver, call};
 use super::facts::{describe, find};
-use super::launch::Grid;
-use crate::catalog::auxiliary::{AUXILIARY_STATIC_BYTES, Auxiliary};
-use crate::catalog::kernel::{Family, KERNELS};
-use crate::catalog::program::Program;
-use crate::catalog::target::Target;
-use crate::catalog::variant::Variant;
-use crate::plan::target_of;
+use crate::arch::{self, AUXILIARY_STATIC_BYTES, Grid};
+use crate::spec::program::{Image, Shared};
+use crate::spec::target::{Needs, Target};
 use crate::types::{Error, ErrorKind, Gpu, MAX_CLUSTER, Path, Result, invalid, unsupported};
 
-/// Each program's cubin or PTX for each target, compressed; none without the `kernels` feature.
-static IMAGES: &[(&str, Target, &[u8])] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
+/// In the order of their names; none without the `kernels` feature.
+static IMAGES: &[Image] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
 
 /// Unlike a cubin, PTX needs a driver as new as its compiler.
 const PTX_DRIVER: (u32, u32) = (12, 9);
@@ -37,7 +34,7 @@ pub(crate) struct Device {
     context_id: u64,
     /// Whether our kernels can wait for the one before them, and so may start early.
     pub(super) has_dependent_launch: bool,
-    /// In the order of `programs`.
+    /// In the order of `IMAGES`.
     loaded: Box<[OnceCell<(CUmodule, CUfunction)>]>,
 }
 
@@ -53,7 +50,15 @@ impl Device {
         }
         let (driver, handle) = find(ordinal)?;
         let (gpu, mut context) = (describe(driver, handle)?.on_path(path)?, ptr::null_mut());
-        let (target, version) = (target_of(&gpu), driver.version()?);
+        let (target, version) = (gpu.target(), driver.version()?);
+        if target.is_some()
+            && IMAGES.iter().any(|image| image.needs == Needs::Fp8IfPresent && binary_of(image, &gpu).is_none())
+        {
+            let ((major, minor), name) = (gpu.capability, &gpu.name);
+            return Err(unsupported!(
+                "{name} has compute capability {major}.{minor}, which FERROGEMM_ARCHITECTURES left out of this build"
+            ));
+        }
         if target.is_some_and(Target::is_ptx) && version < PTX_DRIVER {
             let ((major, minor), name) = (version, &gpu.name);
             return Err(unsupported!(
@@ -62,13 +67,13 @@ impl Device {
         }
         // SAFETY: the pointer is to a local, and `drop` releases the context.
         unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut context, handle))? };
-        let loaded = programs().map(|_| OnceCell::new()).collect();
+        let loaded = IMAGES.iter().map(|_| OnceCell::new()).collect();
         let has_dependent_launch =
             target.is_some_and(Target::has_dependent_launch) && version >= DEPENDENT_LAUNCH_DRIVER;
         let mut device = Self { driver, ordinal, gpu, handle, context, context_id: 0, has_dependent_launch, loaded };
         // SAFETY: the pointer is to a local, and the context is retained.
         unsafe { call!(driver, cuCtxGetId(context, &mut device.context_id))? };
-        if device.gpu.is_hopper() {
+        if device.gpu.has_clusters() {
             device.gpu.clusters = device.count_clusters()?;
         }
         Ok(device)
@@ -76,11 +81,9 @@ impl Device {
 
     pub fn preload(&self) -> Result<()> {
         self.current_context()?;
-        let exists = |program| !matches!(program, Program::Product(kernel, variant) if !kernel.has(variant));
-        let mut runnable = programs()
-            .enumerate()
-            .filter(|&(_, program)| exists(program) && (self.gpu.is_hopper() || !program.needs_hopper()));
-        runnable.try_for_each(|(index, _)| self.function(index).map(drop))
+        let mut runnable =
+            IMAGES.iter().filter(|image| image.needs != Needs::Sm90 || self.gpu.path == Some(Path::Hopper));
+        runnable.try_for_each(|image| self.function(image.name).map(drop))
     }
 
     /// Makes our context current until the guard drops, and then restores the caller's.
@@ -107,21 +110,12 @@ impl Device {
         unsafe { call!(self.driver, cuCtxPushCurrent_v2(self.context)) }.map(|()| Pushed(self.driver))
     }
 
-    pub(super) fn product_function(&self, kernel_index: usize, variant: Variant) -> Result<CUfunction> {
-        self.function(kernel_index * Variant::ALL.len() + variant as usize)
-    }
-
-    pub(super) fn auxiliary_function(&self, kernel: Auxiliary) -> Result<CUfunction> {
-        self.function(
-            KERNELS.len() * Variant::ALL.len() + Auxiliary::all().take_while(|other| *other != kernel).count(),
-        )
-    }
-
     /// Loads the kernel on first use, into the primary context, whose kernels its green contexts share.
-    fn function(&self, index: usize) -> Result<CUfunction> {
+    pub(super) fn function(&self, name: &str) -> Result<CUfunction> {
+        let index = IMAGES.binary_search_by_key(&name, |image| image.name).map_err(|_| corrupt(name))?;
         let load = || {
             let _current = self.make_current()?;
-            self.outside_capture(|| self.load(programs().nth(index).expect("the index is a kernel's")))
+            self.outside_capture(|| self.load(&IMAGES[index]))
         };
         Ok(self.loaded[index].get_or_try_init(load)?.1)
     }
@@ -136,19 +130,18 @@ impl Device {
         exchange().and(result)
     }
 
-    fn load(&self, program: Program) -> Result<(CUmodule, CUfunction)> {
-        let (kernel, driver) = (program.name(), self.driver);
-        let (most_shared, has_stages) = match program {
-            Program::Product(..) => (self.gpu.shared_bytes, true),
-            Program::Auxiliary(kernel) => {
-                (kernel.shared_bytes().min(self.gpu.shared_bytes - AUXILIARY_STATIC_BYTES), program.needs_hopper())
-            }
-        };
-        let corrupt = || Error::new(ErrorKind::Internal, format!("the embedded kernel {kernel} is missing or corrupt"));
-        let target = target_of(&self.gpu).and_then(|target| program.binary_for(target));
-        let found = IMAGES.iter().find(|image| (image.0, Some(image.1)) == (&kernel, target)).ok_or_else(corrupt)?;
-        let image = miniz_oxide::inflate::decompress_to_vec_zlib(found.2).map_err(|_| corrupt())?;
-        let name = CString::new(format!("fg_{kernel}")).map_err(|_| corrupt())?;
+    fn load(&self, kernel: &Image) -> Result<(CUmodule, CUfunction)> {
+        let (driver, most_shared) = (
+            self.driver,
+            match kernel.shared {
+                Shared::Stages => self.gpu.shared_bytes,
+                Shared::UpTo(bytes) => bytes.min(self.gpu.shared_bytes - AUXILIARY_STATIC_BYTES),
+            },
+        );
+        let image =
+            binary_of(kernel, &self.gpu).and_then(|binary| miniz_oxide::inflate::decompress_to_vec_zlib(binary).ok());
+        let (image, name) =
+            image.zip(CString::new(format!("fg_{}", kernel.name)).ok()).ok_or_else(|| corrupt(kernel.name))?;
         let (mut module, mut function) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the pointers are to locals, and the module is unloaded once at most.
         unsafe {
@@ -165,7 +158,7 @@ impl Device {
                         )
                     )?;
                 }
-                if !has_stages {
+                if kernel.shared != Shared::Stages {
                     return Ok(());
                 }
                 // Kernels can share an SM only if they divide it between L1 and shared memory alike.
@@ -180,10 +173,8 @@ impl Device {
     pub(super) fn whole_sm_kernel(&self, cluster: u32) -> Result<(CUfunction, Grid)> {
         /// Every size of cluster divides it.
         const BLOCKS: u32 = 840;
-        let index = KERNELS.iter().position(|kernel| kernel.family == Family::Narrow).unwrap_or_default();
-        let (threads, shared_bytes) = (KERNELS[index].threads(), self.gpu.shared_bytes);
-        let grid = Grid { blocks: BLOCKS, threads, cluster, shared_bytes, dependent: false };
-        Ok((self.product_function(index, Variant::General)?, grid))
+        let ((name, threads), shared_bytes) = (arch::whole_sm_kernel(), self.gpu.shared_bytes);
+        Ok((self.function(&name)?, Grid { blocks: BLOCKS, threads, cluster, shared_bytes, dependent: false }))
     }
 
     fn count_clusters(&self) -> Result<[u32; MAX_CLUSTER as usize + 1]> {
@@ -193,7 +184,7 @@ impl Device {
             let (function, grid) = self.whole_sm_kernel(size)?;
             let mut count = 0;
             // SAFETY: the pointers are to locals.
-            let code = grid.with_config(ptr::null_mut(), |config| unsafe {
+            let code = with_config(&grid, ptr::null_mut(), |config| unsafe {
                 (self.driver.cuOccupancyMaxActiveClusters)(&mut count, function, config)
             });
             // A small MIG slice may not have clusters this large.
@@ -206,11 +197,13 @@ impl Device {
     }
 }
 
-/// With a place for every variant of every kernel, even one that it lacks.
-fn programs() -> impl Iterator<Item = Program> {
-    let products =
-        KERNELS.iter().flat_map(|kernel| Variant::ALL.map(|variant| Program::Product(kernel.compiled_as(), variant)));
-    products.chain(Auxiliary::all().map(Program::Auxiliary))
+fn binary_of(image: &Image, gpu: &Gpu) -> Option<&'static [u8]> {
+    let wanted = gpu.target()?.binary_for(image.needs)?;
+    image.binaries.iter().find(|(target, _)| *target == wanted).map(|(_, binary)| *binary)
+}
+
+fn corrupt(kernel: &str) -> Error {
+    Error::new(ErrorKind::Internal, format!("the embedded kernel {kernel} is missing or corrupt"))
 }
 
 impl Drop for Device {

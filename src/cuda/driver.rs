@@ -11,10 +11,13 @@ use cudarc::driver::sys::{
 };
 use once_cell::sync::OnceCell;
 
-use super::tensor_map::TensorMap;
 use crate::types::{Error, ErrorKind, Result};
 
 const LIBRARY: &CStr = c"libcuda.so.1";
+
+#[repr(C, align(64))]
+#[derive(Clone, Copy, Default)]
+pub(super) struct TensorMap([u64; 16]);
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*);)* $(? $newer:ident($($newer_argument:ty),*);)*) => {

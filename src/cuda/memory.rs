@@ -7,9 +7,10 @@ use cudarc::driver::sys::CUDA_POINTER_ATTRIBUTE_ACCESS_FLAGS::*;
 use cudarc::driver::sys::CUmemorytype::{CU_MEMORYTYPE_DEVICE, CU_MEMORYTYPE_HOST};
 use cudarc::driver::sys::CUpointer_attribute::{self, *};
 
-use super::driver::call;
-use super::{Device, Driver, Stream};
-use crate::problem::{Problem, View};
+use super::device::Device;
+use super::driver::{Driver, call};
+use super::stream::Stream;
+use crate::steps::view::View;
 use crate::types::{Result, invalid};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,11 +52,6 @@ fn locate(driver: &Driver, address: usize) -> Result<(Place, Range<i128>)> {
 
 /// The context that `enter` chose must be current for all of these.
 impl Device {
-    pub fn check_reach(&self, problem: &impl Problem, stream: Stream) -> Result<()> {
-        let written = problem.outputs().filter(|view| !view.is_empty()).count();
-        problem.touched().enumerate().try_for_each(|(index, view)| self.check_view(view, index < written, stream))
-    }
-
     pub fn check_view(&self, view: &View, is_written: bool, stream: Stream) -> Result<()> {
         let ((place, allocation), name, ours) = (locate(self.driver, view.address)?, view.name, self.ordinal);
         let refusal =

@@ -7,8 +7,8 @@ use std::ptr;
 use cudarc::driver::sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
 use cudarc::driver::sys::{CUdevResource, CUgreenCtx};
 
-use super::Device;
-use super::device::Pushed;
+use super::config::with_config;
+use super::device::{Device, Pushed};
 use super::driver::call;
 use crate::types::{MAX_CLUSTER, Options, Result, unsupported};
 
@@ -80,10 +80,10 @@ impl Device {
             (*resource).__bindgen_anon_1.sm.smCount
         };
         let mut largest = 1;
-        if self.gpu.is_hopper() {
+        if self.gpu.has_clusters() {
             let (function, grid) = self.whole_sm_kernel(1)?;
             // SAFETY: the pointers are to locals.
-            grid.with_config(stream.0.cast(), |config| unsafe {
+            with_config(&grid, stream.0.cast(), |config| unsafe {
                 call!(self.driver, cuOccupancyMaxPotentialClusterSize(&mut largest, function, config))
             })?;
         }

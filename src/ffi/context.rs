@@ -1,7 +1,8 @@
 use std::ffi::c_char;
 
-use super::boundary::{self, Versioned, fg_status, guard, text_field};
-use crate::context::{Context, ContextInfo};
+use super::boundary::{fg_status, guard};
+use crate::abi::{self, Versioned, text_field};
+use crate::context::{Context, ContextInfo, device_info};
 use crate::types::{Path, Result, invalid};
 
 /// Runs on one GPU, in its primary context, which the CUDA runtime and PyTorch use, or in a green context of that.
@@ -76,7 +77,7 @@ pub(super) unsafe fn borrow<'a>(context: *const fg_context) -> Result<&'a Contex
 pub unsafe extern "C" fn fg_context_create(args: *const fg_context_args, context: *mut *mut fg_context) -> fg_status {
     // SAFETY: the caller's duty.
     guard("fg_context_create", || unsafe {
-        let args = boundary::read("args", args)?;
+        let args = abi::read("args", args)?;
         let path = match args.path {
             FG_PATH_DEFAULT => None,
             FG_PATH_HOPPER => Some(Path::Hopper),
@@ -87,7 +88,7 @@ pub unsafe extern "C" fn fg_context_create(args: *const fg_context_args, context
         if context.is_null() {
             return Err(invalid!("context is a null pointer"));
         }
-        let model = || boundary::optional_text("args.model", args.model).map(Option::unwrap_or_default);
+        let model = || abi::optional_text("args.model", args.model).map(Option::unwrap_or_default);
         let created = match (args.backend, path) {
             (FG_BACKEND_CUDA, None) => Context::cuda(args.device)?,
             (FG_BACKEND_CUDA, Some(path)) => Context::cuda_on_path(args.device, path)?,
@@ -126,7 +127,7 @@ pub unsafe extern "C" fn fg_context_describe(context: *const fg_context, info: *
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn fg_device_describe(device: u32, info: *mut fg_context_info) -> fg_status {
     // SAFETY: the caller's duty.
-    guard("fg_device_describe", || unsafe { report(&crate::device_info(device)?, info) })
+    guard("fg_device_describe", || unsafe { report(&device_info(device)?, info) })
 }
 
 unsafe fn report(found: &ContextInfo, info: *mut fg_context_info) -> Result<()> {
@@ -138,7 +139,7 @@ unsafe fn report(found: &ContextInfo, info: *mut fg_context_info) -> Result<()> 
         name: text_field(&found.name),
     };
     // SAFETY: the caller's duty.
-    unsafe { boundary::write("info", info, &described) }
+    unsafe { abi::write("info", info, &described) }
 }
 
 /// Loads every kernel now. After this, no call allocates device memory or waits for the GPU. Without it, a kernel

@@ -22,6 +22,7 @@ pub enum ErrorKind {
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    needed_workspace: u64,
 }
 
 /// The result of a call.
@@ -29,7 +30,18 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), needed_workspace: 0 }
+    }
+
+    pub(crate) fn of_workspace(given: u64, needed: u64) -> Self {
+        let message =
+            format!("the workspace has {given} bytes, but these arguments need {needed}, as their query says");
+        Self { needed_workspace: needed, ..Self::new(ErrorKind::NeedsWorkspace, message) }
+    }
+
+    /// The bytes of workspace that the call lacked, in all; 0 unless the kind is [`ErrorKind::NeedsWorkspace`].
+    pub fn needed_workspace(&self) -> u64 {
+        self.needed_workspace
     }
 
     /// What kind of thing went wrong.

@@ -1,4 +1,6 @@
-use super::{Path, Result, invalid, unsupported};
+use super::error::{Result, invalid, unsupported};
+use super::path::Path;
+use crate::spec::target::Target;
 
 /// The largest cluster that every Hopper card can launch.
 pub(crate) const MAX_CLUSTER: u32 = 8;
@@ -60,7 +62,7 @@ impl Gpu {
             return Err(invalid!("the GPU model is {name:?}, but the models known are {known}"));
         };
         let gpu = Self::new(name.to_owned(), capability, sms, shared_bytes, bandwidth);
-        Ok(if gpu.is_hopper() { Self { clusters: [0, 132, 66, 39, 30, 22, 17, 15, 15], ..gpu } } else { gpu })
+        Ok(if gpu.has_clusters() { Self { clusters: [0, 132, 66, 39, 30, 22, 17, 15, 15], ..gpu } } else { gpu })
     }
 
     /// `None` keeps its best.
@@ -90,9 +92,26 @@ impl Gpu {
         if (1..self.sms).contains(&budget) { budget } else { self.sms * per_sm }
     }
 
-    /// Whether it runs the kernels that are tuned for Hopper.
-    pub fn is_hopper(&self) -> bool {
+    pub fn has_all_sms(&self, budget: u32) -> bool {
+        self.sms_within(budget) == self.sms
+    }
+
+    /// Whether the kernels of its path use clusters.
+    pub fn has_clusters(&self) -> bool {
         self.path == Some(Path::Hopper)
+    }
+
+    /// The binaries that it runs on its path.
+    pub fn target(&self) -> Option<Target> {
+        Target::of_card(self.capability, self.path == Some(Path::Portable16))
+    }
+
+    /// Says whether the library has kernels for it.
+    pub fn check_supported(&self) -> Result<()> {
+        let ((major, minor), name) = (self.capability, &self.name);
+        let too_old =
+            || unsupported!("{name} has compute capability {major}.{minor}, but the GPU kernels need 8.0 or later");
+        self.path.map(drop).ok_or_else(too_old)
     }
 }
 

@@ -1,18 +1,24 @@
-//! Element types, tensor and card descriptions, per-call options and errors.
+//! Tensor and card descriptions, per-call options and errors.
 #![forbid(unsafe_code)]
 
-mod dtype;
+mod activation;
+mod cache;
 mod error;
 mod gpu;
+mod layout;
 mod options;
 mod path;
 mod tensor;
 
-pub use dtype::DType;
+pub use activation::Swiglu;
+pub(crate) use cache::Cache;
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{invalid, unsupported};
 pub(crate) use gpu::{Gpu, MAX_CLUSTER};
+pub use layout::{GroupLayout, HeadSplit};
 pub use options::{Options, Workspace};
 pub use path::Path;
 pub(crate) use tensor::MAX_RANK;
-pub use tensor::{Operand, Packing, Tensor};
+pub use tensor::{Indices, Operand, Packing, Tensor};
+
+pub use crate::spec::formats::DType;

@@ -1,6 +1,6 @@
 use std::str::FromStr;
 
-use super::{Error, Result, invalid};
+use super::error::{Error, Result, invalid};
 
 const VARIABLE: &str = "FERROGEMM_PATH";
 

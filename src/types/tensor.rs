@@ -1,4 +1,4 @@
-use super::DType;
+use crate::spec::formats::DType;
 
 pub(crate) const MAX_RANK: usize = 4;
 
@@ -11,6 +11,9 @@ pub struct Tensor {
     pub(crate) shape: [i64; MAX_RANK],
     pub(crate) strides: [i64; MAX_RANK],
 }
+
+/// A tensor of `I32` or `I64`: ids, offsets, counts and the like.
+pub type Indices = Tensor;
 
 impl Tensor {
     /// A tensor with any strides. `data` is a device pointer for a CUDA context.

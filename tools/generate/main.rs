@@ -1,8 +1,11 @@
 //! Writes the CUDA, C, C++ and Python forms of what Rust declares, under `make generate`. Otherwise it tests that the
 //! committed ones are current.
 
+mod fields;
 mod header;
 mod kernels;
+mod python;
+mod wrapper;
 
 use std::{env, fs};
 

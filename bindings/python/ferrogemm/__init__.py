@@ -1,5 +1,6 @@
 """Block-scaled FP8, FP4 and 16-bit matrix products for LLM engines. Importing this touches no GPU."""
 
+from ._arrays import Tensor
 from ._casts import convert_scales, dequantize, explain_quantize, quantize, tma_aligned_size
 from ._context import Context, ContextInfo, device_count, device_info, kernel_names
 from ._errors import (
@@ -11,15 +12,6 @@ from ._errors import (
     UnsupportedError,
     WorkspaceError,
 )
-from ._gemm import explain_gemm, gemm, supports_gemm
-from ._grouped import (
-    explain_grouped_gemm,
-    explain_k_grouped_gemm,
-    explain_masked_gemm,
-    grouped_gemm,
-    k_grouped_gemm,
-    masked_gemm,
-)
 from ._indexer import (
     explain_indexer_logits,
     explain_paged_indexer_logits,
@@ -28,12 +20,24 @@ from ._indexer import (
     paged_indexer_logits,
 )
 from ._library import version as _version
-from ._linear import explain_linear, linear
-from ._moe import Swiglu, explain_moe, explain_moe_gate_up, moe, moe_combine, moe_gate_up, moe_route
-from ._options import Explanation, Options
+from ._moe import explain_moe, explain_moe_gate_up, moe, moe_combine, moe_gate_up, moe_route
+from ._options import Explanation, Options, Swiglu
 from ._prenorm import explain_prenorm_gemm, prenorm_gemm
+from ._products import (
+    explain_gemm,
+    explain_grouped_gemm,
+    explain_k_grouped_gemm,
+    explain_linear,
+    explain_masked_gemm,
+    gemm,
+    grouped_gemm,
+    k_grouped_gemm,
+    linear,
+    masked_gemm,
+    supports_gemm,
+)
 from ._repack import repack_fp4
-from ._tensors import CPU, DType, Operand, Packing, Tensor
+from ._tensors import CPU, DType, Operand, Packing
 
 __version__ = _version()
 

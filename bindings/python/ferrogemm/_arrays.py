@@ -1,13 +1,16 @@
 """Reads address, type and layout from the arrays of other libraries, without importing any of them."""
 
 import dataclasses
+import math
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from . import _dlpack
+from ._abi import BLOCKS
 from ._errors import InvalidArgumentError, UnsupportedError
-from ._tensors import BLOCKS, CPU, DType, Tensor
+from ._tensors import CPU, DType
 
 # Plain integers are scales, or as int8 pairs of E2M1: E4M3 data that is kept as bytes has to say so, with Tensor.of.
 _DTYPES_BY_NAME = {
@@ -31,6 +34,33 @@ _READINGS = {
     "int32": _PACKED_SCALES,
     "uint32": _PACKED_SCALES,
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """Memory by address. Strides count elements, and default to row-major. For a query, the address may be 0."""
+
+    address: int
+    dtype: DType
+    shape: Sequence[int]
+    strides: Sequence[int] | None = None
+    device: int = CPU
+    writable: bool = True
+    owner: Any = dataclasses.field(default=None, repr=False, compare=False)
+    #: A DLPack export that the memory lasts no longer than.
+    capsule: Any = dataclasses.field(default=None, repr=False, compare=False)
+    #: For messages, the type that the array's own library gives it.
+    type_name: str = dataclasses.field(default="", repr=False, compare=False)
+
+    @staticmethod
+    def of(array: Any, dtype: DType | None = None) -> "Tensor":
+        """Describes an array. `dtype` reads its bits as a type of the same size, or its bytes as E2M1 or GGUF."""
+        return describe("the array", array, dtype)
+
+    def element_strides(self) -> Sequence[int]:
+        if self.strides is not None:
+            return self.strides
+        return [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
 
 
 def is_torch(array: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What the operations share between packing their tensors and calling the library."""
+"""Packs an operation's arguments as its declaration says, and calls the library."""
 
 import dataclasses
 import inspect
@@ -7,32 +7,45 @@ import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
-from ._arrays import current_stream, in_users_words, is_torch
+from ._abi import OPERATIONS
+from ._arrays import Tensor, current_stream, in_users_words, is_torch
 from ._autograd import note_writes
 from ._context import Context, shared_contexts
 from ._dlpack import LEGACY_DEFAULT_STREAM
 from ._errors import InvalidArgumentError, UnsupportedError, WorkspaceError
 from ._library import check, library
-from ._options import WORKSPACE_FIELDS, WORKSPACE_OFFSET, Explanation, Options, query
-from ._packing import Call, describe_for
+from ._options import OPTIONS, Explanation, query
+from ._packing import PACKERS, Call, describe_for
 from ._streams import hold_until_done
-from ._tensors import CPU, Tensor
+from ._tensors import CPU
 
 Arguments = ParamSpec("Arguments")
 Output = TypeVar("Output")
 
-_SIZE = struct.Struct("Q")
+_SIZE, _WORKSPACE = struct.Struct("Q"), struct.Struct("QQ")
+_WORKSPACE_AT = _SIZE.size + OPTIONS.offset_of("workspace")
+_FIELDS = {name: [(field, PACKERS[kind]) for field, kind, _ in fields] for name, fields in OPERATIONS.items()}
+_OUTPUTS = {
+    name: [(field, kind) for field, kind, is_output in fields if is_output] for name, fields in OPERATIONS.items()
+}
 
 
-def run(
-    name: str, call: Call, context: Context | None, options: Options, *fields: bytes, workspace: Any = None
-) -> None:
-    """`fields` are those of the function's struct, after its options."""
+def run(name: str, arguments: dict[str, Any]) -> None:
+    """`arguments` has each field of the function's struct by its name, and `options`, `stream` and `context`."""
+    outputs, context, options = {}, arguments["context"], arguments["options"]
+    for field, kind in _OUTPUTS[name]:
+        output = arguments[field]
+        if kind == "operand":
+            parts = [*output, None, None] if isinstance(output, (tuple, list)) else [output, None]
+            outputs[f"{field}.data"], outputs[f"{field}.scales"] = parts[:2]
+        else:
+            outputs[field] = output
+    call, arguments["reserved"] = Call(arguments["stream"], outputs), 0
+    fields = b"".join([pack(field, arguments[field], call) for field, pack in _FIELDS[name]])
     if options.trust_pointers and any(each.device != call.device for each in call.described):
         options = dataclasses.replace(options, trust_pointers=False)
-    body = b"".join((options._packed, *fields))
-    args = _SIZE.pack(_SIZE.size + len(body)) + body
-    if workspace is not None:
+    args = _SIZE.pack(_SIZE.size + OPTIONS.size + len(fields)) + options._packed + fields
+    if (workspace := arguments.get("workspace")) is not None:
         args = _with_workspace(args, workspace, call)
     try:
         if type(context) is _Question:
@@ -135,8 +148,5 @@ def _with_workspace(args: bytes, workspace: Any, call: Call) -> bytes:
     tensor = describe_for(call, "workspace", workspace)
     if list(tensor.element_strides()) != [1]:
         raise InvalidArgumentError("workspace must be a writable, contiguous array with one axis")
-    start, fields = (
-        _SIZE.size + WORKSPACE_OFFSET,
-        WORKSPACE_FIELDS.pack(tensor.address, tensor.shape[0] * tensor.dtype.bits // 8),
-    )
-    return args[:start] + fields + args[start + len(fields) :]
+    fields = _WORKSPACE.pack(tensor.address, tensor.shape[0] * tensor.dtype.bits // 8)
+    return args[:_WORKSPACE_AT] + fields + args[_WORKSPACE_AT + len(fields) :]

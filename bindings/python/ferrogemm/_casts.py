@@ -1,6 +1,5 @@
 """Quantising, its inverse, and converting scales. The caller owns the outputs."""
 
-import ctypes
 from typing import Any
 
 from ._call import Output, explaining, run
@@ -8,9 +7,9 @@ from ._context import Context
 from ._errors import InvalidArgumentError
 from ._library import library
 from ._options import DEFAULT_OPTIONS, Options
-from ._packing import Call, operand_names, pack_counts, pack_layout, pack_operand, pack_tensor
+from ._packing import one_layout
 
-_OUTPUT, _INPUT = operand_names("output"), operand_names("input")
+_NO_LAYOUT = {"layout": None, "layout_kind": 0}
 
 
 def quantize(
@@ -39,15 +38,8 @@ def quantize(
     """
     if not isinstance(output, (tuple, list)) or len(output) < 2:
         raise InvalidArgumentError("output must be a (data, scales) pair or a ferrogemm.Operand")
-    call = Call(stream, {"output.data": output[0], "output.scales": output[1]})
-    has_groups = not (sizes is ends is offsets is None)
-    fields = (
-        pack_tensor("values", values, call) + pack_operand(_OUTPUT, output, call),
-        pack_counts(power_of_two=bool(power_of_two_scales), reserved=0),
-        bytes(ctypes.c_float(least_magnitude)) + pack_counts(scale_by_reciprocal=bool(scale_by_reciprocal)),
-        pack_layout(call, None, ends, offsets, sizes) + pack_counts(alignment=alignment) if has_groups else b"",
-    )
-    run("fg_quantize", call, context, options, *fields)
+    groups = _NO_LAYOUT if sizes is ends is offsets is None else one_layout(None, ends, offsets, sizes)
+    run("fg_quantize", locals() | groups)
     return output
 
 
@@ -63,8 +55,7 @@ def dequantize(
     context: Context | None = None,
 ) -> Output:
     """Writes codes times scales into `values`, and returns that. `input` is as the output of `quantize`."""
-    call = Call(stream, {"values": values})
-    run("fg_dequantize", call, context, options, pack_operand(_INPUT, input, call), pack_tensor("values", values, call))
+    run("fg_dequantize", locals())
     return values
 
 
@@ -81,9 +72,7 @@ def convert_scales(
 
     In UE8M0, a value that is neither zero nor a power of two becomes NaN.
     """
-    call = Call(stream, {"output": output})
-    tensors = pack_tensor("input", input, call) + pack_tensor("output", output, call)
-    run("fg_convert_scales", call, context, options, tensors, pack_counts(repeat_rows=repeat_rows, reserved=0))
+    run("fg_convert_scales", locals())
     return output
 
 

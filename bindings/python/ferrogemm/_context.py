@@ -2,20 +2,23 @@
 
 import ctypes
 import itertools
-import struct
 import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from . import _abi
 from ._errors import InvalidArgumentError
-from ._library import check, library, text
+from ._library import Layout, check, library, text
 from ._tensors import CPU
 
-_CONTEXT_ARGS = struct.Struct("QIIIIP")
-_CONTEXT_INFO = struct.Struct("QII16s128s")
-_BACKEND_CUDA, _BACKEND_CPU, _BACKEND_MODEL = range(3)
-_PATHS = (None, "hopper", "portable", "portable16")
+_CONTEXT_ARGS, _CONTEXT_INFO = Layout("fg_context_args"), Layout("fg_context_info")
+_PATHS = {
+    None: _abi.FG_PATH_DEFAULT,
+    "hopper": _abi.FG_PATH_HOPPER,
+    "portable": _abi.FG_PATH_PORTABLE,
+    "portable16": _abi.FG_PATH_PORTABLE16,
+}
 
 
 @dataclass(frozen=True)
@@ -43,19 +46,19 @@ class Context:
     def _create(
         cls, backend: int, *, device: int = 0, threads: int = 0, model: str = "", path: str | None = None
     ) -> "Context":
-        if path not in _PATHS:
-            raise InvalidArgumentError(f"path is {path!r}, but must be one of {_PATHS}")
+        if path not in tuple(_PATHS):
+            raise InvalidArgumentError(f"path is {path!r}, but must be one of {tuple(_PATHS)}")
         if not (0 <= device < 2**32 and 0 <= threads < 2**32):
             raise InvalidArgumentError(f"device is {device} and threads is {threads}, but each must be in [0, 2^32)")
         name, handle = ctypes.create_string_buffer(model.encode()), ctypes.c_void_p()
-        args = _CONTEXT_ARGS.pack(
-            _CONTEXT_ARGS.size, backend, device, threads, _PATHS.index(path), ctypes.addressof(name)
+        args = _CONTEXT_ARGS.of(
+            backend=backend, device=device, threads=threads, path=_PATHS[path], model=ctypes.addressof(name)
         )
         check(library.fg_context_create(args, ctypes.byref(handle)))
         context = cls.__new__(cls)
         context._handle = handle.value
         # Graphs and queued work use a CUDA context's kernels, so the garbage collector must not decide when they go.
-        if backend != _BACKEND_CUDA:
+        if backend != _abi.FG_BACKEND_CUDA:
             weakref.finalize(context, library.fg_context_destroy, handle).atexit = False
         return context
 
@@ -65,17 +68,17 @@ class Context:
 
         `path` is "hopper", "portable" or "portable16". It defaults to FERROGEMM_PATH, and then to the card's best.
         """
-        return cls._create(_BACKEND_CUDA, device=device, path=path)
+        return cls._create(_abi.FG_BACKEND_CUDA, device=device, path=path)
 
     @classmethod
     def cpu(cls, threads: int = 0) -> "Context":
         """Runs on host memory, with up to `threads` threads; 0 for one on each core."""
-        return cls._create(_BACKEND_CPU, threads=threads)
+        return cls._create(_abi.FG_BACKEND_CPU, threads=threads)
 
     @classmethod
     def model(cls, gpu: str, *, path: str | None = None) -> "Context":
         """Answers queries as a card such as "h100", "a100" or "rtx5090" would, and runs nothing."""
-        return cls._create(_BACKEND_MODEL, model=gpu, path=path)
+        return cls._create(_abi.FG_BACKEND_MODEL, model=gpu, path=path)
 
     def info(self) -> ContextInfo:
         return _describe(library.fg_context_describe, self._handle)
@@ -111,10 +114,8 @@ def device_info(device: int = 0) -> ContextInfo:
 
 
 def _describe(function: Callable[..., int], subject: int | None) -> ContextInfo:
-    buffer = ctypes.create_string_buffer(struct.pack("Q", _CONTEXT_INFO.size), _CONTEXT_INFO.size)
-    check(function(subject, buffer))
-    _, capability, sm_count, path, name = _CONTEXT_INFO.unpack(buffer.raw)
-    return ContextInfo(text(name), text(path), divmod(capability, 10), sm_count)
+    info = _CONTEXT_INFO.filled_by(function, subject)
+    return ContextInfo(info["name"], info["path"], divmod(info["compute_capability"], 10), info["sm_count"])
 
 
 def kernel_names() -> list[str]:

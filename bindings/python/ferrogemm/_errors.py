@@ -1,5 +1,7 @@
 """One exception for each status of the C library."""
 
+from . import _abi
+
 
 class Error(Exception):
     """A failed call. Unless it is a DriverError, it launched and wrote nothing."""
@@ -12,10 +14,8 @@ class InvalidArgumentError(Error, ValueError):
 class WorkspaceError(Error, ValueError):
     """The workspace is missing, or smaller than the operation's `explain_` function says."""
 
-    @property
-    def needed_bytes(self) -> int:
-        """From the message, which is far quicker than a query."""
-        return int(str(self).partition("arguments need ")[2].partition(",")[0])
+    #: The workspace that the call needs, in all.
+    needed_bytes = 0
 
 
 class UnsupportedError(Error, NotImplementedError):
@@ -35,9 +35,9 @@ class InternalError(Error, RuntimeError):
 
 
 BY_STATUS: dict[int, type[Error]] = {
-    1: InvalidArgumentError,
-    2: UnsupportedError,
-    3: NoDeviceError,
-    4: DriverError,
-    6: WorkspaceError,
+    _abi.FG_INVALID: InvalidArgumentError,
+    _abi.FG_UNSUPPORTED: UnsupportedError,
+    _abi.FG_NO_DEVICE: NoDeviceError,
+    _abi.FG_DRIVER_ERROR: DriverError,
+    _abi.FG_NEEDS_WORKSPACE: WorkspaceError,
 }

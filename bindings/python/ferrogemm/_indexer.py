@@ -5,7 +5,6 @@ from typing import Any
 from ._call import Output, explaining, run
 from ._context import Context
 from ._options import DEFAULT_OPTIONS, Options
-from ._packing import Call, pack_counts, pack_indices, pack_tensor, pack_tensors
 
 
 def indexer_logits(
@@ -28,18 +27,7 @@ def indexer_logits(
     `queries` is E4M3 [S, H, D], `keys` E4M3 [keys, D], `key_scales` [keys] and `weights` [S, H]. With `compressed`,
     column 0 is each window's first key. With `fill`, other columns get -inf; otherwise they are not written.
     """
-    call = Call(stream, {"logits": logits})
-    inputs = pack_tensors(call, queries=queries, keys=keys, key_scales=key_scales, weights=weights)
-    run(
-        "fg_indexer_logits",
-        call,
-        context,
-        options,
-        inputs,
-        pack_indices(call, starts=starts, ends=ends),
-        pack_tensor("logits", logits, call),
-        pack_counts(compressed=bool(compressed), fill=bool(fill)),
-    )
+    run("fg_indexer_logits", locals())
     return logits
 
 
@@ -63,18 +51,7 @@ def paged_indexer_logits(
     `queries` is [B, T, H, D], `keys` [pages, P, D], `key_scales` [pages, P], `weights` [B, T, H] and `page_table`
     [B, pages of a request]. `schedule`, from `indexer_schedule`, only balances the work.
     """
-    call = Call(stream, {"logits": logits})
-    inputs = pack_tensors(call, queries=queries, keys=keys, key_scales=key_scales, weights=weights)
-    run(
-        "fg_paged_indexer_logits",
-        call,
-        context,
-        options,
-        inputs,
-        pack_indices(call, lengths=lengths, page_table=page_table, schedule=schedule),
-        pack_tensor("logits", logits, call),
-        pack_counts(fill=bool(fill), reserved=0),
-    )
+    run("fg_paged_indexer_logits", locals())
     return logits
 
 
@@ -87,8 +64,7 @@ def indexer_schedule(
     context: Context | None = None,
 ) -> Output:
     """Shares out `lengths` [B, T] evenly in the int32 `schedule` [SMs + 1, 2], and returns that."""
-    call = Call(stream, {"schedule": schedule})
-    run("fg_indexer_schedule", call, context, options, pack_indices(call, lengths=lengths, schedule=schedule))
+    run("fg_indexer_schedule", locals())
     return schedule
 
 

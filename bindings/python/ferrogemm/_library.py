@@ -1,50 +1,39 @@
-"""Loads the C library. Argument structs are passed as packed bytes, which is ten times quicker than Structures."""
+"""Loads the C library. Structs are passed as packed bytes, which is ten times quicker than ctypes' Structures."""
 
 import ctypes
-from ctypes import c_char_p, c_int32, c_int64, c_uint32, c_void_p
+import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ._errors import BY_STATUS, InternalError
+from . import _abi
+from ._errors import BY_STATUS, InternalError, WorkspaceError
 
-_SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
-    "fg_version": (c_char_p, []),
-    "fg_last_error": (c_char_p, []),
-    "fg_kernel_name": (c_char_p, [c_uint32]),
-    "fg_device_count": (c_int32, [c_void_p]),
-    "fg_device_describe": (c_int32, [c_uint32, c_void_p]),
-    "fg_context_create": (c_int32, [c_char_p, c_void_p]),
-    "fg_context_destroy": (None, [c_void_p]),
-    "fg_context_describe": (c_int32, [c_void_p, c_void_p]),
-    "fg_preload": (c_int32, [c_void_p]),
-    "fg_tma_aligned_size": (c_int64, [c_int64, c_uint32]),
-}
-_OPERATIONS = (
-    "fg_gemm",
-    "fg_grouped_gemm",
-    "fg_masked_gemm",
-    "fg_k_grouped_gemm",
-    "fg_linear",
-    "fg_moe",
-    "fg_moe_gate_up",
-    "fg_prenorm_gemm",
-    "fg_indexer_logits",
-    "fg_paged_indexer_logits",
-    "fg_quantize",
-)
-_SIGNATURES |= dict.fromkeys(
-    (
-        *_OPERATIONS,
-        *(f"{name}_query" for name in _OPERATIONS),
-        "fg_dequantize",
-        "fg_convert_scales",
-        "fg_repack_fp4",
-        "fg_indexer_schedule",
-        "fg_moe_route",
-        "fg_moe_combine",
-    ),
-    (c_int32, [c_void_p, c_char_p, c_void_p]),
-)
+
+class Layout(struct.Struct):
+    """The members of a C struct, but for any that are structs themselves."""
+
+    def __init__(self, name: str) -> None:
+        self.codes = {member: code for member, code in _abi.STRUCTS[name].items() if code not in _abi.STRUCTS}
+        if "reserved" in self.codes:
+            self.codes["reserved"] = f"{struct.calcsize(self.codes['reserved'])}x"
+        super().__init__("".join(self.codes.values()))
+        self._members = [member for member in self.codes if member != "reserved"]
+
+    def offset_of(self, member: str) -> int:
+        return struct.calcsize("".join(list(self.codes.values())[: list(self.codes).index(member)]))
+
+    def of(self, **values: Any) -> bytes:
+        """Members that are not given are zero."""
+        values["struct_size"] = self.size
+        return self.pack(*[values.get(member, 0) for member in self._members])
+
+    def filled_by(self, function: Callable[..., int], *arguments: Any) -> dict[str, Any]:
+        """Calls a function whose last argument is such a struct, and returns its members."""
+        buffer = ctypes.create_string_buffer(struct.pack("Q", self.size), self.size)
+        check(function(*arguments, buffer))
+        found = zip(self._members, self.unpack(buffer.raw), strict=True)
+        return {member: text(value) if isinstance(value, bytes) else value for member, value in found}
 
 
 def _load() -> ctypes.CDLL:
@@ -52,7 +41,7 @@ def _load() -> ctypes.CDLL:
     if not path.exists():
         raise ImportError(f"{path} is missing: install ferrogemm with pip, or run `make build` in its checkout")
     loaded = ctypes.CDLL(str(path))
-    for name, (result, arguments) in _SIGNATURES.items():
+    for name, (result, arguments) in _abi.FUNCTIONS.items():
         function = getattr(loaded, name)
         function.restype, function.argtypes = result, arguments
     return loaded
@@ -63,7 +52,10 @@ library = _load()
 
 def check(status: int) -> None:
     if status:
-        raise BY_STATUS.get(status, InternalError)(text(library.fg_last_error()))
+        error = BY_STATUS.get(status, InternalError)(text(library.fg_last_error()))
+        if isinstance(error, WorkspaceError):
+            error.needed_bytes = library.fg_last_needed_workspace()
+        raise error
 
 
 def text(field: bytes) -> str:

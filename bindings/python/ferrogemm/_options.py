@@ -1,19 +1,18 @@
-"""What every operation takes besides its tensors, and what every query gives back."""
+"""What operations take besides their tensors, and what a query gives back."""
 
 import ctypes
+import math
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from . import _abi
 from ._errors import InvalidArgumentError
-from ._library import check, text
+from ._library import Layout
 
-OPTIONS = struct.Struct("IIPPQ32x")
-WORKSPACE_OFFSET, WORKSPACE_FIELDS = 16, struct.Struct("PQ")
-#: In the order of their bits.
+OPTIONS, _PLAN_INFO = Layout("fg_options"), Layout("fg_plan_info")
 SWITCHES = "dependent_launch", "batch_invariant", "constant_weights", "trust_pointers", "unsplit_k"
-_PLAN_INFO = struct.Struct("QQdI4x16s128s1024s")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,10 +30,12 @@ class Options:
     _kernel_text: Any = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        flags = sum(bool(getattr(self, switch)) << bit for bit, switch in enumerate(SWITCHES))
+        flags = sum(getattr(_abi, f"FG_{switch.upper()}") for switch in SWITCHES if getattr(self, switch))
         kernel = None if self.kernel is None else ctypes.create_string_buffer(self.kernel.encode())
         try:
-            packed = OPTIONS.pack(flags, self.sm_budget, 0 if kernel is None else ctypes.addressof(kernel), 0, 0)
+            packed = OPTIONS.of(
+                flags=flags, sm_budget=self.sm_budget, kernel=0 if kernel is None else ctypes.addressof(kernel)
+            )
         except struct.error:
             raise InvalidArgumentError(f"sm_budget is {self.sm_budget!r}, but must be a count, or 0 for all") from None
         object.__setattr__(self, "_packed", packed)
@@ -49,7 +50,21 @@ class Options:
         self.__post_init__()
 
 
-DEFAULT_OPTIONS = Options()
+@dataclass(frozen=True, kw_only=True)
+class Swiglu:
+    """g · sigmoid(alpha · g) · (u + beta), where g = min(gate, limit) and u is up clamped to ±limit.
+
+    Gate and up rows take turns in runs of `interleave`, gate first; with 0, all gate rows come first. gpt-oss has
+    `Swiglu(interleave=1, limit=7, alpha=1.702, beta=1)`.
+    """
+
+    interleave: int = 0
+    limit: float = math.inf
+    alpha: float = 1.0
+    beta: float = 0.0
+
+
+DEFAULT_OPTIONS, SILU = Options(), Swiglu()
 
 
 @dataclass(frozen=True)
@@ -69,7 +84,8 @@ class Explanation:
 
 
 def query(function: Callable[..., int], context: int | None, args: bytes) -> Explanation:
-    buffer = ctypes.create_string_buffer(struct.pack("Q", _PLAN_INFO.size), _PLAN_INFO.size)
-    check(function(context, args, buffer))
-    _, workspace_bytes, microseconds, slow, path, kernel, words = _PLAN_INFO.unpack(buffer.raw)
-    return Explanation(text(path), text(kernel), bool(slow), workspace_bytes, microseconds or None, text(words))
+    info = _PLAN_INFO.filled_by(function, context, args)
+    microseconds = info["estimated_microseconds"] or None
+    return Explanation(
+        info["path"], info["kernel"], bool(info["slow"]), info["workspace_bytes"], microseconds, info["text"]
+    )

@@ -1,17 +1,27 @@
-"""Packs arrays into the bytes of fg_tensor and fg_operand. This is the cost of a call, so torch has a short cut."""
+"""Packs each kind of field of an operation's struct. This is the cost of a call, so torch has a short cut."""
 
+import ctypes
 import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ._arrays import current_stream, describe, device_of, is_torch
+from . import _abi
+from ._arrays import Tensor, current_stream, describe, device_of, is_torch
 from ._errors import InvalidArgumentError
-from ._tensors import CPU, DType, Operand, Packing, Tensor
+from ._library import Layout
+from ._options import Swiglu
+from ._tensors import CPU, DType, Operand, Packing
 
-_MAX_RANK = 4
-_BY_RANK = [struct.Struct("QII" + 2 * f"{rank}q{8 * (_MAX_RANK - rank)}x").pack for rank in range(_MAX_RANK + 1)]
-_OPERAND_TAIL = struct.Struct("III20x")
-_DEFAULT_TAIL = bytes(_OPERAND_TAIL.size)
-ABSENT = _BY_RANK[0](0, 0, 0)
+_TENSOR, _OPERAND_TAIL, _SWIGLU = map(Layout, ("fg_tensor", "fg_operand", "fg_swiglu"))
+_DTYPE_AT, _PACKING_AT, _AXES = _TENSOR.offset_of("dtype"), _OPERAND_TAIL.offset_of("packing"), _TENSOR.codes["shape"]
+_MAX_RANK = int(_AXES[:-1])
+_BY_RANK = [
+    struct.Struct(_TENSOR.format.replace(_AXES, f"{rank}q{8 * (_MAX_RANK - rank)}x")).pack
+    for rank in range(_MAX_RANK + 1)
+]
+_ABSENT, _DEFAULT_TAIL, _COUNT = bytes(_TENSOR.size), bytes(_OPERAND_TAIL.size), struct.Struct("I").pack
+_LAYOUT_KINDS = _abi.FG_LAYOUT_IDS, _abi.FG_LAYOUT_ENDS, _abi.FG_LAYOUT_OFFSETS, _abi.FG_LAYOUT_SIZES
+_OFF, _ON = _COUNT(0), _COUNT(1)
 
 # Filled as torch's tensor classes and element types are met.
 _torch_classes: set[type] = set()
@@ -33,9 +43,9 @@ class Call:
         self.described: list[Tensor] = []
 
 
-def pack_tensor(name: str, array: Any, call: Call) -> bytes:
+def _pack_tensor(name: str, array: Any, call: Call) -> bytes:
     if array is None:
-        return ABSENT
+        return _ABSENT
     call.arrays.append((name, array))
     if type(array) in _torch_classes and array.get_device() == call.device and not array.is_neg():
         shape, dtype = array.shape, _torch_dtypes.get(array.dtype)
@@ -44,39 +54,15 @@ def pack_tensor(name: str, array: Any, call: Call) -> bytes:
     return _pack_any(name, array, call)
 
 
-def pack_tensors(call: Call, **arrays: Any) -> bytes:
-    return b"".join([pack_tensor(name, array, call) for name, array in arrays.items()])
-
-
-def pack_counts(**counts: int) -> bytes:
-    """32-bit fields, in the order given."""
-    try:
-        return struct.pack(f"{len(counts)}I", *counts.values())
-    except struct.error:
-        raise _not_counts(**counts) from None
-
-
-def pack_integers(name: str, array: Any, call: Call) -> bytes:
+def _pack_indices(name: str, array: Any, call: Call) -> bytes:
     """Elsewhere, 32-bit integers are packed scales."""
-    packed = pack_tensor(name, array, call)
-    return packed[:8] + bytes([DType.I32]) + packed[9:] if packed[8] == DType.UE8M0X4 else packed
+    packed = _pack_tensor(name, array, call)
+    if packed[_DTYPE_AT] != DType.UE8M0X4:
+        return packed
+    return packed[:_DTYPE_AT] + bytes([DType.I32]) + packed[_DTYPE_AT + 1 :]
 
 
-def pack_indices(call: Call, **arrays: Any) -> bytes:
-    return b"".join([pack_integers(name, array, call) for name, array in arrays.items()])
-
-
-def pack_layout(call: Call, ids: Any, ends: Any, offsets: Any, sizes: Any) -> bytes:
-    """The tensor, and its kind."""
-    given = [(kind, layout) for kind, layout in enumerate((ids, ends, offsets, sizes), start=1) if layout is not None]
-    if len(given) != 1:
-        raise InvalidArgumentError(f"{len(given)} layouts are given, but exactly one must be")
-    kind, layout = given[0]
-    return pack_integers("layout", layout, call) + pack_counts(kind=kind)
-
-
-def pack_operand(names: tuple[str, str, str], operand: Any, call: Call) -> bytes:
-    """`names` are those of the operand, its data and its scales."""
+def _pack_operand(name: str, operand: Any, call: Call) -> bytes:
     if isinstance(operand, Operand):
         try:
             tail = _OPERAND_TAIL.pack(operand.block_rows, operand.block_k, operand.packing)
@@ -87,22 +73,69 @@ def pack_operand(names: tuple[str, str, str], operand: Any, call: Call) -> bytes
     elif len(operand) == 2:
         tail = _DEFAULT_TAIL
     else:
-        raise InvalidArgumentError(f"{names[0]} must be an array, a (data, scales) pair or a ferrogemm.Operand")
-    data = pack_tensor(names[1], operand[0], call)
-    if data[8] == DType.E2M1 and tail[8] != Packing.FP4_V1 and names[1] not in call.outputs:
-        check_not_repacked(names[1], operand[0])
-    return data + pack_tensor(names[2], operand[1], call) + tail
+        raise InvalidArgumentError(f"{name} must be an array, a (data, scales) pair or a ferrogemm.Operand")
+    data = _pack_tensor(data_name := name + ".data", operand[0], call)
+    if data[_DTYPE_AT] == DType.E2M1 and tail[_PACKING_AT] != Packing.FP4_V1 and data_name not in call.outputs:
+        check_not_repacked(data_name, operand[0])
+    return data + _pack_tensor(name + ".scales", operand[1], call) + tail
 
 
-def operand_names(name: str) -> tuple[str, str, str]:
-    return name, f"{name}.data", f"{name}.scales"
+def _pack_count(name: str, count: int, _: Call) -> bytes:
+    try:
+        return _COUNT(count)
+    except struct.error:
+        raise InvalidArgumentError(f"{name} is {count!r}, but must be an integer in [0, 2^32)") from None
 
 
-_A, _B = operand_names("a"), operand_names("b")
+def _pack_number(name: str, number: float, _: Call) -> bytes:
+    try:
+        return bytes(ctypes.c_float(number))
+    except (TypeError, OverflowError):
+        raise InvalidArgumentError(f"{name} is {number!r}, but must be a number") from None
 
 
-def pack_product(a: Any, b: Any, d: Any, call: Call) -> bytes:
-    return pack_operand(_A, a, call) + pack_operand(_B, b, call) + pack_tensor("d", d, call)
+def _pack_heads(name: str, heads: Sequence[int] | None, call: Call) -> bytes:
+    if heads is None:
+        return 3 * _OFF
+    if len(heads) != 3 or not any(heads):
+        raise InvalidArgumentError(f"{name} is {heads}, but must be a head's (left, gap, right) columns")
+    return b"".join(
+        [_pack_count(part, count, call) for part, count in zip(("left", "gap", "right"), heads, strict=True)]
+    )
+
+
+def _pack_swiglu(name: str, swiglu: Swiglu, _: Call) -> bytes:
+    if not isinstance(swiglu, Swiglu):
+        raise InvalidArgumentError(f"{name} is {swiglu!r}, but must be a ferrogemm.Swiglu")
+    try:
+        packed = _SWIGLU.of(**vars(swiglu))
+    except (struct.error, OverflowError):
+        raise InvalidArgumentError(f"{name} is {swiglu}, but needs a count and three FP32 numbers") from None
+    # To the C library, 0 means the default.
+    if not (ctypes.c_float(swiglu.limit).value and ctypes.c_float(swiglu.alpha).value):
+        raise InvalidArgumentError(f"{name} is {swiglu}, but its limit and alpha cannot be 0")
+    return packed
+
+
+#: By the names that tools/generate/fields.rs gives them.
+PACKERS: dict[str, Callable[[str, Any, Call], bytes]] = {
+    "tensor": _pack_tensor,
+    "indices": _pack_indices,
+    "operand": _pack_operand,
+    "count": _pack_count,
+    "flag": lambda _name, flag, _call: _ON if flag else _OFF,
+    "number": _pack_number,
+    "heads": _pack_heads,
+    "swiglu": _pack_swiglu,
+}
+
+
+def one_layout(*ids_ends_offsets_sizes: Any) -> dict[str, Any]:
+    """The fields for the one that is given."""
+    given = [each for each in zip(ids_ends_offsets_sizes, _LAYOUT_KINDS, strict=True) if each[0] is not None]
+    if len(given) != 1:
+        raise InvalidArgumentError(f"{len(given)} layouts are given, but exactly one must be")
+    return {"layout": given[0][0], "layout_kind": given[0][1]}
 
 
 def describe_for(call: Call, name: str, array: Any) -> Tensor:

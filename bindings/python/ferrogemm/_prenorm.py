@@ -5,7 +5,6 @@ from typing import Any
 from ._call import explaining, run
 from ._context import Context
 from ._options import DEFAULT_OPTIONS, Options
-from ._packing import Call, pack_tensors
 
 
 def prenorm_gemm(
@@ -22,8 +21,7 @@ def prenorm_gemm(
 
     B is rounded to TF32. With an axis of splits in front, both outputs get partial sums over runs of K.
     """
-    call = Call(stream, {"d": d, "square_sums": square_sums})
-    run("fg_prenorm_gemm", call, context, options, pack_tensors(call, a=a, b=b, d=d, square_sums=square_sums))
+    run("fg_prenorm_gemm", locals())
 
 
 explain_prenorm_gemm = explaining(prenorm_gemm)

@@ -6,7 +6,7 @@ from ._call import run
 from ._context import Context
 from ._errors import InvalidArgumentError
 from ._options import DEFAULT_OPTIONS, Options
-from ._packing import Call, check_not_repacked, note_repacked, pack_tensors
+from ._packing import check_not_repacked, note_repacked
 from ._tensors import Operand, Packing
 
 
@@ -30,7 +30,6 @@ def repack_fp4(
     if weights.packing != Packing.PLAIN:
         raise InvalidArgumentError(f"weights has the packing {weights.packing!r}, but only plain ones can be repacked")
     check_not_repacked("weights", weights.data)
-    call = Call(stream, {"output": output})
-    run("fg_repack_fp4", call, context, options, pack_tensors(call, input=weights.data, output=output))
+    run("fg_repack_fp4", locals() | {"input": weights.data})
     note_repacked(output)
     return Operand(*weights)._replace(data=output, packing=Packing.FP4_V1)

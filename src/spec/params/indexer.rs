@@ -49,11 +49,12 @@ pub struct Indexer {
     pub page_size: Divisor,
 }
 
-/// For the portable kernel, which has no tensor maps. Their batches are the pages.
+/// For the portable kernel, which has no tensor maps. The keys' batches are the pages.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-pub struct IndexerKeys {
-    pub data: View,
+pub struct PortableIndexer {
+    pub indexer: Indexer,
+    pub keys: View,
     pub scales: View,
     pub pages: u32,
 }

@@ -8,9 +8,10 @@ schedule, and change nothing here.
 import numbers
 from typing import Any
 
+from .._arrays import Tensor
 from .._errors import InvalidArgumentError, UnsupportedError
 from .._indexer import indexer_logits, indexer_schedule, paged_indexer_logits
-from .._tensors import DType, Tensor
+from .._tensors import DType
 from . import _settings
 from .utils._torch import torch
 from .utils.math import align

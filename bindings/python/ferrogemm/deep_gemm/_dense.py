@@ -7,7 +7,7 @@ In a name, `t` in front means that A comes as [K, M], and `n` behind that B come
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._gemm import gemm
+from .._products import gemm
 from . import _settings
 from ._operands import Recipe, apply_recipes, permuted, refuse_epilogue
 

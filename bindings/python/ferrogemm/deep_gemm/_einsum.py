@@ -3,8 +3,8 @@
 from typing import Any
 
 from .._errors import InvalidArgumentError, UnsupportedError
-from .._gemm import gemm
 from .._prenorm import prenorm_gemm
+from .._products import gemm
 from . import _settings
 from ._cublaslt import multiply_by_torch
 from ._operands import Recipe, apply_recipes, permuted, refuse_epilogue

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._errors import InvalidArgumentError
-from .._grouped import grouped_gemm, masked_gemm
+from .._products import grouped_gemm, masked_gemm
 from . import _settings
 from ._dense import in_layout
 from ._operands import Recipe, apply_recipes, refuse_epilogue

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._errors import InvalidArgumentError, UnsupportedError
-from .._grouped import k_grouped_gemm
+from .._products import k_grouped_gemm
 from .._tensors import Operand, Packing
 from . import _settings
 from ._operands import Recipe, apply_recipes, permuted, refuse_epilogue

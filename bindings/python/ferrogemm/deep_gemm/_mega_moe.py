@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from .._errors import InvalidArgumentError, UnsupportedError
-from .._moe import Swiglu
+from .._options import Swiglu
 from .._tensors import Operand
 from . import _settings
 from ._operands import Recipe, apply_recipes

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._arrays import Tensor
 from .._errors import InvalidArgumentError, UnsupportedError
-from .._gemm import gemm
-from .._linear import explain_linear, linear
-from .._moe import Swiglu, explain_moe, moe
-from .._options import Explanation, Options
-from .._tensors import CPU, DType, Tensor
+from .._moe import explain_moe, moe
+from .._options import Explanation, Options, Swiglu
+from .._products import explain_linear, gemm, linear
+from .._tensors import CPU, DType
 from ..torch import moe as traced_moe
 
 BLOCK = 128

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .. import deep_gemm
-from .._moe import Swiglu
+from .._options import Swiglu
 from ._layers import BLOCK, Experts, ExpertSizes, Format, block_fp8_linear, operand, ordinal_of, why_not_linear
 from ._policy import standing_aside, summary, why_not_on
 

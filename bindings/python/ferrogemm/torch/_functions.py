@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from .._errors import InvalidArgumentError
-from .._moe import SILU, Swiglu
-from .._options import DEFAULT_OPTIONS, Options
+from .._options import DEFAULT_OPTIONS, SILU, Options, Swiglu
 from .._tensors import Operand, Packing
 from . import _ops
 from ._ops import operand_pieces, option_pieces

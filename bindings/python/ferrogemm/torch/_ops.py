@@ -10,8 +10,7 @@ import ferrogemm
 
 from .._autograd import raise_no_gradient, refuse_tangents
 from .._errors import InvalidArgumentError
-from .._moe import Swiglu
-from .._options import SWITCHES, Options
+from .._options import SWITCHES, Options, Swiglu
 from .._tensors import Operand, Packing
 
 _OPTIONS = "int[] options, str? kernel"

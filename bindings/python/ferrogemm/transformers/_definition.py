@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._errors import UnsupportedError
-from .._moe import Swiglu
+from .._options import Swiglu
 
 _PROBE_WIDTH = 4
 # Far past any clamp, and close enough to tell one limit from another.

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..._arrays import Tensor
 from ..._casts import convert_scales, dequantize, quantize
 from ..._errors import InvalidArgumentError
-from ..._tensors import DType, Operand, Tensor
+from ..._tensors import DType, Operand
 from .. import _settings
 from ._torch import torch
 

@@ -23,8 +23,8 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 )
 
 from ..._errors import UnsupportedError
-from ..._grouped import masked_gemm
-from ..._moe import Swiglu
+from ..._options import Swiglu
+from ..._products import masked_gemm
 from .._layers import BLOCK, Experts, ExpertSizes, Format, operand, options_for, ordinal_of
 
 _FORMATS = {

@@ -1,0 +1,126 @@
+//! The types that an operation's arguments can have. tools/generate/fields.rs has each one's form in C and Python.
+
+use super::nested::{
+    FG_LAYOUT_ENDS, FG_LAYOUT_IDS, FG_LAYOUT_OFFSETS, FG_LAYOUT_SIZES, fg_operand, fg_swiglu, fg_tensor,
+};
+use super::versioned::check_reserved;
+use crate::types::{GroupLayout, HeadSplit, Operand, Result, Swiglu, Tensor, invalid, unsupported};
+
+/// Of a field, and of the data and the scales of one that is an operand.
+pub(crate) struct Name(pub &'static str, pub [&'static str; 2]);
+
+/// A word of a C struct that must be 0.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Reserved;
+
+pub(crate) trait Field: Copy {
+    /// As it lies in the C struct. Any bits are a value, and zeros are the default.
+    type C: Copy;
+
+    fn from_c(c: Self::C, name: &Name) -> Result<Self>;
+    /// Appends words from which it could be told from any other value.
+    fn record(&self, key: &mut Vec<u64>);
+    fn for_each_tensor(&self, _name: &Name, _visit: &mut dyn FnMut(&'static str, &Tensor)) {}
+}
+
+macro_rules! scalar_fields {
+    ($($field:ty, $c:ty: |$from:pat_param| $convert:expr, |$value:pat_param| $words:expr;)*) => {$(
+        impl Field for $field {
+            type C = $c;
+
+            fn from_c($from: $c, _: &Name) -> Result<Self> {
+                $convert
+            }
+
+            fn record(&self, key: &mut Vec<u64>) {
+                let $value = *self;
+                key.extend($words.map(u64::from));
+            }
+        }
+    )*};
+}
+
+scalar_fields! {
+    u32, u32: |c| Ok(c), |count| [count];
+    f32, f32: |c| Ok(c), |number| [number.to_bits()];
+    bool, u32: |c| Ok(c != 0), |flag| [flag];
+    Reserved, u32: |c| check_reserved("args", &[c]).map(|()| Reserved), |_| [0u32; 0];
+    Swiglu, fg_swiglu: |c| c.convert(), |Swiglu { interleave, limit, alpha, beta }| [interleave, limit.to_bits(), alpha.to_bits(), beta.to_bits()];
+    GroupLayout, u32: |c| required_layout(group_layout(c)?), |kind| [kind as u32];
+    Option<GroupLayout>, u32: |c| group_layout(c), |kind| [kind.map_or(0, |kind| kind as u32 + 1)];
+    Option<HeadSplit>, [u32; 3]: |[left, gap, right]| Ok((left | gap | right != 0).then_some(HeadSplit { left, gap, right })),
+        |heads| heads.map_or([0; 4], |HeadSplit { left, gap, right }| [1, left, gap, right]);
+}
+
+fn group_layout(kind: u32) -> Result<Option<GroupLayout>> {
+    Ok(Some(match kind {
+        0 => return Ok(None),
+        FG_LAYOUT_IDS => GroupLayout::Ids,
+        FG_LAYOUT_ENDS => GroupLayout::Ends,
+        FG_LAYOUT_OFFSETS => GroupLayout::Offsets,
+        FG_LAYOUT_SIZES => GroupLayout::Sizes,
+        other => return Err(unsupported!("layout_kind is {other}, which this version does not know")),
+    }))
+}
+
+pub(crate) fn required_layout(kind: Option<GroupLayout>) -> Result<GroupLayout> {
+    kind.ok_or_else(|| {
+        invalid!("layout_kind is 0, but must be FG_LAYOUT_IDS, FG_LAYOUT_ENDS, FG_LAYOUT_OFFSETS or FG_LAYOUT_SIZES")
+    })
+}
+
+impl Field for Tensor {
+    type C = fg_tensor;
+
+    fn from_c(c: fg_tensor, name: &Name) -> Result<Self> {
+        c.required(name.0)
+    }
+
+    fn record(&self, key: &mut Vec<u64>) {
+        key.extend([(self.rank as u64) << 32 | self.dtype as u64, self.address as u64]);
+        key.extend(self.shape().iter().chain(self.strides()).map(|&count| count as u64));
+    }
+
+    fn for_each_tensor(&self, name: &Name, visit: &mut dyn FnMut(&'static str, &Tensor)) {
+        visit(name.0, self);
+    }
+}
+
+impl Field for Option<Tensor> {
+    type C = fg_tensor;
+
+    fn from_c(c: fg_tensor, name: &Name) -> Result<Self> {
+        c.optional(name.0)
+    }
+
+    fn record(&self, key: &mut Vec<u64>) {
+        match self {
+            Some(tensor) => tensor.record(key),
+            None => key.push(0),
+        }
+    }
+
+    fn for_each_tensor(&self, name: &Name, visit: &mut dyn FnMut(&'static str, &Tensor)) {
+        self.iter().for_each(|tensor| visit(name.0, tensor));
+    }
+}
+
+impl Field for Operand {
+    type C = fg_operand;
+
+    fn from_c(c: fg_operand, name: &Name) -> Result<Self> {
+        c.convert(name.0, name.1)
+    }
+
+    fn record(&self, key: &mut Vec<u64>) {
+        let Self { data, scales, block_rows, block_k, packing } = *self;
+        data.record(key);
+        scales.record(key);
+        key.extend([block_rows, block_k, packing as u32].map(u64::from));
+    }
+
+    fn for_each_tensor(&self, Name(_, [data, scales]): &Name, visit: &mut dyn FnMut(&'static str, &Tensor)) {
+        visit(data, &self.data);
+        self.scales.iter().for_each(|tensor| visit(scales, tensor));
+    }
+}

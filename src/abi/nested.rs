@@ -1,0 +1,204 @@
+//! The structs that every operation nests. They can never grow, so they carry reserved words.
+
+use std::ffi::{c_char, c_void};
+
+use super::versioned::{check_reserved, optional_text};
+use crate::types::{
+    DType, MAX_RANK, Operand, Options, Packing, Result, Swiglu, Tensor, Workspace, invalid, unsupported,
+};
+
+/// Elements lie where the strides say.
+pub const FG_PACKING_PLAIN: u32 = 0;
+/// For E4M3 in fg_k_grouped_gemm: a group that starts at column k is a row-major matrix of its own, rows * k elements
+/// in. The tensor states the whole, [rows, K], with the strides {K, 1}.
+pub const FG_PACKING_BY_GROUPS: u32 = 1;
+/// FG_E2M1 as fg_repack_fp4 writes it, in version 1 of that format, which every later release will read. The shape, the
+/// strides and the scales are those of plain weights, and 32 divides K. Each 32 values are four little-endian words.
+/// Word c has the magnitudes of values 4c + b and 16 + 4c + b in the low three bits of nibbles b and 4 + b, and their
+/// signs in bits 8b + 7 and 8b + 3, for b from 0 to 3.
+pub const FG_PACKING_FP4_V1: u32 = 2;
+/// As FG_PACKING_PLAIN, and says to fg_k_grouped_gemm that the scales' blocks are counted from column 0.
+pub const FG_PACKING_SCALES_ON_GRID: u32 = 3;
+/// As FG_PACKING_PLAIN, and says to fg_k_grouped_gemm that each group starts a column of scales.
+pub const FG_PACKING_SCALES_BY_GROUPS: u32 = 4;
+
+/// The layout is [M]: the group of each row. A row whose id is no group's, such as -1, is dead. Any order gives the
+/// right result, but each run of equal ids takes its own tiles.
+pub const FG_LAYOUT_IDS: u32 = 1;
+/// The layout is [G]: the row where each group ends. A group starts at the furthest end before it, rounded up to the
+/// alignment; the first starts at 0.
+pub const FG_LAYOUT_ENDS: u32 = 2;
+/// The layout is [G + 1]: group g has the rows from the furthest of offsets 0 to g, up to offset g + 1.
+pub const FG_LAYOUT_OFFSETS: u32 = 3;
+/// The layout is [G]: the size of each group. They follow each other from 0, and a size below 0 counts as 0.
+pub const FG_LAYOUT_SIZES: u32 = 4;
+
+/// Launch with programmatic stream serialisation: the kernel sets up while the one before it still runs, and waits
+/// for that one's results before it uses any input. It changes nothing before Hopper, on the portable16 path, or
+/// with a driver older than CUDA 12.3.
+pub const FG_DEPENDENT_LAUNCH: u32 = 1;
+/// A row's bits do not depend on M, on the other rows or on the SM budget, among calls whose query gives the same
+/// `path`. For a row-major A, the path does not depend on M either. K is never split, which costs speed where M and N
+/// are both small.
+pub const FG_BATCH_INVARIANT: u32 = 2;
+/// No kernel that may still be running writes b.data, so a dependent launch starts reading it early. It is ignored
+/// where B has 1x128 scales, is grouped, is summed over batches or goes through workspace.
+pub const FG_CONSTANT_WEIGHTS: u32 = 4;
+/// Do not ask the driver whose memory each pointer is, or how far it reaches. A wrong pointer then faults.
+pub const FG_TRUST_POINTERS: u32 = 8;
+/// K is never split. That is one part of FG_BATCH_INVARIANT, and changes no other choice of kernel.
+pub const FG_UNSPLIT_K: u32 = 16;
+
+/// Describes memory that the caller owns. Extents and strides count logical elements, whatever their size; elements
+/// smaller than a byte fill it from the low bits up, and rows start on whole bytes. A packing may give the strides
+/// another meaning.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fg_tensor {
+    /// The element at index 0 of every axis, aligned to its own size. It may be NULL if an extent is 0.
+    pub data: *const c_void,
+    /// FG_F32, FG_BF16 and so on.
+    pub dtype: u32,
+    /// The axes in use, up to 4. 0, with `data` NULL, means that the tensor is absent.
+    pub rank: u32,
+    /// Each at most 2^30.
+    pub shape: [i64; 4],
+    /// Any sign. 0 repeats an input along that axis; it does not mean "packed".
+    pub strides: [i64; 4],
+}
+
+/// Data and its scales. A value is its element of `data` times its block's element of `scales`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fg_operand {
+    /// [rows, K], after an optional batch axis.
+    pub data: fg_tensor,
+    /// [ceil(rows / block_rows), ceil(K / block_k)], after the same batch axis, in any strides.
+    /// FG_F32, FG_BF16, FG_F16, FG_UE8M0 or FG_UE8M0X4. Absent for 16-bit data and for GGUF.
+    pub scales: fg_tensor,
+    /// Products take 1 or block_k. 0 is the default: block_k for an FG_E4M3 B of a product not grouped along K, and
+    /// otherwise 1.
+    pub block_rows: u32,
+    /// Products take 32 or 128, the same for A and B. 0 is the default, 128. FG_E2M1 has 32 by default, and
+    /// in B always, whatever A has.
+    pub block_k: u32,
+    /// An FG_PACKING_ constant.
+    pub packing: u32,
+    /// Must be 0.
+    pub reserved: [u32; 5],
+}
+
+/// Settings that travel with a call.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fg_options {
+    /// FG_DEPENDENT_LAUNCH, FG_BATCH_INVARIANT, FG_CONSTANT_WEIGHTS, FG_TRUST_POINTERS and FG_UNSPLIT_K, joined with |.
+    pub flags: u32,
+    /// The most SMs to occupy; 0 for all.
+    pub sm_budget: u32,
+    /// NULL, or a kernel to force: a name from fg_kernel_name, or fg_plan_info.kernel. For tests and tuning; the
+    /// catalogue changes between versions.
+    pub kernel: *const c_char,
+    /// Scratch memory on the context's device, of the size that the operation's query gives, aligned to 16 bytes.
+    /// It needs no set-up, and is in use until the call's work is done.
+    pub workspace: *mut c_void,
+    /// The size of `workspace`.
+    pub workspace_bytes: u64,
+    /// Must be 0.
+    pub reserved: [u32; 8],
+}
+
+/// An expert's activation: g * sigmoid(alpha * g) * (u + beta), where g = min(gate, limit) and u is up clamped to
+/// [-limit, limit]. All zeros give silu(gate) * up. For gpt-oss it is {1, 7, 1.702, 1}.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fg_swiglu {
+    /// Gate and up rows take turns in runs of this many, gate first. With 0, all gate rows come first.
+    pub interleave: u32,
+    /// 0 for none.
+    pub limit: f32,
+    /// 0 counts as 1.
+    pub alpha: f32,
+    /// Added to up.
+    pub beta: f32,
+    /// Must be 0.
+    pub reserved: [u32; 4],
+}
+
+impl fg_swiglu {
+    pub(super) fn convert(&self) -> Result<Swiglu> {
+        check_reserved("activation", &self.reserved)?;
+        let (default, or) = (Swiglu::default(), |stated: f32, default| if stated == 0.0 { default } else { stated });
+        let (limit, alpha) = (or(self.limit, default.limit), or(self.alpha, default.alpha));
+        Ok(Swiglu { interleave: self.interleave, limit, alpha, beta: self.beta })
+    }
+}
+
+impl fg_tensor {
+    pub(super) fn optional(&self, name: &str) -> Result<Option<Tensor>> {
+        let rank = match self.rank as usize {
+            0 if self.data.is_null() => return Ok(None),
+            0 => return Err(invalid!("{name} has data but rank 0, which means absent")),
+            rank @ ..=MAX_RANK => rank,
+            rank => return Err(invalid!("{name} has rank {rank}, but the most is {MAX_RANK}")),
+        };
+        let dtype =
+            DType::ALL.iter().copied().find(|dtype| dtype.row().code == self.dtype).ok_or_else(|| {
+                match self.dtype {
+                    0 => invalid!("{name} has dtype 0, which is no element type"),
+                    other => unsupported!("{name} has dtype {other}, which this version does not know"),
+                }
+            })?;
+        Ok(Some(Tensor {
+            address: self.data.expose_provenance(),
+            dtype,
+            rank,
+            shape: self.shape,
+            strides: self.strides,
+        }))
+    }
+
+    pub(super) fn required(&self, name: &str) -> Result<Tensor> {
+        self.optional(name)?.ok_or_else(|| invalid!("{name} is absent (rank 0), but is required"))
+    }
+}
+
+impl fg_operand {
+    pub(super) fn convert(&self, name: &str, parts: [&str; 2]) -> Result<Operand> {
+        check_reserved(name, &self.reserved)?;
+        let packing = match self.packing {
+            FG_PACKING_PLAIN => Packing::Plain,
+            FG_PACKING_BY_GROUPS => Packing::ByGroups,
+            FG_PACKING_FP4_V1 => Packing::Fp4V1,
+            FG_PACKING_SCALES_ON_GRID => Packing::ScalesOnGrid,
+            FG_PACKING_SCALES_BY_GROUPS => Packing::ScalesByGroups,
+            other => return Err(unsupported!("{name}.packing is {other}, which this version does not know")),
+        };
+        let (data, scales) = (self.data.required(parts[0])?, self.scales.optional(parts[1])?);
+        Ok(Operand { data, scales, block_rows: self.block_rows, block_k: self.block_k, packing })
+    }
+}
+
+impl fg_options {
+    pub(crate) unsafe fn convert<'a>(&self) -> Result<Options<'a>> {
+        check_reserved("options", &self.reserved)?;
+        let unknown = self.flags
+            & !(FG_DEPENDENT_LAUNCH | FG_BATCH_INVARIANT | FG_CONSTANT_WEIGHTS | FG_TRUST_POINTERS | FG_UNSPLIT_K);
+        if unknown != 0 {
+            return Err(unsupported!("options.flags has the bits {unknown:#x}, which this version does not know"));
+        }
+        let has = |flag: u32| self.flags & flag != 0;
+        Ok(Options {
+            dependent_launch: has(FG_DEPENDENT_LAUNCH),
+            batch_invariant: has(FG_BATCH_INVARIANT),
+            constant_weights: has(FG_CONSTANT_WEIGHTS),
+            trust_pointers: has(FG_TRUST_POINTERS),
+            unsplit_k: has(FG_UNSPLIT_K),
+            sm_budget: self.sm_budget,
+            largest_cluster: None,
+            workspace: Workspace::new(self.workspace, self.workspace_bytes),
+            // SAFETY: the caller's duty.
+            kernel: unsafe { optional_text("options.kernel", self.kernel)? },
+        })
+    }
+}

@@ -1,0 +1,132 @@
+//! Picks the indexer's kernel, and cuts up its work. src/spec/params/indexer.rs explains the terms.
+
+use super::kernels::{self, Auxiliary, PORTABLE_HEADS};
+use crate::arch::launch::{Launch, MapSpec};
+use crate::spec::params::indexer::{Indexer, IndexerCuts, PortableIndexer, SLAB_KEYS};
+use crate::spec::params::view::Divisor;
+use crate::spec::program::{EVICT_FIRST, EVICT_NORMAL};
+use crate::steps::indexer::{CutRequests, Logits};
+use crate::steps::view::{View, param};
+use crate::types::{Gpu, Options, Path, Result, unsupported};
+
+/// About what memory can deliver in the gap between two kernels.
+const EARLY_SLABS: u32 = 3;
+/// Starting a task takes about as long as this many slabs.
+const TASK_OVERHEAD: u64 = 2;
+const PARTS_TRIED: u32 = 16;
+
+pub(in crate::arch) fn logits(step: &Logits, options: &Options, gpu: &Gpu) -> Result<Launch> {
+    check_alignment(step)?;
+    let ([requests, rows, width], [pages, page_size, head_bytes]) = (step.logits.sizes(), step.keys.sizes());
+    let (heads, keys, is_tuned) = (step.queries.sizes()[2], step.key_capacity() as u32, gpu.path == Some(Path::Hopper));
+    let (kernel, unit_rows, shares_keys) = if is_tuned {
+        tuned_kernel(rows, heads)
+    } else {
+        (kernels::PORTABLE_LOGITS, rows.min(PORTABLE_HEADS / heads.max(1).next_multiple_of(8)), false)
+    };
+    let warpgroups = kernel.threads / 128 - 1;
+    let units_in_request = rows.div_ceil(unit_rows);
+    let units = requests.checked_mul(units_in_request).filter(|&units| units <= 1 << 24);
+    let units = units.ok_or_else(|| unsupported!("{requests} x {rows} queries are too many for one call"))?;
+
+    let slots = gpu.most_blocks(options.sm_budget, if is_tuned { 1 } else { 2 });
+    let (items, parts) = match step.schedule.map(|schedule| schedule.extents[1] as u32 - 1) {
+        Some(stretches) => (stretches, (slots / stretches).max(1)),
+        None => (units, best_parts(units, keys.min(width).div_ceil(SLAB_KEYS), slots)),
+    };
+    let is_paged = step.pages.is_some();
+    let [queries, weights, ends, logits] = [step.queries, step.weights, step.ends, step.logits].map(param);
+    let [starts, page_table, schedule] = [step.starts, step.pages, step.schedule].map(param);
+    let indexer = Indexer {
+        queries,
+        weights,
+        starts,
+        ends,
+        logits,
+        pages: page_table,
+        schedule,
+        key_policy: if is_paged && units_in_request == 1 { EVICT_FIRST } else { EVICT_NORMAL },
+        logit_step: step.logits.strides[2] * i64::from(SLAB_KEYS * if shares_keys { 1 } else { warpgroups }),
+        requests,
+        rows,
+        heads,
+        head_bytes,
+        width,
+        keys,
+        compressed: step.compressed.into(),
+        fill: step.fill.into(),
+        shares_keys: shares_keys.into(),
+        unit_rows,
+        items,
+        early_slabs: if options.dependent_launch && keys > 0 { EARLY_SLABS } else { 0 },
+        box_keys: 1 << if is_paged { page_size | SLAB_KEYS } else { SLAB_KEYS }.trailing_zeros(),
+        units_in_request: Divisor::new(units_in_request),
+        parts: Divisor::new(parts),
+        page_size: Divisor::new(page_size.max(1)),
+    };
+    let blocks = (items * parts).min(slots);
+    if !is_tuned {
+        return Ok(kernel.launch(
+            blocks,
+            options,
+            PortableIndexer { indexer, keys: param(step.keys), scales: param(step.key_scales), pages },
+        ));
+    }
+    let map = |view, size, is_swizzled| (keys > 0).then(|| MapSpec::new(view, size, is_swizzled));
+    let (of_keys, of_scales) =
+        (map(step.keys, [indexer.box_keys, head_bytes], true), map(step.key_scales, [1, indexer.box_keys], false));
+    Ok(Launch { maps: [of_keys, of_scales, None, None, None], ..kernel.launch(blocks, options, indexer) })
+}
+
+pub(in crate::arch) fn cut_requests(&CutRequests { lengths, schedule }: &CutRequests, options: &Options) -> Launch {
+    let ([requests, rows, _], parts) = (lengths.sizes(), schedule.sizes()[1] - 1);
+    kernels::CUT_REQUESTS.launch(
+        1,
+        options,
+        IndexerCuts { lengths: param(lengths), schedule: param(schedule), requests, rows, parts },
+    )
+}
+
+/// Both kernels copy 16 bytes at a time.
+fn check_alignment(step: &Logits) -> Result<()> {
+    let steps_on = |view: &View| view.extents[0] == 1 || view.strides[0] > 0;
+    let bad_keys = [&step.keys, &step.key_scales]
+        .into_iter()
+        .find(|view| !view.is_empty() && (view.tma_misfit().is_some() || !steps_on(view)));
+    let bad_queries =
+        (!step.queries.rows_are_aligned(16) || step.queries.strides[2] % 16 != 0).then_some(&step.queries);
+    match bad_keys.or(bad_queries) {
+        None => Ok(()),
+        Some(View { name, address, strides, .. }) => Err(unsupported!(
+            "{name} is at {address:#x} with byte strides {strides:?}, but a GPU needs its last axis contiguous, \
+                 and its address and other strides positive multiples of 16"
+        )),
+    }
+}
+
+/// With the queries in a unit, and whether its warpgroups share keys.
+fn tuned_kernel(rows: u32, heads: u32) -> (Auxiliary, u32, bool) {
+    let heads = heads.next_power_of_two().max(16);
+    let (columns, shares_keys) =
+        (if rows.saturating_mul(heads) <= 64 { 64 } else { 128 }, rows.saturating_mul(heads) > 128);
+    let kernel = match (columns, heads) {
+        (64, 16) => kernels::LOGITS_4X16,
+        (64, 32) => kernels::LOGITS_2X32,
+        (64, _) => kernels::LOGITS_1X64,
+        (_, 16) => kernels::LOGITS_8X16,
+        (_, 32) => kernels::LOGITS_4X32,
+        _ => kernels::LOGITS_2X64,
+    };
+    let warpgroups = kernel.threads / 128 - 1;
+    (kernel, columns / heads * if shares_keys { warpgroups } else { 1 }, shares_keys)
+}
+
+/// The windows are on the device, so this takes them to be full, and half a task to be lost to their differences.
+fn best_parts(units: u32, slabs: u32, slots: u32) -> u32 {
+    let half_slabs = |parts: &u32| {
+        let rounds = (u64::from(units) * u64::from(*parts)).div_ceil(slots.into());
+        (2 * rounds + u64::from(units > 1)) * (u64::from(slabs.div_ceil(*parts)) + TASK_OVERHEAD)
+    };
+    let least = (slots / units).max(1);
+    (least..least + PARTS_TRIED).min_by_key(half_slabs).unwrap_or(least)
+}

@@ -1,0 +1,10 @@
+//! The kernels besides those for products, and how each cuts up its step. None can be forced. The build reads kernels.rs,
+//! and entry.rs, which is only for it.
+
+pub(super) mod cast;
+pub(super) mod indexer;
+pub(super) mod kernels;
+mod launch;
+pub(super) mod moe;
+pub(super) mod prenorm;
+pub(super) mod staging;

@@ -1,0 +1,162 @@
+//! A product and its plan as the parameters and the tensor maps of one of Hopper's kernels.
+
+use super::kernels::{Family, Kernel, Variant};
+use super::memory::{L2_SHARE_BYTES, weights_stay_in_l2};
+use crate::arch::launch::{Grid, Launch, MapSpec};
+use crate::arch::plan::Plan;
+use crate::arch::request::Request;
+use crate::spec::formats::{BLOCK_BYTES, Format};
+use crate::spec::params::activation::Activation;
+use crate::spec::params::product::{Boxes, Epilogue, Mixed, Params, Pipeline, StoreKind};
+use crate::spec::program::{EVICT_FIRST, EVICT_NORMAL};
+use crate::steps::epilogue::Output;
+use crate::steps::operand::ScaledView;
+use crate::steps::product::{Fused, KLayout, Product};
+use crate::steps::shape::Shape;
+use crate::steps::view::{View, param};
+use crate::types::DType;
+
+/// The side of a transposed operand's box.
+const CHUNK: u32 = 64;
+
+pub(super) fn of(kernel: &Kernel, plan: &Plan, request: &Request, product: &Product) -> Launch {
+    let (shape, common) = (&request.shape, plan.params(product, &request.shape));
+    let (mixed, activation) = fusion(product);
+    let params = Params {
+        pipeline: pipeline(kernel, plan, request, product, common.pipeline),
+        epilogue: epilogue(kernel, plan, request, product, common.epilogue),
+        group_maps: if let KLayout::Groups { maps, .. } = product.k { maps } else { 0 },
+        mixed,
+        activation,
+        ..common
+    };
+    let maps_of =
+        |operand: &ScaledView, boxes| operand_maps(operand.data, boxes, product.k_groups().is_some(), shape).map(Some);
+    let [a_full, a_short] = if kernel.has_token_map() { maps_of(&product.a, params.pipeline.a) } else { [None; 2] };
+    let [b_full, b_short] = maps_of(&product.b, params.pipeline.b);
+    let (is_fp32, d) = (shape.output.dtype == DType::F32, product.epilogue.d);
+    let columns = kernel.store_box_columns(is_fp32);
+    let d =
+        (params.epilogue.store != StoreKind::ByQuads).then(|| MapSpec::new(d, [16, columns], is_fp32 || columns == 64));
+    let (blocks, threads, cluster) = (plan.blocks, kernel.threads(), plan.cluster.size());
+    Launch {
+        program: kernel.program(variant(kernel, plan, shape, product)),
+        grid: Grid { blocks, threads, cluster, shared_bytes: plan.shared.bytes, dependent: request.dependent_launch },
+        params: Box::new(params),
+        maps: [a_full, a_short, b_full, b_short, d],
+    }
+}
+
+/// The most specialised that assumes nothing false.
+fn variant(kernel: &Kernel, plan: &Plan, shape: &Shape, Product { a, b, .. }: &Product) -> Variant {
+    let has_usual_operands = match kernel.format {
+        Format::SixteenBit => a.data.dtype == DType::BF16 && shape.transposed == [false; 2],
+        _ => a.has_fp32_scales() && b.has_fp32_scales(),
+    };
+    let has_usual_output = shape.output.is_plain() && !shape.output.signals && shape.output.dtype == DType::BF16;
+    let specialized = match (shape.grouping, plan.cluster.splits()) {
+        (Some(_), _) => Variant::Grouped,
+        (_, 2..) => Variant::SplitDense,
+        _ => Variant::UnsplitDense,
+    };
+    let fits = has_usual_operands && has_usual_output && shape.runs.is_none() && kernel.has(specialized);
+    if fits { specialized } else { Variant::General }
+}
+
+pub(super) fn early_blocks(plan: &Plan, request: &Request) -> u32 {
+    if request.constant_weights { plan.early.min(plan.stages) } else { 0 }
+}
+
+fn pipeline(kernel: &Kernel, plan: &Plan, request: &Request, product: &Product, common: Pipeline) -> Pipeline {
+    let (shape, epilogue) = (&request.shape, &product.epilogue);
+    let [a, b] = kernel.boxes(plan, shape);
+    let outputs = u64::from(shape.matrices()) * u64::from(shape.typical_rows()) * u64::from(shape.n);
+    // What is used once, or cannot stay anyway, should not push the rest out of L2.
+    let policy = |passes_through: bool| if passes_through { EVICT_FIRST } else { EVICT_NORMAL };
+    Pipeline {
+        token_policy: policy(plan.raster_group == 1 && shape.batches == 1 && weights_stay_in_l2(shape)),
+        weight_policy: policy(plan.grid.0 == 1),
+        output_policy: policy(outputs * shape.output.dtype.bytes() as u64 > L2_SHARE_BYTES),
+        ring_offset: plan.shared.ring_offset,
+        scratch_offset: plan.shared.scratch_offset,
+        slab_bytes: plan.shared.slab_bytes,
+        early_blocks: early_blocks(plan, request),
+        prefetches_c: (epilogue.c.is_some() && epilogue.gaps.is_none() && epilogue.has_quads(shape.n)).into(),
+        a: Boxes { batched: (product.a.data.strides[0] != 0).into(), ..a },
+        b: Boxes { batched: (product.b.data.strides[0] != 0).into(), ..b },
+        scale_quads: (has_scale_quads(&product.a) && has_scale_quads(&product.b)).into(),
+        ..common
+    }
+}
+
+fn epilogue(kernel: &Kernel, plan: &Plan, request: &Request, product: &Product, common: Epilogue) -> Epilogue {
+    let (output, store) = (request.shape.output, kernel.store_kind(plan, &request.shape));
+    // TMA's addition may flush subnormals, which the other stores keep.
+    let may_reduce = store == StoreKind::Staged && output.dtype == DType::F32 && !request.batch_invariant;
+    let adds_to_d = may_reduce && product.epilogue.adds_to_d();
+    // Read after a split's sum, each fragment's addends would wait for memory in turn.
+    let is_wide_split = kernel.family == Family::Wide && plan.cluster.splits() > 1;
+    let applied_early =
+        is_wide_split && product.epilogue.only_adds() && Output { is_identity: true, ..output }.is_plain();
+    let c = if adds_to_d { Default::default() } else { common.c };
+    Epilogue { store, c, adds_to_d: adds_to_d.into(), applied_early: applied_early.into(), ..common }
+}
+
+fn fusion(product: &Product) -> (Mixed, Activation) {
+    let mixed = Mixed { scale_unit: scale_unit(&product.b), ..Mixed::default() };
+    match &product.fused {
+        Fused::Nothing => (mixed, Activation::default()),
+        &Fused::Quantizer { power_of_two_scales } => {
+            (Mixed { power_of_two: power_of_two_scales.into(), ..mixed }, Activation::default())
+        }
+        Fused::Gating { sources, activation, apart } => {
+            let (sources, tokens) = (param(*sources), product.a.data.sizes()[1]);
+            let activation = Activation { apart: (*apart).into(), ..activation.param() };
+            (Mixed { sources, tokens, power_of_two: activation.power_of_two, ..mixed }, activation)
+        }
+    }
+}
+
+fn scale_unit(weights: &ScaledView) -> u32 {
+    let Some(scales) = weights.scales.filter(|_| weights.data.dtype == DType::E2M1) else { return 0 };
+    let side_by_side = match scales.dtype {
+        DType::UE8M0 | DType::UE8M0X4 if scales.rows_are_contiguous() => 8,
+        DType::UE8M0X4 => 4,
+        _ => 0,
+    };
+    let count = (weights.k() as u32).div_ceil(weights.block_k);
+    let fits = |&unit: &u32| unit <= side_by_side && count.is_multiple_of(unit) && scales.rows_are_aligned(unit.into());
+    [8, 4, 2].into_iter().find(fits).unwrap_or(0)
+}
+
+/// Or has no scales for single rows.
+fn has_scale_quads(operand: &ScaledView) -> bool {
+    operand.scales.filter(|_| operand.block_rows == 1).is_none_or(
+        |View { address, strides: [batch_stride, row_stride, k_stride], .. }| {
+            row_stride == 4 && (address as i64 | batch_stride | k_stride) % 16 == 0
+        },
+    )
+}
+
+/// With the full box, and with the short one.
+fn operand_maps(view: View, boxes: Boxes, has_k_groups: bool, shape: &Shape) -> [MapSpec; 2] {
+    // Fetching ahead into L2 hides latency from the shallow rings of large tiles, but slows a stream of weights.
+    let fetches_ahead = shape.typical_rows() > if shape.grouping.is_some() { 64 } else { 128 };
+    let map = |view, size| MapSpec { view, size, is_swizzled: true, fetches_ahead };
+    if boxes.transposed != 0 {
+        let mut across = view.transposed();
+        if has_k_groups {
+            // kernels/sm90/k_cursor.cuh slides this window along K.
+            across.extents = [across.extents[1], CHUNK.into(), across.extents[2]];
+            across.strides[0] = across.strides[1];
+        }
+        return [map(across, [CHUNK; 2]); 2];
+    }
+    // The kernel prefetches the full box's map even where it has no use for it.
+    let heights = match (view.extents[1] < boxes.rows.into(), boxes.short_rows) {
+        (true, short_rows) => [short_rows; 2],
+        (false, 0) => [boxes.rows; 2],
+        (false, short_rows) => [boxes.rows, short_rows],
+    };
+    heights.map(|rows| map(view, [rows, BLOCK_BYTES / view.dtype.bytes() as u32]))
+}

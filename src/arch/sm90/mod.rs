@@ -1,0 +1,12 @@
+//! The kernels that are tuned for Hopper: kernels/sm90. The build reads kernels.rs, and entry.rs, which is only for it.
+
+mod candidates;
+mod constants;
+mod cost;
+pub(super) mod kernels;
+mod launch;
+mod memory;
+mod mixed_cost;
+mod planning;
+#[cfg(test)]
+pub(super) mod rules;

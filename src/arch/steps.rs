@@ -1,0 +1,36 @@
+//! The launch of each kind of step.
+
+use super::auxiliary::{cast, indexer, moe, prenorm, staging};
+use super::launch::Launch;
+use super::planner::{Choice, Planner};
+use super::request::Request;
+use crate::steps::product::Product;
+use crate::steps::{Step, Work};
+use crate::types::{Options, Result};
+
+pub(super) fn plan_of(product: &Product, options: &Options, planner: &Planner) -> Result<(Choice, Request)> {
+    let request = Request::new(product.shape(), options, &planner.gpu);
+    Ok((planner.choose(&request, options.kernel)?, request))
+}
+
+pub(crate) fn launch_of(Step { work, options }: &Step, planner: &Planner) -> Result<Launch> {
+    let gpu = &planner.gpu;
+    let of_product = |product| {
+        plan_of(product, options, planner)
+            .map(|(Choice { kernel, plan, .. }, request)| kernel.launch(&plan, &request, product))
+    };
+    match work {
+        Work::Product(product) => of_product(product),
+        Work::Restage(step) => staging::restage(step, of_product(&step.product)?.maps, options, gpu),
+        Work::AddPartials(step) => Ok(staging::add_partials(step, options, gpu)),
+        Work::Cast(step) => cast::cast(step, options, gpu),
+        Work::Repack(step) => cast::repack(step, options, gpu),
+        Work::Route(step) => moe::route(step, options, gpu),
+        Work::Gather(step) => Ok(moe::gather(step, options, gpu)),
+        Work::Activate(step) => moe::activate(step, options, gpu),
+        Work::Combine(step) => moe::combine(step, options, gpu),
+        Work::Logits(step) => indexer::logits(step, options, gpu),
+        Work::CutRequests(step) => Ok(indexer::cut_requests(step, options)),
+        Work::Prenorm(step) => prenorm::prenorm(step, options, gpu),
+    }
+}

@@ -1,0 +1,87 @@
+//! What tools/tune.rs needs of the planner.
+
+use super::planner::{Choice, Planner, for_each_candidate};
+use super::request::Request;
+use crate::spec::formats::Format;
+use crate::steps::epilogue::Output;
+use crate::steps::shape::{Fusion, Grouping, Shape};
+use crate::types::{DType, Gpu, Options, Path, Result, invalid};
+
+/// A model of a card, on the path that `FERROGEMM_PATH` names.
+pub struct Card(Planner);
+
+/// One of the products of tools/time_plans.py, with dependent launch.
+pub struct Case(Request);
+
+/// A kernel and its plan.
+pub struct Candidate(Choice);
+
+impl Card {
+    /// As `Context::model`.
+    pub fn new(model: &str) -> Result<Self> {
+        Ok(Self(Planner::new(Gpu::model(model)?.on_path(Path::from_environment()?)?)))
+    }
+
+    /// With groups, `m` is their mean rows.
+    pub fn case(&self, operation: &str, [groups, m, n, k]: [u32; 4]) -> Result<Case> {
+        let dense = |format| Shape::dense(format, [1, m, n, k]);
+        let fp8 = dense(Format::Blocks128);
+        let grouped = |m, expected_rows| Shape { m, grouping: Some(Grouping { groups, expected_rows }), ..fp8 };
+        let shape = match operation {
+            "dense" => fp8,
+            "bf16" => dense(Format::SixteenBit),
+            "fp4" => dense(Format::Fp4),
+            "linear" => Shape { fusion: Fusion::Quantizer { from: DType::BF16 }, ..fp8 },
+            "wgrad" => Shape {
+                output: Output { dtype: DType::F32, is_identity: false, ..fp8.output },
+                b_is_fresh: true,
+                ..dense(Format::Rows128)
+            },
+            "contiguous" => grouped(groups * (m + 64), m),
+            "masked" => grouped((2 * m).next_multiple_of(128).max(256), m * 6 / 5),
+            "gate_up" => Shape {
+                m: groups * m,
+                output: Output { dtype: DType::E4M3, ..fp8.output },
+                grouping: Some(Grouping::of_random_picks(groups, (groups * m).into())),
+                fusion: Fusion::Gating { apart: true, quantizes: false },
+                ..fp8
+            },
+            _ => {
+                return Err(invalid!(
+                    "{operation} is not dense, bf16, fp4, linear, wgrad, contiguous, masked or gate_up"
+                ));
+            }
+        };
+        Ok(Case(Request::new(shape, &Options { dependent_launch: true, ..Options::default() }, &self.0.gpu)))
+    }
+
+    /// Every plan that the planner weighs.
+    pub fn candidates(&self, case: &Case) -> Vec<Candidate> {
+        let mut found = Vec::new();
+        for_each_candidate(&case.0, &self.0.gpu, None, &mut |choice| found.push(Candidate(choice)));
+        found
+    }
+
+    /// The planner's own choice, or the one that a kernel's text forces.
+    pub fn choose(&self, case: &Case, forced: Option<&str>) -> Result<Candidate> {
+        self.0.choose(&case.0, forced).map(Candidate)
+    }
+
+    /// In microseconds, with these values for the constants of the candidate's cost model.
+    pub fn estimate(&self, case: &Case, Candidate(choice): &Candidate, values: &[f64]) -> f64 {
+        choice.kernel.estimate(&choice.plan, &case.0, &self.0.gpu, Some(values))
+    }
+}
+
+impl Candidate {
+    /// The file of src/arch that has its cost model's constants, and those with their present values.
+    pub fn cost_model(&self) -> (&'static str, Vec<(&'static str, f64)>) {
+        self.0.kernel.cost_model()
+    }
+}
+
+impl std::fmt::Display for Candidate {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}

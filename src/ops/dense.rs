@@ -1,0 +1,135 @@
+//! The dense products.
+
+use super::declare::operation;
+use super::product::Tensors;
+use super::staging::needs_workspace;
+use super::steps::{Operation, Steps};
+use super::tokens::Quantizer;
+use crate::spec::formats::Format;
+use crate::steps::Work;
+use crate::steps::operand::{self, ScaledView};
+use crate::steps::product::{Fused, KLayout, Product};
+use crate::steps::view::{FLOAT_TYPES, View};
+use crate::types::{HeadSplit, Operand, Result, Tensor, invalid, unsupported};
+
+operation! {
+    /// D = A * B^T + bias + C. All of D is written but its head gaps, and nothing else. With K = 0 the product is
+    /// zero. For FG_E4M3, each block of products with one scale is summed by the tensor cores, which may keep only
+    /// about 13 bits; those sums are scaled and added in FP32. 16-bit products are summed in FP32 throughout. The
+    /// result is rounded once more to D's type. The same call gives the same bits every time.
+    ///
+    /// A transpose is a swap of strides. The fastest kernels need scales on A for single rows, one of each operand's
+    /// two axes contiguous, and its address and other strides multiples of 16 bytes. Anything else takes a slower
+    /// kernel, which fg_gemm_query reports.
+    ///
+    /// Each tensor may have a batch axis in front. An input without one, or with one of extent 1, serves every batch
+    /// of `d`. Workspace is needed only for FG_E4M3 that is not contiguous along K, and for `sum_batches`.
+    Gemm, first_size = 696 {
+        /// `[M, K]`: FG_E4M3 with scales, FG_BF16 or FG_F16.
+        pub a: Operand,
+        /// `[N, K]`, of the same type. With FG_E4M3 in A it may be FG_E2M1, and with FG_BF16 a GGUF type.
+        pub b: Operand,
+        /// The output: `[M, N]`, FG_BF16, FG_F16 or FG_F32. It may share no memory with an input, except as `c`.
+        pub d: Tensor => Output,
+        /// Optional: `[M, N]`, of any type that `d` can have. It may be exactly `d`.
+        pub c: Option<Tensor> = None => MayBeOutput,
+        /// Optional: `[N]`, of any type that `d` can have.
+        pub bias: Option<Tensor> = None,
+        /// Optional: each head of `d` and `c` has `left` columns of the product, then a `gap` that is not written,
+        /// and then `right` more. All three are multiples of 8, and multiples of 64 are fastest.
+        pub heads: Option<HeadSplit> = None,
+        /// If set, `d` has no batch axis and gets the sum over those of `a` and `b`, which are 16-bit.
+        pub sum_batches: bool = false,
+    }
+}
+
+operation! {
+    /// D = quantise(A) * B^T + bias + C. If both split K alike, the bits are those of fg_quantize to FG_E4M3 and
+    /// then fg_gemm. On a GPU it needs workspace, unless A is used as it is or one kernel does it all.
+    Linear, first_size = 592 {
+        /// `[M, K]`, after an optional batch axis: FG_BF16, FG_F16 or FG_F32. With 16-bit weights it has their type,
+        /// and is not quantised. With GGUF weights it is rounded to FG_BF16.
+        pub a: Tensor,
+        /// As for fg_gemm. On a GPU, FG_E4M3 must be contiguous along K.
+        pub b: Operand,
+        /// As for fg_gemm.
+        pub d: Tensor => Output,
+        /// As for fg_gemm.
+        pub c: Option<Tensor> = None => MayBeOutput,
+        /// As for fg_gemm.
+        pub bias: Option<Tensor> = None,
+        /// The values of a row of A that share a scale. 0 is as many as in B, or 128 if B is FG_E2M1, which also
+        /// takes 32.
+        pub block_k: u32 = 0,
+        /// If set, those scales are rounded up to powers of two.
+        pub power_of_two_scales: bool = false,
+    }
+}
+
+impl Operation for Gemm<'_> {
+    fn lower(&self, steps: &mut Steps) -> Result<()> {
+        steps.product(self.product()?)
+    }
+}
+
+impl Gemm<'_> {
+    fn product(&self) -> Result<Product> {
+        let Self { a, b, d, c, bias, heads, .. } = *self;
+        let product = Tensors { a, b, d, c, bias, heads }.product(&self.options, false)?;
+        if self.sum_batches {
+            return self.summed(product);
+        }
+        [product.a.data, product.b.data]
+            .iter()
+            .try_for_each(|view| view.check_batches(product.epilogue.d.extents[0]))?;
+        Ok(product)
+    }
+
+    fn summed(&self, product: Product) -> Result<Product> {
+        let (a, b, d) = (self.a.data.shape(), self.b.data.shape(), self.d.shape());
+        if (a.len(), b.len(), d.len()) != (3, 3, 2) || a[0] != b[0] {
+            return Err(invalid!(
+                "a.data has shape {a:?}, b.data {b:?} and d {d:?}, but sum_batches needs [S, M, K], [S, N, K] and [M, N]"
+            ));
+        }
+        if product.format != Format::SixteenBit {
+            return Err(unsupported!("a.data has type {}, but sum_batches takes BF16 or F16", product.a.data.dtype));
+        }
+        let ([batches, m, n, k], block) = (product.extents, product.format.block_elements());
+        let blocks = a[0] * i64::from(k.div_ceil(block));
+        if blocks > 1 << 24 {
+            return Err(unsupported!(
+                "a.data has shape {a:?}, but sum_batches takes up to 2^30 elements along S and K"
+            ));
+        }
+        let blocks = blocks as u32;
+        Ok(Product { extents: [batches, m, n, blocks * block], k: KLayout::Summed { k, blocks }, ..product })
+    }
+}
+
+impl Operation for Linear<'_> {
+    fn lower(&self, steps: &mut Steps) -> Result<()> {
+        let Self { b, d, c, bias, block_k, power_of_two_scales, options, .. } = *self;
+        let (values, weights) = (View::matrices("a", &self.a, FLOAT_TYPES)?, ScaledView::new(&operand::B, &b, false)?);
+        let mut scratch = steps.scratch;
+        let (a, cast) = Quantizer { block_k, power_of_two_scales }.tokens("a", self.a, &weights, &mut scratch)?;
+        let product = Gemm { c, bias, options, ..Gemm::new(a, b, d) }.product()?;
+        if product.is_empty() {
+            return Ok(());
+        }
+        if needs_workspace(&product, steps) {
+            return Err(unsupported!(
+                "b.data is not contiguous along K, as a linear layer's E4M3 weights must be on a GPU"
+            ));
+        }
+        let Some(cast) = cast.filter(|_| !values.is_empty()) else { return steps.push(Work::Product(product)) };
+        let a = ScaledView { data: values, scales: None, ..product.a };
+        let fused = Product { a, fused: Fused::Quantizer { power_of_two_scales }, ..product };
+        if steps.can_fuse(&fused) {
+            return steps.push(Work::Product(fused));
+        }
+        steps.scratch = scratch;
+        steps.push(Work::Cast(cast))?;
+        steps.push(Work::Product(product))
+    }
+}

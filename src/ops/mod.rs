@@ -1,0 +1,62 @@
+//! Each operation: its arguments, their validation, and its lowering to steps.
+
+mod casts;
+mod checks;
+mod declare;
+mod dense;
+mod gate_up;
+mod grouped;
+mod indexer;
+mod k_groups;
+mod memory;
+mod moe;
+mod moe_stages;
+mod prenorm;
+mod product;
+mod staging;
+mod steps;
+mod tokens;
+
+pub(crate) use declare::{Declared, key_of};
+pub(crate) use memory::Memory;
+pub(crate) use steps::{Operation, lower};
+
+/// The struct of each operation's arguments.
+pub(crate) mod arguments {
+    pub use super::casts::*;
+    pub use super::dense::*;
+    pub use super::gate_up::*;
+    pub use super::grouped::*;
+    pub use super::indexer::*;
+    pub use super::moe::*;
+    pub use super::moe_stages::*;
+    pub use super::prenorm::*;
+}
+
+pub use declare::{Declaration, FieldDeclaration, Role};
+
+/// Gives a macro every operation: its arguments, and the names of its function and of its query, if it has one.
+macro_rules! with_operations {
+    ($use:ident) => {
+        $use! {
+            Gemm: gemm, explain_gemm;
+            GroupedGemm: grouped_gemm, explain_grouped_gemm;
+            MaskedGemm: masked_gemm, explain_masked_gemm;
+            KGroupedGemm: k_grouped_gemm, explain_k_grouped_gemm;
+            Linear: linear, explain_linear;
+            Moe: moe, explain_moe;
+            MoeRoute: moe_route;
+            MoeGateUp: moe_gate_up, explain_moe_gate_up;
+            MoeCombine: moe_combine;
+            PrenormGemm: prenorm_gemm, explain_prenorm_gemm;
+            IndexerLogits: indexer_logits, explain_indexer_logits;
+            PagedIndexerLogits: paged_indexer_logits, explain_paged_indexer_logits;
+            IndexerSchedule: indexer_schedule;
+            Quantize: quantize, explain_quantize;
+            Dequantize: dequantize;
+            ConvertScales: convert_scales;
+            RepackFp4: repack_fp4;
+        }
+    };
+}
+pub(crate) use with_operations;

@@ -1,0 +1,71 @@
+//! Turns activations into the tokens that some weights meet.
+
+use super::casts::Quantize;
+use crate::spec::formats::Tokens;
+use crate::steps::cast::{Cast, CastKind};
+use crate::steps::operand::{ScaledView, listed};
+use crate::steps::scratch::{Scratch, round_up};
+use crate::steps::view::{FLOAT_TYPES, View};
+use crate::types::{DType, Operand, Result, Tensor, invalid, unsupported};
+
+#[derive(Clone, Copy)]
+pub(super) struct Quantizer {
+    /// 0 for the default of the weights' format.
+    pub block_k: u32,
+    pub power_of_two_scales: bool,
+}
+
+impl Quantizer {
+    /// Room for them in the workspace.
+    pub fn claim(self, extents: &[i64], weights: &ScaledView, scratch: &mut Scratch) -> Result<Operand> {
+        if weights.token_type() != DType::E4M3 {
+            return Ok(Operand::unscaled(scratch.tensor(weights.token_type(), extents)));
+        }
+        let blocks = || {
+            weights.formats().filter_map(|format| {
+                if let Tokens::E4m3 { block_k } = format.row().tokens { Some(block_k) } else { None }
+            })
+        };
+        let block_k = blocks().find(|&block_k| self.block_k == 0 || self.block_k == block_k).ok_or_else(|| {
+            let known = listed(blocks().map(|block_k| block_k.to_string()));
+            unsupported!("block_k is {}, but must be 0 or one that {} takes: {known}", self.block_k, weights.data.name)
+        })?;
+        let (batch, rows, k) = (extents.len() - 2, extents[extents.len() - 2], extents[extents.len() - 1]);
+        // Column-major scales load fastest.
+        let transposed = [extents[0], round_up(k, block_k.into()) / i64::from(block_k), rows];
+        let mut scales = scratch.tensor(DType::F32, &transposed[1 - batch..]);
+        scales.shape.swap(batch, batch + 1);
+        scales.strides.swap(batch, batch + 1);
+        Ok(Operand { block_rows: 1, block_k, ..Operand::new(scratch.tensor(DType::E4M3, extents), scales) })
+    }
+
+    /// The values as an operand for the weights, and the cast that makes it, unless they are one already.
+    pub fn tokens(
+        self,
+        name: &'static str,
+        values: Tensor,
+        weights: &ScaledView,
+        scratch: &mut Scratch,
+    ) -> Result<(Operand, Option<Cast>)> {
+        let (found, wanted, View { name: of_weights, dtype, .. }) = (values.dtype, weights.token_type(), weights.data);
+        if wanted == DType::E4M3 {
+            let operand = self.claim(values.shape(), weights, scratch)?;
+            let cast =
+                Quantize { power_of_two_scales: self.power_of_two_scales, ..Quantize::new(values, operand) }.step()?;
+            return Ok((operand, Some(cast)));
+        }
+        if found != wanted && wanted == dtype {
+            return Err(unsupported!("{name} has type {found}, but must be {wanted}, as the 16-bit {of_weights} is"));
+        }
+        if self.block_k != 0 {
+            return Err(invalid!("block_k is {}, but nothing is quantised for {of_weights} of {dtype}", self.block_k));
+        }
+        if found == wanted {
+            return Ok((Operand::unscaled(values), None));
+        }
+        let rounded = scratch.tensor(wanted, values.shape());
+        let (from, to) =
+            (View::matrices(name, &values, FLOAT_TYPES)?, View::matrices("workspace", &rounded, FLOAT_TYPES)?);
+        Ok((Operand::unscaled(rounded), Some(Cast::new(CastKind::Round, from, to, (1, 128)))))
+    }
+}

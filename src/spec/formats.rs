@@ -1,0 +1,219 @@
+//! The tables of element types, and of the formats in which a product takes its operands. Validation, sizes, messages,
+//! the portable kernels, and the constants of C and Python all follow from these rows.
+
+use std::fmt;
+
+use super::params::view::ElementType::{self, Bf16, E2m1, E4m3, Fp16, Fp32, Int32, Int64, Ue8m0, Ue8m0x4};
+
+macro_rules! table {
+    ($(#[$meta:meta])* enum $name:ident: $row:ty { $($(#[doc = $doc:literal])* $variant:ident = $value:expr,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum $name { $($(#[doc = $doc])* $variant,)* }
+
+        #[doc(hidden)]
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+            #[allow(dead_code, reason = "for tools/generate")]
+            pub const DOCS: &[&[&str]] = &[$(&[$($doc),*]),*];
+
+            pub const fn row(self) -> &'static $row {
+                const ROWS: &[$row] = &[$($value),*];
+                &ROWS[self as usize]
+            }
+        }
+    };
+}
+
+table! {
+    /// The type of a tensor's elements.
+    #[non_exhaustive]
+    enum DType: Element {
+        /// IEEE single precision.
+        F32 = scalar(1, "F32", 32, Fp32),
+        /// bfloat16.
+        BF16 = scalar(2, "BF16", 16, Bf16),
+        /// IEEE half precision.
+        F16 = scalar(3, "F16", 16, Fp16),
+        /// 8-bit float with 4 exponent bits, no infinity and a maximum of 448 (float8_e4m3fn).
+        E4M3 = scalar(4, "E4M3", 8, E4m3),
+        /// A scale byte e that stands for 2^(e - 127); 255 is NaN.
+        UE8M0 = scalar(5, "UE8M0", 8, Ue8m0),
+        /// A 32-bit word of four FG_UE8M0 scales that follow each other along K, the first in the lowest byte.
+        /// The word is the element: extents and strides count words.
+        UE8M0X4 = scalar(6, "UE8M0X4", 32, Ue8m0x4),
+        /// 32-bit signed integer.
+        I32 = scalar(7, "I32", 32, Int32),
+        /// 4-bit float with the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Its last axis is contiguous and of even extent.
+        E2M1 = Element { block: Some(Block { values: 2, bytes: 1 }), ..scalar(8, "E2M1", 4, E2m1) },
+        /// 64-bit signed integer. It serves for FG_I32 everywhere but in a signal and in the indexer's schedule.
+        I64 = scalar(9, "I64", 64, Int64),
+        /// Weights as GGUF's Q8_0: each 32 of a row are an FG_F16 scale and 32 signed bytes. They have no scales tensor.
+        /// Extents and strides still count values, so K and the strides between rows are multiples of 32, and the last is 1.
+        GgufQ8_0 = gguf(10, "GGUF_Q8_0", 8, Block { values: 32, bytes: 34 }, 2),
+        /// The same for GGUF's MXFP4: an FG_UE8M0 scale and 16 bytes, where byte j has the FG_E2M1 codes j and, in its high
+        /// bits, j + 16.
+        GgufMxfp4 = gguf(11, "GGUF_MXFP4", 4, Block { values: 32, bytes: 17 }, 1),
+    }
+}
+
+table! {
+    /// A product's weights, and the tokens that they meet. A type's first row has its default blocks.
+    enum Format: Operands {
+        Blocks128 = e4m3("", (128, 128)),
+        SixteenBit = unscaled("_16bit", Kind::SixteenBit, &[DType::BF16, DType::F16], Tokens::AsWeights),
+        Rows128 = e4m3("_scales1x128", (1, 128)),
+        Blocks32 = e4m3("_scales32x32", (32, 32)),
+        Rows32 = e4m3("_scales1x32", (1, 32)),
+        Fp4 = fp4("_fp4", 128),
+        Fp4By32 = fp4("_fp4x32", 32),
+        GgufQ8 = unscaled("_ggufq8", Kind::Gguf { decoder: "Q8Block" }, &[DType::GgufQ8_0], Tokens::Bf16),
+        GgufFp4 = unscaled("_gguffp4", Kind::Gguf { decoder: "Mxfp4Block" }, &[DType::GgufMxfp4], Tokens::Bf16),
+    }
+}
+
+#[doc(hidden)]
+pub struct Element {
+    /// The value of its constant in C, which is `FG_` and the name.
+    pub code: u32,
+    pub name: &'static str,
+    /// Without any scale.
+    pub bits: u32,
+    /// For a type whose rows are seen as bytes.
+    pub block: Option<Block>,
+    pub alignment: u32,
+    pub in_kernels: ElementType,
+}
+
+#[doc(hidden)]
+#[derive(Clone, Copy)]
+pub struct Block {
+    pub values: u32,
+    pub bytes: u32,
+}
+
+const fn scalar(code: u32, name: &'static str, bits: u32, in_kernels: ElementType) -> Element {
+    Element { code, name, bits, block: None, alignment: bits.div_ceil(8), in_kernels }
+}
+
+/// A kernel for GGUF is compiled for its blocks, and sees only bytes.
+const fn gguf(code: u32, name: &'static str, bits: u32, block: Block, alignment: u32) -> Element {
+    Element { block: Some(block), alignment, ..scalar(code, name, bits, E4m3) }
+}
+
+pub struct Operands {
+    /// The end of a kernel's name.
+    pub suffix: &'static str,
+    pub kind: Kind,
+    pub weights: &'static [DType],
+    /// The rows and columns of weights that share an element of their scales, if they have a tensor of those.
+    pub scale_block: Option<(u32, u32)>,
+    pub tokens: Tokens,
+}
+
+/// The formats that share main loops: kernels/formats/operands.cuh.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    ScaledE4m3,
+    Fp4,
+    SixteenBit,
+    /// Blocks that hold their own scale. The decoder is in kernels/formats/gguf.cuh, and its twin in src/cpu/element.rs.
+    Gguf {
+        decoder: &'static str,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tokens {
+    /// With a scale for each `block_k` of a row.
+    E4m3 {
+        block_k: u32,
+    },
+    AsWeights,
+    /// Other types are rounded to it.
+    Bf16,
+}
+
+const fn unscaled(suffix: &'static str, kind: Kind, weights: &'static [DType], tokens: Tokens) -> Operands {
+    Operands { suffix, kind, weights, scale_block: None, tokens }
+}
+
+const fn e4m3(suffix: &'static str, block: (u32, u32)) -> Operands {
+    let tokens = Tokens::E4m3 { block_k: block.1 };
+    Operands { scale_block: Some(block), ..unscaled(suffix, Kind::ScaledE4m3, &[DType::E4M3], tokens) }
+}
+
+const fn fp4(suffix: &'static str, block_k: u32) -> Operands {
+    Operands { scale_block: Some((1, 32)), ..unscaled(suffix, Kind::Fp4, &[DType::E2M1], Tokens::E4m3 { block_k }) }
+}
+
+/// Of each row of weights, in one K block.
+pub const BLOCK_BYTES: u32 = 128;
+
+impl DType {
+    /// The size of one element, without any scale.
+    pub const fn bits(self) -> u32 {
+        self.row().bits
+    }
+
+    pub(crate) const fn bytes(self) -> i64 {
+        self.bits().div_ceil(8) as i64
+    }
+
+    pub(crate) fn formats(self) -> impl Iterator<Item = Format> {
+        Format::ALL.iter().copied().filter(move |format| format.row().weights.contains(&self))
+    }
+
+    /// Of a weight's scales, by default.
+    pub(crate) fn scale_block(self) -> Option<(u32, u32)> {
+        self.formats().next()?.row().scale_block
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.row().name)
+    }
+}
+
+impl Format {
+    pub fn kind(self) -> Kind {
+        self.row().kind
+    }
+
+    /// A K block is `BLOCK_BYTES` of each row of weights, and this many times as much of each token.
+    pub fn token_blocks(self) -> u32 {
+        1 + u32::from(self.kind() == Kind::Fp4)
+    }
+
+    pub fn token_bytes(self) -> u32 {
+        match self.row().tokens {
+            Tokens::E4m3 { .. } => 1,
+            Tokens::AsWeights | Tokens::Bf16 => 2,
+        }
+    }
+
+    /// Of a row, in one K block.
+    pub fn block_elements(self) -> u32 {
+        BLOCK_BYTES * self.token_blocks() / self.token_bytes()
+    }
+
+    /// The scales of one token in a K block.
+    pub fn parts(self) -> u32 {
+        match self.row().tokens {
+            Tokens::E4m3 { block_k } => self.block_elements() / block_k,
+            Tokens::AsWeights | Tokens::Bf16 => 0,
+        }
+    }
+
+    /// Those that share a scale. Without any, a whole tile's do.
+    pub fn weight_rows(self) -> u32 {
+        self.row().scale_block.map_or(128, |block| block.0)
+    }
+
+    /// The weights as they are stored.
+    pub fn weight_block(self) -> Block {
+        let element = self.row().weights[0].row();
+        element.block.unwrap_or(Block { values: 1, bytes: element.bits / 8 })
+    }
+}

@@ -1,0 +1,52 @@
+//! The steps that change a tensor's type or layout.
+
+use super::groups::Groups;
+use super::view::View;
+
+/// How a block's largest magnitude becomes its scale.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct ScaleRule {
+    pub power_of_two: bool,
+    pub least_magnitude: f32,
+    pub by_reciprocal: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum CastKind {
+    Quantize(ScaleRule),
+    /// FP32 to FP16, with a scale for each row that keeps it in range.
+    FitRows,
+    Dequantize,
+    ConvertScales,
+    /// Tokens to BF16, for GGUF weights.
+    Round,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cast {
+    pub kind: CastKind,
+    /// For a conversion of scales, its input.
+    pub values: View,
+    /// E2M1 is seen as bytes. A conversion of scales has none.
+    pub data: Option<View>,
+    /// Rounding has none.
+    pub scales: Option<View>,
+    /// Batches, rows, and values or scales in a row.
+    pub extents: [u32; 3],
+    pub block: (u32, u32),
+    /// Along K, for a quantiser.
+    pub groups: Option<Groups>,
+}
+
+impl Cast {
+    /// One with no scales so far.
+    pub fn new(kind: CastKind, values: View, data: View, block: (u32, u32)) -> Self {
+        Self { kind, values, data: Some(data), scales: None, extents: values.sizes(), block, groups: None }
+    }
+}
+
+/// From plain E2M1 to version 1 of the repacked layout, both seen as bytes.
+pub(crate) struct Repack {
+    pub input: View,
+    pub output: View,
+}

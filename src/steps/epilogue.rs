@@ -1,0 +1,98 @@
+//! What happens to a product's sums, and where they go. kernels/epilogue/epilogue.cuh and src/cpu/product.rs apply it.
+
+use super::gaps::Gaps;
+use super::view::{View, param};
+use crate::spec::params::product as params;
+use crate::spec::params::view::Divisor;
+use crate::types::DType;
+
+/// Those that one counter of a signal stands for.
+pub(crate) const SIGNAL_ROWS: u32 = 64;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Epilogue {
+    pub d: View,
+    pub c: Option<View>,
+    pub bias: Option<View>,
+    pub gaps: Option<Gaps>,
+    pub signal: Option<View>,
+}
+
+/// What a plan needs to know of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Output {
+    pub dtype: DType,
+    /// TMA can address it, and what is added can be read in pairs.
+    pub suits_tma: bool,
+    /// The sums are converted as they are.
+    pub is_identity: bool,
+    pub signals: bool,
+    /// Gaps start at multiples of this many columns; 0 if there are none.
+    pub gap_step: u32,
+}
+
+impl Epilogue {
+    /// It only converts.
+    pub fn to(d: View) -> Self {
+        Self { d, c: None, bias: None, gaps: None, signal: None }
+    }
+
+    fn has_addends(&self) -> bool {
+        self.c.is_some() || self.bias.is_some()
+    }
+
+    fn is_identity(&self) -> bool {
+        !self.has_addends()
+    }
+
+    /// Whether it gives the same if only one share of a split K goes through it.
+    pub fn only_adds(&self) -> bool {
+        self.has_addends()
+    }
+
+    pub fn adds_to_d(&self) -> bool {
+        self.c.is_some_and(|c| c.is_same_as(&self.d))
+    }
+
+    /// Whether it may move four neighbouring columns, of the product's `n`, at once.
+    pub fn has_quads(&self, n: u32) -> bool {
+        n.is_multiple_of(4) && std::iter::once(&self.d).chain(&self.c).chain(&self.bias).all(View::has_aligned_quads)
+    }
+
+    pub fn output(&self, n: u32) -> Output {
+        let has_whole_rows = i64::from(n) * self.d.dtype.bytes() % 16 == 0;
+        let can_add = !self.has_addends() || (self.has_quads(n) && (self.c.is_none() || self.gaps.is_none()));
+        Output {
+            dtype: self.d.dtype,
+            suits_tma: has_whole_rows && can_add && self.d.tma_misfit().is_none(),
+            is_identity: self.is_identity(),
+            signals: self.signal.is_some(),
+            gap_step: self.gaps.map_or(0, Gaps::step),
+        }
+    }
+
+    /// For stores by quads, or plain ones.
+    pub fn param(&self, n: u32) -> params::Epilogue {
+        let gaps =
+            |gaps: Gaps| params::Gaps { width: gaps.0.gap, right: gaps.0.right, period: Divisor::new(gaps.period()) };
+        params::Epilogue {
+            plain: self.output(n).is_plain().into(),
+            is_identity: self.is_identity().into(),
+            d: param(self.d),
+            c: param(self.c),
+            bias: param(self.bias),
+            vector: self.has_quads(n).into(),
+            batch_mask: if self.d.strides[0] == 0 { 0 } else { u32::MAX },
+            gaps: self.gaps.map(gaps).unwrap_or_default(),
+            signal: self.signal.map_or(0, |signal| signal.address),
+            ..Default::default()
+        }
+    }
+}
+
+impl Output {
+    /// Fragments can go straight to memory.
+    pub fn is_plain(&self) -> bool {
+        self.suits_tma && self.dtype.bytes() == 2 && self.is_identity && self.gap_step == 0
+    }
+}

@@ -1,0 +1,122 @@
+//! The steps of a mixture-of-experts layer besides its products.
+
+use std::fmt;
+
+use super::cast::Cast;
+use super::operand::ScaledView;
+use super::shape::Obstacle;
+use super::view::{View, param};
+use crate::spec::params::activation as params;
+use crate::spec::params::view::Divisor;
+use crate::types::Swiglu;
+
+/// Sorts the tokens' choices by expert.
+#[derive(Clone, Copy)]
+pub(crate) struct Route {
+    pub ids: View,
+    pub expert_map: Option<View>,
+    pub weights: Option<View>,
+    pub offsets: View,
+    pub sources: View,
+    pub places: View,
+    pub row_weights: Option<View>,
+    /// The next step is the same layer's.
+    pub in_layer: bool,
+    /// On a GPU: room for the list of a few choices' segments, and a quantiser that spare blocks run meanwhile.
+    pub segments: Option<View>,
+    pub tokens: Option<Cast>,
+}
+
+/// Copies each row's token, with its scales as FP32. One that does not exist gives zeros.
+pub(crate) struct Gather {
+    pub sources: View,
+    pub from: ScaledView,
+    pub to: ScaledView,
+}
+
+/// From gate and up values to hidden ones.
+#[derive(Clone, Copy)]
+pub(crate) struct Activation {
+    /// Its `interleave` is never 0.
+    pub swiglu: Swiglu,
+    pub row_weights: Option<View>,
+    pub hidden: ScaledView,
+    pub power_of_two_scales: bool,
+}
+
+/// The activation as a step of its own, on the rows that the offsets give to experts.
+pub(crate) struct Activate {
+    pub gate_up: View,
+    pub offsets: View,
+    pub activation: Activation,
+    pub unfused: Unfused,
+}
+
+/// Why no gated kernel runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Unfused {
+    /// The device has no tuned kernels for the format.
+    Portable,
+    Forced,
+    Format,
+    Interleave,
+    Layout(Obstacle),
+}
+
+/// Adds up each token's rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Combine {
+    pub rows: View,
+    pub places: View,
+    /// On a GPU: unless 0, `places` are one token's ids among this many experts, and its rows are in that order.
+    pub places_are_ids_of: u32,
+    pub weights: Option<View>,
+    pub output: View,
+    pub rescaling: Option<Rescaling>,
+    /// Only the rows can come from a kernel that may still run.
+    pub is_written_early: bool,
+}
+
+/// Within a layer of FP16 experts, whose hidden rows are scaled to fit that type: what turns a row into its result.
+#[derive(Clone, Copy)]
+pub(crate) struct Rescaling {
+    pub row_scales: View,
+    /// Of the second product, which would add it before the scale.
+    pub bias: Option<View>,
+    pub ids: View,
+    pub expert_map: Option<View>,
+}
+
+impl Activation {
+    pub fn param(&self) -> params::Activation {
+        let (Swiglu { interleave, limit, alpha, beta }, hidden) = (self.swiglu, &self.hidden);
+        params::Activation {
+            scales: param(hidden.scales),
+            row_weights: param(self.row_weights),
+            limit,
+            alpha,
+            beta,
+            width: hidden.data.sizes()[2],
+            scale_block: hidden.block_k,
+            power_of_two: self.power_of_two_scales.into(),
+            vector: hidden.data.has_aligned_quads().into(),
+            apart: 0,
+            run: Divisor::new(interleave),
+        }
+    }
+}
+
+impl fmt::Display for Unfused {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Portable => write!(f, "the portable path has no gated kernels"),
+            Self::Forced => write!(f, "another kernel was forced"),
+            Self::Format => write!(f, "the gated kernels take FP4, 16-bit weights, and FP8 with 128x128 scales"),
+            Self::Interleave => write!(
+                f,
+                "the gated kernels take an interleave that divides 64 or is a multiple of 128, or none where 16 divides I"
+            ),
+            Self::Layout(obstacle) => write!(f, "{obstacle} (a is the tokens, and b is gate_up)"),
+        }
+    }
+}

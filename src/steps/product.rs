@@ -1,0 +1,182 @@
+//! The step of every product: dense, grouped, and with whatever its kernel does besides.
+
+use super::epilogue::Epilogue;
+use super::groups::{GroupScales, Groups};
+use super::moe::Activation;
+use super::operand::ScaledView;
+use super::shape::{Fusion, Grouping, Obstacle, Runs, Shape};
+use super::view::{Misfit, View};
+use crate::spec::formats::{Format, Kind};
+use crate::spec::params::groups::GroupKind;
+
+const MOST_TILE_ROWS: i64 = 256;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Product {
+    pub a: ScaledView,
+    pub b: ScaledView,
+    pub format: Format,
+    pub epilogue: Epilogue,
+    /// Batches, M, N and K, as in [`Shape`].
+    pub extents: [u32; 4],
+    pub rows: Option<(Groups, Grouping)>,
+    pub k: KLayout,
+    pub fused: Fused,
+    /// A has one row, with a stride that TMA would refuse for two, and the bits must not depend on M.
+    pub follows_larger_m: bool,
+    /// An earlier step writes B.
+    pub b_is_fresh: bool,
+    /// No kernel that may still run writes B or the layout.
+    pub is_written_early: bool,
+}
+
+/// What part of K each batch of the output takes.
+#[derive(Clone, Copy)]
+pub(crate) enum KLayout {
+    Whole,
+    /// `maps` is the address of E4M3 groups' tensor maps, once they are restaged.
+    Groups {
+        groups: Groups,
+        k: u32,
+        scales: Option<GroupScales>,
+        maps: usize,
+    },
+    /// As in [`Runs`].
+    Summed {
+        k: u32,
+        blocks: u32,
+    },
+}
+
+/// As [`Fusion`], with its tensors and settings.
+#[derive(Clone, Copy)]
+#[allow(clippy::large_enum_variant, reason = "a step is on the heap already")]
+pub(crate) enum Fused {
+    Nothing,
+    Quantizer { power_of_two_scales: bool },
+    Gating { sources: Option<View>, activation: Activation, apart: bool },
+}
+
+impl Product {
+    pub fn dense(a: ScaledView, b: ScaledView, format: Format, epilogue: Epilogue) -> Self {
+        Self {
+            extents: [epilogue.d.sizes()[0], epilogue.d.sizes()[1], b.data.sizes()[1], a.k() as u32],
+            a,
+            b,
+            format,
+            epilogue,
+            rows: None,
+            k: KLayout::Whole,
+            fused: Fused::Nothing,
+            follows_larger_m: false,
+            b_is_fresh: false,
+            is_written_early: false,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        let [batches, m, n, _] = self.extents;
+        self.rows.map_or(batches, |(_, grouping)| grouping.groups) == 0 || m == 0 || n == 0
+    }
+
+    pub fn m_groups(&self) -> Option<&Groups> {
+        self.rows.as_ref().map(|(groups, _)| groups)
+    }
+
+    pub fn k_groups(&self) -> Option<&Groups> {
+        if let KLayout::Groups { groups, .. } = &self.k { Some(groups) } else { None }
+    }
+
+    /// It includes what the tensors' addresses and strides allow the kernels to do. A null address counts as aligned.
+    pub fn shape(&self) -> Shape {
+        let [batches, m, n, k] = self.extents;
+        let transposed = [&self.a, &self.b].map(|operand| {
+            self.format == Format::SixteenBit && (self.k_groups().is_some() || !operand.data.rows_are_contiguous())
+        });
+        let misalignment = [('a', &self.a.data, transposed[0]), ('b', &self.b.data, transposed[1])]
+            .into_iter()
+            // GGUF's rows may start anywhere.
+            .filter(|&(name, ..)| k > 0 && (name == 'a' || !matches!(self.format.kind(), Kind::Gguf { .. })))
+            .find_map(|(name, view, is_transposed)| self.misalignment(name, view, is_transposed));
+        let mixed_obstacle = self.mixed_obstacle(transposed[0]);
+        let obstacle = match (k, self.a.block_rows) {
+            (0, _) => Some(Obstacle::NoK),
+            (_, 2..) => Some(Obstacle::ScaleBlocks),
+            _ => misalignment.or(mixed_obstacle.filter(|_| self.format.kind() == Kind::Fp4)),
+        };
+        let runs = match self.k {
+            KLayout::Whole => None,
+            KLayout::Groups { k, .. } => Some(Runs::Groups { k }),
+            KLayout::Summed { k, blocks } => Some(Runs::Summed { k, blocks }),
+        };
+        let fusion = match self.fused {
+            Fused::Nothing => Fusion::None,
+            Fused::Quantizer { .. } => Fusion::Quantizer { from: self.a.data.dtype },
+            Fused::Gating { apart, .. } => Fusion::Gating { apart, quantizes: self.quantizes() },
+        };
+        Shape {
+            batches,
+            m,
+            n,
+            k,
+            format: self.format,
+            transposed,
+            output: self.epilogue.output(n),
+            obstacle,
+            misalignment,
+            mixed_obstacle,
+            fusion,
+            grouping: self.rows.map(|(_, grouping)| grouping),
+            runs,
+            b_is_fresh: self.b_is_fresh || runs.is_some() || self.format == Format::Rows128,
+            is_written_early: self.is_written_early,
+        }
+    }
+
+    pub fn quantizes(&self) -> bool {
+        self.b.scales.is_some() && self.a.scales.is_none()
+    }
+
+    fn misalignment(&self, name: char, view: &View, is_transposed: bool) -> Option<Obstacle> {
+        // A sum over batches walks through TMA's, of which a repeated matrix has only one.
+        let repeats = matches!(self.k, KLayout::Summed { .. }) && view.extents[0] > 1 && view.strides[0] == 0;
+        let misfit = if is_transposed { view.transposed().tma_misfit() } else { view.tma_misfit() };
+        match misfit {
+            _ if repeats => Some(Obstacle::Misfit(name, Misfit::Stride)),
+            Some(Misfit::NotContiguous) if is_transposed && self.k_groups().is_some() => {
+                Some(Obstacle::NotTransposed(name))
+            }
+            Some(misfit) => Some(Obstacle::Misfit(name, misfit)),
+            None if name == 'b' => None,
+            None if is_transposed => (!self.groups_start_aligned()).then_some(Obstacle::UnalignedGroups),
+            None => self.follows_larger_m.then_some(Obstacle::Misfit(name, Misfit::Stride)),
+        }
+    }
+
+    fn mixed_obstacle(&self, a_is_transposed: bool) -> Option<Obstacle> {
+        let tokens = if matches!(self.fused, Fused::Gating { .. }) { self.a.data.extents[1] } else { MOST_TILE_ROWS };
+        let is_near = |view: &View, rows: i64| {
+            let span = View { extents: [1, rows.min(view.extents[1]), view.extents[2]], ..*view }.span();
+            span.end - span.start < 1 << 31
+        };
+        let folded_scales = self.b.scales.filter(|_| self.format.kind() == Kind::Fp4);
+        if a_is_transposed {
+            Some(Obstacle::Misfit('a', Misfit::NotContiguous))
+        } else if self.a.k() * i64::from(self.format.token_bytes()) % 16 != 0 {
+            Some(Obstacle::OddK)
+        } else if !self.a.views().all(|view| is_near(view, tokens))
+            || folded_scales.is_some_and(|scales| !is_near(&scales, i64::MAX))
+        {
+            Some(Obstacle::FarRows)
+        } else {
+            self.epilogue.signal.map(|_| Obstacle::Signals)
+        }
+    }
+
+    /// A transposed tile of A starts at its group's first row, which is then TMA's innermost coordinate.
+    fn groups_start_aligned(&self) -> bool {
+        self.m_groups().is_none_or(|groups| {
+            groups.kind == GroupKind::Counts || (groups.kind == GroupKind::Ends && groups.alignment.is_multiple_of(8))
+        })
+    }
+}
