@@ -711,6 +711,10 @@ const char *fg_kernel_name(uint32_t index);
 // It is -1 unless `extent` is from 0 to 2^62 and `element_bytes` is 1, 2, 4, 8 or 16.
 int64_t fg_tma_aligned_size(int64_t extent, uint32_t element_bytes);
 
+// Runs the `ferrogemm` command, for a package that has only the library, and returns its exit status. `arguments` are as
+// those of `main`, and end with NULL. It prints to the standard streams.
+int32_t fg_run_command(const char *const *arguments);
+
 // D = A * B^T + bias + C. All of D is written but its head gaps, and nothing else. With K = 0 the product is
 // zero. For FG_E4M3, each block of products with one scale is summed by the tensor cores, which may keep only
 // about 13 bits; those sums are scaled and added in FP32. 16-bit products are summed in FP32 throughout. The

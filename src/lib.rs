@@ -22,6 +22,7 @@
 
 mod abi;
 mod arch;
+mod command;
 mod context;
 mod cpu;
 mod cuda;
@@ -34,6 +35,7 @@ mod types;
 #[cfg(feature = "tuning")]
 pub use arch::tuning;
 pub use arch::{Explanation, kernel_names};
+pub use command::run_command;
 pub use context::{Context, ContextInfo, device_count, device_info, driver_version};
 pub use cuda::Stream;
 pub use ops::arguments::*;

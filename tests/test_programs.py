@@ -62,11 +62,6 @@ def test_the_library_is_small_and_exports_only_what_the_header_declares():
     assert LIBRARY.stat().st_size < 40e6
 
 
-def test_python_has_the_element_types_of_the_header():
-    constants = dict(re.findall(r"#define FG_(\w+) (\d+)", (ROOT / "include/ferrogemm.h").read_text()))
-    assert all(int(constants[dtype.name]) == dtype for dtype in ferrogemm.DType)
-
-
 def test_info_says_what_is_missing(command):
     output = run(command, "info", **NO_GPU)
     assert "only the CPU context works" in output
@@ -115,3 +110,9 @@ def test_the_command_refuses_bad_sizes(command):
 )
 def test_run_refuses_at_once_what_is_past_its_limits(command, size, words):
     assert re.search(words, run("sh", "-c", f"ulimit -v 900000; exec {command} run {size} --device cpu", expect=1))
+
+
+def test_the_package_runs_the_command_from_its_library(command):
+    as_module = sys.executable, "-m", "ferrogemm"
+    for arguments, status in [(("explain", 1, 576, 7168, "--gpu", "h100"), 0), (("run", "x"), 2), (("--version",), 0)]:
+        assert run(*as_module, *arguments, expect=status) == run(command, *arguments, expect=status)

@@ -1,4 +1,4 @@
-"""Builds the library and the command with cargo, and puts them in the wheel."""
+"""Builds the library with cargo, and puts it in the wheel."""
 
 import importlib.util
 import json
@@ -19,7 +19,6 @@ class CargoHook(BuildHookInterface):
             shutil.copy(built / "libferrogemm.so", Path(self.root, "bindings/python/ferrogemm"))
         else:
             build_data["force_include"][str(built / "libferrogemm.so")] = "ferrogemm/libferrogemm.so"
-        build_data["shared_scripts"][str(built / "ferrogemm")] = "ferrogemm"
         # ctypes ties the wheel to a platform, but to no version of Python.
         build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_")
         build_data["pure_python"] = False
@@ -33,6 +32,6 @@ def _cargo_build(root: str) -> Path:
     nvrtc = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.cuda_nvrtc")
     if nvrtc and nvrtc.submodule_search_locations:
         environment.setdefault("FERROGEMM_NVRTC", str(Path(next(iter(nvrtc.submodule_search_locations)), "lib")))
-    subprocess.run(["cargo", "build", "--release", "--locked"], cwd=root, env=environment, check=True)
+    subprocess.run(["cargo", "build", "--release", "--locked", "--lib"], cwd=root, env=environment, check=True)
     metadata = subprocess.check_output(["cargo", "metadata", "--no-deps", "--format-version=1"], cwd=root)
     return Path(json.loads(metadata)["target_directory"], "release")

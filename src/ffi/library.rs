@@ -1,10 +1,12 @@
-use std::ffi::{CString, c_char};
+use std::ffi::{CStr, CString, OsStr, c_char};
+use std::os::unix::ffi::OsStrExt;
 use std::ptr;
 
 use once_cell::sync::Lazy;
 
 use super::boundary::{fg_status, guard};
 use crate::arch::kernel_names;
+use crate::command::run_command;
 use crate::context::device_count;
 use crate::types::invalid;
 
@@ -37,4 +39,23 @@ pub extern "C" fn fg_kernel_name(index: u32) -> *const c_char {
 pub extern "C" fn fg_tma_aligned_size(extent: i64, element_bytes: u32) -> i64 {
     let is_valid = (0..=1 << 62).contains(&extent) && element_bytes.is_power_of_two() && element_bytes <= 16;
     if is_valid { (extent as u64).next_multiple_of((16 / element_bytes).into()) as i64 } else { -1 }
+}
+
+/// Runs the `ferrogemm` command, for a package that has only the library, and returns its exit status. `arguments` are as
+/// those of `main`, and end with NULL. It prints to the standard streams.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn fg_run_command(arguments: *const *const c_char) -> i32 {
+    let mut status = 1;
+    guard("fg_run_command", || {
+        // SAFETY: the caller's duty.
+        let text = |index| unsafe {
+            (!arguments.is_null())
+                .then(|| *arguments.add(index))
+                .filter(|start| !start.is_null())
+                .map(|start| CStr::from_ptr(start))
+        };
+        status = run_command((0..).map_while(text).map(|text| OsStr::from_bytes(text.to_bytes()).into())).into();
+        Ok(())
+    });
+    status
 }

@@ -168,6 +168,7 @@ FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "fg_device_count": (ctypes.c_int32, [ctypes.c_void_p]),
     "fg_kernel_name": (ctypes.c_char_p, [ctypes.c_uint32]),
     "fg_tma_aligned_size": (ctypes.c_int64, [ctypes.c_int64, ctypes.c_uint32]),
+    "fg_run_command": (ctypes.c_int32, [ctypes.c_void_p]),
     "fg_gemm": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_gemm_query": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_grouped_gemm": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),

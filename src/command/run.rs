@@ -3,12 +3,12 @@
 use std::hint::black_box;
 use std::io::Write;
 
-use ferrogemm::{Context, Options};
 use half::bf16;
 
-use crate::Result;
-use crate::product::{Inputs, Random, Size};
-use crate::target::{Buffer, HOST_COPIES, Target};
+use super::product::{Inputs, Random, Size};
+use super::target::{Buffer, HOST_COPIES, Result, Target};
+use crate::context::Context;
+use crate::types::Options;
 
 /// More than any L2 holds.
 const ROTATED_BYTES: usize = 200_000_000;

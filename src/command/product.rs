@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use ferrogemm::{DType, Gemm, Operand, Options, Tensor};
+use crate::ops::arguments::Gemm;
+use crate::types::{DType, Operand, Options, Tensor};
 
 const BLOCK: usize = 128;
 
@@ -45,9 +46,7 @@ impl Size {
             let (dtype, shape) = self.tensors()[index];
             Tensor::packed(addresses[index] as *const u8, dtype, shape.map(|extent| extent as i64))
         });
-        let mut gemm = Gemm::new(Operand::new(a, a_scales), Operand::new(b, b_scales), d);
-        gemm.options = options;
-        gemm
+        Gemm { options, ..Gemm::new(Operand::new(a, a_scales), Operand::new(b, b_scales), d) }
     }
 }
 

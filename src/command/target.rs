@@ -5,9 +5,10 @@ use std::time::Instant;
 
 use cudarc::driver::sys::{CUevent_flags, CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr};
-use ferrogemm::Stream;
 
-use crate::Result;
+use crate::cuda::Stream;
+
+pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const ROUNDS: usize = 5;
 /// Of a product's tensors: as they are made, as the CPU context has them, and as they are read back.
