@@ -23,14 +23,14 @@ pub(crate) use steps::{Operation, lower};
 
 /// The struct of each operation's arguments.
 pub(crate) mod arguments {
-    pub use super::casts::*;
-    pub use super::dense::*;
-    pub use super::gate_up::*;
-    pub use super::grouped::*;
-    pub use super::indexer::*;
-    pub use super::moe::*;
-    pub use super::moe_stages::*;
-    pub use super::prenorm::*;
+    pub use crate::ops::casts::*;
+    pub use crate::ops::dense::*;
+    pub use crate::ops::gate_up::*;
+    pub use crate::ops::grouped::*;
+    pub use crate::ops::indexer::*;
+    pub use crate::ops::moe::*;
+    pub use crate::ops::moe_stages::*;
+    pub use crate::ops::prenorm::*;
 }
 
 pub use declare::{Declaration, FieldDeclaration, Role};

@@ -1,6 +1,6 @@
 """Garbles the argument structs of the sweep's valid calls. It needs the stand-in driver, which touches no memory.
 
-usage: entry_points.py ROUNDS
+usage: fuzz_entry_points.py ROUNDS
 """
 
 import collections

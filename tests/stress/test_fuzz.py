@@ -33,7 +33,7 @@ PIECES = [
 def test_the_entry_points_validate_plan_and_prepare_without_a_panic(stand_in_driver):
     output = run(
         sys.executable,
-        ROOT / "tests/fuzz/entry_points.py",
+        ROOT / "tests/stress/fuzz_entry_points.py",
         ROUNDS,
         PYTHONPATH=PYTHON_PATH,
         STAND_IN_QUIET="1",

@@ -15,7 +15,7 @@ def check_ranks(ranks, backend, folder):
     environment |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
 
     def one_rank(rank):
-        script = ROOT / "tests/ranks/expert_parallel.py"
+        script = ROOT / "tests/integrations/ranks/expert_parallel.py"
         return run(sys.executable, script, rank, ranks, folder / "meeting", backend, **environment)
 
     with ThreadPoolExecutor(ranks) as pool:

@@ -68,7 +68,7 @@ def run_inside(name, ranks, folder, environment):
             sys.executable,
             *command,
             f"--basetemp={folder / str(rank)}",
-            ROOT / "tests/inside" / name,
+            ROOT / "tests/integrations/inside" / name,
             **environment,
             **meeting,
         )
