@@ -79,6 +79,9 @@
 // bits, j + 16.
 #define FG_GGUF_MXFP4 11
 
+// The same for GGUF's Q4_0: an FG_F16 scale and 16 bytes of codes in that order, each 8 more than its value.
+#define FG_GGUF_Q4_0 12
+
 // Elements lie where the strides say.
 #define FG_PACKING_PLAIN 0
 

@@ -36,6 +36,27 @@ struct Q8Block {
     }
 };
 
+// An FP16 scale, and 16 bytes. Byte j has the codes j and, in its high bits, j + 16; each is 8 more than its value.
+struct Q4Block {
+    static constexpr int BYTES = 18;
+    float scale;
+    u32 pairs[2][2];
+
+    DEVICE void load(u32 from, int quad_lane) {
+        scale = widen_fp16(load_shared_half(from));
+        from += 2 + 4 * quad_lane;
+        const FourBytes codes(from & ~3, from);
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+            pairs[half][0] = widen(codes.even >> 4 * half), pairs[half][1] = widen(codes.odd >> 4 * half);
+    }
+
+    // 128 plus the code, less 136.
+    static DEVICE u32 widen(u32 codes) {
+        return fma_bf16_pairs(masked_or(codes, 0x000F000F, 0x43004300), 0x3F803F80, 0xC308C308);
+    }
+};
+
 // A UE8M0 scale, and 16 bytes. Byte j has the E2M1 codes j and, in its high bits, j + 16.
 struct Mxfp4Block {
     static constexpr int BYTES = 17;

@@ -56,7 +56,7 @@ pub(super) unsafe fn load(view: &View, batch: usize, row: usize, column: usize) 
             DType::I32 => read::<i32>(address(column)) as f32,
             DType::I64 => read::<i64>(address(column)) as f32,
             // For the rest, `column` counts values, not the words or bytes that hold them.
-            DType::GgufQ8_0 | DType::GgufMxfp4 => decode_block(view, batch, row, column).0,
+            DType::GgufQ8_0 | DType::GgufQ4_0 | DType::GgufMxfp4 => decode_block(view, batch, row, column).0,
             DType::E2M1 => widen_e2m1(read::<u8>(address(column / 2)) >> (column % 2 * 4) & 15),
             DType::UE8M0X4 => widen_ue8m0(read::<u32>(address(column / 4)).to_le_bytes()[column % 4]),
         }
@@ -73,6 +73,7 @@ unsafe fn decode_block(view: &View, batch: usize, row: usize, column: usize) -> 
         let nibble = |codes: usize| read::<u8>(codes + index % 16) >> (index / 16 * 4) & 15;
         match view.dtype {
             DType::GgufQ8_0 => (read::<i8>(block + 2 + index).into(), read::<f16>(block).to_f32()),
+            DType::GgufQ4_0 => (f32::from(nibble(block + 2)) - 8.0, read::<f16>(block).to_f32()),
             DType::GgufMxfp4 => (widen_e2m1(nibble(block + 1)), widen_ue8m0(read(block))),
             other => unreachable!("{other} has no decoder"),
         }

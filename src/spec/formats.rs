@@ -54,6 +54,8 @@ table! {
         /// The same for GGUF's MXFP4: an FG_UE8M0 scale and 16 bytes, where byte j has the FG_E2M1 codes j and, in its high
         /// bits, j + 16.
         GgufMxfp4 = gguf(11, "GGUF_MXFP4", 4, Block { values: 32, bytes: 17 }, 1),
+        /// The same for GGUF's Q4_0: an FG_F16 scale and 16 bytes of codes in that order, each 8 more than its value.
+        GgufQ4_0 = gguf(12, "GGUF_Q4_0", 4, Block { values: 32, bytes: 18 }, 2),
     }
 }
 
@@ -69,6 +71,7 @@ table! {
         Fp4By32 = fp4("_fp4x32", 32),
         GgufQ8 = unscaled("_ggufq8", Kind::Gguf { decoder: "Q8Block" }, &[DType::GgufQ8_0], Tokens::Bf16),
         GgufFp4 = unscaled("_gguffp4", Kind::Gguf { decoder: "Mxfp4Block" }, &[DType::GgufMxfp4], Tokens::Bf16),
+        GgufQ4 = unscaled("_ggufq4", Kind::Gguf { decoder: "Q4Block" }, &[DType::GgufQ4_0], Tokens::Bf16),
     }
 }
 

@@ -1,4 +1,4 @@
-"""Weights in GGUF's Q8_0 and MXFP4 blocks."""
+"""Weights in GGUF's blocks."""
 
 from dataclasses import replace
 
@@ -70,7 +70,7 @@ def test_a_linear_layer_rounds_its_tokens_to_bf16(device, name, tokens, shape):
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("m", [3, 30, 130])
 def test_rows_may_start_anywhere(device, dtype, m):
-    for offset in (0, 2, 14) if dtype == DType.GGUF_Q8_0 else (0, 1, 15):
+    for offset in (0, 1, 15) if dtype == DType.GGUF_MXFP4 else (0, 2, 14):
         layouts = {"b": padded(1, 3 * GGUF_BYTES[dtype])}
         Product(device, m, 70, 1120, batch=(2,), gguf=dtype, layouts=layouts, offsets={"b": offset}).check()
 

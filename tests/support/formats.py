@@ -12,7 +12,7 @@ E4M3_VALUES = np.array(
     ]
 )
 E2M1_VALUES = np.array([sign * value for sign in (1, -1) for value in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)])
-GGUF_BYTES = {DType.GGUF_Q8_0: 34, DType.GGUF_MXFP4: 17}
+GGUF_BYTES = {DType.GGUF_Q8_0: 34, DType.GGUF_Q4_0: 18, DType.GGUF_MXFP4: 17}
 _E4M3_OF_INTEGER = np.array([np.flatnonzero(value == E4M3_VALUES)[0] for value in range(-16, 17)], np.uint8)
 
 
@@ -37,10 +37,13 @@ def encode(values, dtype):
 
 
 def encode_gguf(codes, scales, dtype):
-    """Rows of bytes, from Q8_0's integers or MXFP4's values, and a scale for each 32."""
+    """Rows of bytes, from integers or MXFP4's values, and a scale for each 32."""
     blocks = codes.reshape(*scales.shape, 32)
     if dtype == DType.GGUF_Q8_0:
         parts = scales.astype(np.float16)[..., None].view(np.uint8), blocks.astype(np.int8).view(np.uint8)
+    elif dtype == DType.GGUF_Q4_0:
+        nibbles = (blocks + 8).astype(np.uint8)
+        parts = scales.astype(np.float16)[..., None].view(np.uint8), nibbles[..., :16] | nibbles[..., 16:] << 4
     else:
         in_pairs = blocks[..., np.arange(32).reshape(2, 16).T.ravel()]
         parts = encode(scales, DType.UE8M0)[..., None], encode(in_pairs, DType.E2M1)

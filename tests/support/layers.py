@@ -6,7 +6,7 @@ from ferrogemm import DType, Operand
 
 from .formats import E2M1_VALUES, E4M3_VALUES, decode, dequantize, encode, encode_gguf
 from .memory import Placed, padded, row_major
-from .products import cdiv
+from .products import GGUF_KERNELS, cdiv
 
 # The data's type, the block, and the activations' block along K.
 WEIGHT_FORMATS = {
@@ -17,7 +17,7 @@ WEIGHT_FORMATS = {
     "bf16": (DType.BF16, (1, 128), None),
 }
 # These need a K that 32 divides.
-GGUF_FORMATS = {"ggufq8": (DType.GGUF_Q8_0, (1, 32), None), "gguffp4": (DType.GGUF_MXFP4, (1, 32), None)}
+GGUF_FORMATS = {name: (dtype, (1, 32), None) for name, dtype in GGUF_KERNELS.items()}
 # By the end of the kernels' names: the weights, and the activations' block along K.
 WEIGHTS_OF_KERNELS = {
     "": ("fp8", 128),
@@ -63,7 +63,7 @@ class Weights:
         data_layout, scale_layout = layouts or (padded(16), row_major)
         scales = 2.0 ** random.integers(*exponents, (*shape[:-2], *map(cdiv, shape[-2:], block)))
         self.scales = floats(device, scales, scale_type, scale_layout)
-        elements = random.choice(E2M1_VALUES, shape) if dtype.bits == 4 else random.integers(-3, 4, shape)
+        elements = random.choice(E2M1_VALUES, shape) if name.endswith("fp4") else random.integers(-3, 4, shape)
         self.values = dequantize(elements, scales, *block)
         if name in GGUF_FORMATS:
             self.data = Placed(device, encode_gguf(elements, scales, dtype), dtype)

@@ -19,7 +19,8 @@ FORMATS = {
     "16bit": {"data": DType.BF16},
 }
 KERNEL_FORMATS = FORMATS | {"fp4": {"fp4": True}, "fp4x32": {"fp4": True, "block_k": 32}}
-KERNEL_FORMATS |= {"ggufq8": {"gguf": DType.GGUF_Q8_0}, "gguffp4": {"gguf": DType.GGUF_MXFP4}}
+GGUF_KERNELS = {"ggufq8": DType.GGUF_Q8_0, "ggufq4": DType.GGUF_Q4_0, "gguffp4": DType.GGUF_MXFP4}
+KERNEL_FORMATS |= {name: {"gguf": dtype} for name, dtype in GGUF_KERNELS.items()}
 # The others are for an expert's first product, or for a linear layer.
 PRODUCT_KERNELS = [name for name in ferrogemm.kernel_names() if not name.startswith(("gated", "portable_8x"))]
 
@@ -79,8 +80,8 @@ class Product:
             layout, offset = layouts.get(name, row_major), dict(offsets).get(name, 0)
             self.placed[name] = Placed(device, encode(self.values[name], dtype), dtype, layout, offset)
         if gguf:
-            is_fp4 = gguf == DType.GGUF_MXFP4
-            codes = random.choice(E2M1_VALUES if is_fp4 else np.arange(-128, 128), self.values["b"].shape)
+            is_fp4, half = gguf == DType.GGUF_MXFP4, 2 ** (gguf.bits - 1)
+            codes = random.choice(E2M1_VALUES if is_fp4 else np.arange(-half, half), self.values["b"].shape)
             scales = random.choice([0.5, 1, 2] if is_fp4 else [-0.5, 0.75, 1], (*batch, *shapes["b_scales"]))
             self.values |= {"b": codes, "b_scales": scales}
             layout, offset = layouts.get("b", row_major), dict(offsets).get("b", 0)

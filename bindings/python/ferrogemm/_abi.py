@@ -28,6 +28,7 @@ FG_E2M1 = 8
 FG_I64 = 9
 FG_GGUF_Q8_0 = 10
 FG_GGUF_MXFP4 = 11
+FG_GGUF_Q4_0 = 12
 FG_PACKING_PLAIN = 0
 FG_PACKING_BY_GROUPS = 1
 FG_PACKING_FP4_V1 = 2
@@ -58,6 +59,7 @@ class DType(enum.IntEnum):
     I64 = 9
     GGUF_Q8_0 = 10
     GGUF_MXFP4 = 11
+    GGUF_Q4_0 = 12
 
     @property
     def bits(self) -> int:
@@ -87,6 +89,7 @@ _BITS = {
     DType.I64: 64,
     DType.GGUF_Q8_0: 8,
     DType.GGUF_MXFP4: 4,
+    DType.GGUF_Q4_0: 4,
 }
 
 #: For the types that arrays hold as bytes: the values in a block, and its bytes.
@@ -94,6 +97,7 @@ BLOCKS = {
     DType.E2M1: (2, 1),
     DType.GGUF_Q8_0: (32, 34),
     DType.GGUF_MXFP4: (32, 17),
+    DType.GGUF_Q4_0: (32, 18),
 }
 
 #: The members of each struct but the operations' own, with their codes for the `struct` module.
