@@ -247,6 +247,11 @@ typedef struct fg_gemm_args {
     uint32_t head_right;
     // If set, `d` has no batch axis and gets the sum over those of `a` and `b`, which are 16-bit.
     uint32_t sum_batches;
+    // Multiplies the product, before the bias and C are added. In C, 0 counts as 1 unless `has_alpha` is set. With
+    // an alpha of 0, the product is zero whatever A and B hold.
+    float alpha;
+    // If set, an alpha of 0 is 0.
+    uint32_t has_alpha;
 } fg_gemm_args;
 
 // What a query fills in.
@@ -294,6 +299,10 @@ typedef struct fg_grouped_gemm_args {
     uint32_t expected_rows;
     // Optional: [G, N], added to each live row of its group.
     struct fg_tensor bias;
+    // As for fg_gemm.
+    float alpha;
+    // As for fg_gemm.
+    uint32_t has_alpha;
 } fg_grouped_gemm_args;
 
 // The arguments of fg_masked_gemm.
@@ -319,6 +328,10 @@ typedef struct fg_masked_gemm_args {
     // 64 i to 64 i + 63 of group g reach memory. If none of them is live it stays as it is. The caller zeroes
     // it beforehand.
     struct fg_tensor signal;
+    // As for fg_gemm.
+    float alpha;
+    // As for fg_gemm.
+    uint32_t has_alpha;
 } fg_masked_gemm_args;
 
 // The arguments of fg_k_grouped_gemm.
@@ -350,6 +363,10 @@ typedef struct fg_k_grouped_gemm_args {
     uint32_t layout_kind;
     // Of the groups' first columns, for FG_LAYOUT_ENDS; 0 is the default, 128.
     uint32_t alignment;
+    // As for fg_gemm.
+    float alpha;
+    // As for fg_gemm.
+    uint32_t has_alpha;
 } fg_k_grouped_gemm_args;
 
 // The arguments of fg_linear.
@@ -374,6 +391,10 @@ typedef struct fg_linear_args {
     uint32_t block_k;
     // If set, those scales are rounded up to powers of two.
     uint32_t power_of_two_scales;
+    // As for fg_gemm.
+    float alpha;
+    // As for fg_gemm.
+    uint32_t has_alpha;
 } fg_linear_args;
 
 // An expert's activation: g * sigmoid(alpha * g) * (u + beta), where g = min(gate, limit) and u is up clamped to
@@ -718,7 +739,7 @@ int64_t fg_tma_aligned_size(int64_t extent, uint32_t element_bytes);
 // those of `main`, and end with NULL. It prints to the standard streams.
 int32_t fg_run_command(const char *const *arguments);
 
-// D = A * B^T + bias + C. All of D is written but its head gaps, and nothing else. With K = 0 the product is
+// D = alpha * A * B^T + bias + C. All of D is written but its head gaps, and nothing else. With K = 0 the product is
 // zero. For FG_E4M3, each block of products with one scale is summed by the tensor cores, which may keep only
 // about 13 bits; those sums are scaled and added in FP32. 16-bit products are summed in FP32 throughout. The
 // result is rounded once more to D's type. The same call gives the same bits every time.
@@ -752,7 +773,7 @@ fg_status fg_masked_gemm_query(const struct fg_context *context,
                                const struct fg_masked_gemm_args *args,
                                struct fg_plan_info *info);
 
-// D[g] = A_g * B_g^T + C[g], where A_g and B_g are group g's columns: the gradients of experts' weights. Groups
+// D[g] = alpha * A_g * B_g^T + C[g], where A_g and B_g are group g's columns: the gradients of experts' weights. Groups
 // may have any size, 0 included, and columns outside them may hold any bits. The fastest 16-bit kernels need A
 // and B contiguous across their rows, as when they are stored [K, M] and [K, N].
 //
@@ -764,7 +785,7 @@ fg_status fg_k_grouped_gemm_query(const struct fg_context *context,
                                   const struct fg_k_grouped_gemm_args *args,
                                   struct fg_plan_info *info);
 
-// D = quantise(A) * B^T + bias + C. If both split K alike, the bits are those of fg_quantize to FG_E4M3 and
+// D = alpha * quantise(A) * B^T + bias + C. If both split K alike, the bits are those of fg_quantize to FG_E4M3 and
 // then fg_gemm. On a GPU it needs workspace, unless A is used as it is or one kernel does it all.
 fg_status fg_linear(const struct fg_context *context, const struct fg_linear_args *args, void *stream);
 

@@ -8,6 +8,9 @@
 // sums, with `for_each(change)` and `add(view, is_shaped_as_d)`. If IS_LARGE, it gets only one copy of that code.
 template <class Fragment>
 DEVICE void apply_epilogue(const Epilogue& out, Fragment fragment) {
+    // Rounded apart from what follows, which the compiler would fuse in some kernels and not in others.
+    if (out.alpha != 1) fragment.for_each([&](float& sum) { sum = __fmul_rn(sum, out.alpha); });
+    if (out.alpha == 0) fragment.for_each([](float& sum) { sum = 0; });
 #pragma unroll(Fragment::IS_LARGE ? 1 : 2)
     for (int is_c = 0; is_c <= Fragment::TAKES_C; ++is_c) {
         const View& addend = is_c ? out.c : out.bias;

@@ -57,6 +57,7 @@ unsafe fn multiply_tile(step: &Product, strip: &Segment, depth: &[KRun], columns
 /// As kernels/epilogue/epilogue.cuh.
 unsafe fn finish(epilogue: &Epilogue, strip: &Segment, row: usize, column: usize, sum: f32) {
     let place = epilogue.gaps.map_or(column, |gaps| gaps.place(column));
+    let sum = if epilogue.alpha == 0.0 { 0.0 } else { sum * epilogue.alpha };
     // SAFETY: the caller's duty.
     unsafe {
         let sum = epilogue.bias.map_or(sum, |bias| sum + load(&bias, strip.group, row, column));

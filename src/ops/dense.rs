@@ -13,7 +13,7 @@ use crate::steps::view::{FLOAT_TYPES, View};
 use crate::types::{HeadSplit, Operand, Result, Tensor, invalid, unsupported};
 
 operation! {
-    /// D = A * B^T + bias + C. All of D is written but its head gaps, and nothing else. With K = 0 the product is
+    /// D = alpha * A * B^T + bias + C. All of D is written but its head gaps, and nothing else. With K = 0 the product is
     /// zero. For FG_E4M3, each block of products with one scale is summed by the tensor cores, which may keep only
     /// about 13 bits; those sums are scaled and added in FP32. 16-bit products are summed in FP32 throughout. The
     /// result is rounded once more to D's type. The same call gives the same bits every time.
@@ -40,11 +40,16 @@ operation! {
         pub heads: Option<HeadSplit> = None,
         /// If set, `d` has no batch axis and gets the sum over those of `a` and `b`, which are 16-bit.
         pub sum_batches: bool = false,
+        /// Multiplies the product, before the bias and C are added. In C, 0 counts as 1 unless `has_alpha` is set. With
+        /// an alpha of 0, the product is zero whatever A and B hold.
+        pub alpha: f32 = 1.0,
+        /// If set, an alpha of 0 is 0.
+        pub(crate) has_alpha: bool = true,
     }
 }
 
 operation! {
-    /// D = quantise(A) * B^T + bias + C. If both split K alike, the bits are those of fg_quantize to FG_E4M3 and
+    /// D = alpha * quantise(A) * B^T + bias + C. If both split K alike, the bits are those of fg_quantize to FG_E4M3 and
     /// then fg_gemm. On a GPU it needs workspace, unless A is used as it is or one kernel does it all.
     Linear, first_size = 592 {
         /// `[M, K]`, after an optional batch axis: FG_BF16, FG_F16 or FG_F32. With 16-bit weights it has their type,
@@ -63,6 +68,10 @@ operation! {
         pub block_k: u32 = 0,
         /// If set, those scales are rounded up to powers of two.
         pub power_of_two_scales: bool = false,
+        /// As for fg_gemm.
+        pub alpha: f32 = 1.0,
+        /// As for fg_gemm.
+        pub(crate) has_alpha: bool = true,
     }
 }
 
@@ -76,6 +85,7 @@ impl Gemm<'_> {
     fn product(&self) -> Result<Product> {
         let Self { a, b, d, c, bias, heads, .. } = *self;
         let product = Tensors { a, b, d, c, bias, heads }.product(&self.options, false)?;
+        let product = Product { epilogue: product.epilogue.with_alpha(self.alpha, self.has_alpha)?, ..product };
         if self.sum_batches {
             return self.summed(product);
         }
@@ -109,11 +119,11 @@ impl Gemm<'_> {
 
 impl Operation for Linear<'_> {
     fn lower(&self, steps: &mut Steps) -> Result<()> {
-        let Self { b, d, c, bias, block_k, power_of_two_scales, options, .. } = *self;
+        let Self { b, d, c, bias, alpha, has_alpha, block_k, power_of_two_scales, options, .. } = *self;
         let (values, weights) = (View::matrices("a", &self.a, FLOAT_TYPES)?, ScaledView::new(&operand::B, &b, false)?);
         let mut scratch = steps.scratch;
         let (a, cast) = Quantizer { block_k, power_of_two_scales }.tokens("a", self.a, &weights, &mut scratch)?;
-        let product = Gemm { c, bias, options, ..Gemm::new(a, b, d) }.product()?;
+        let product = Gemm { c, bias, alpha, has_alpha, options, ..Gemm::new(a, b, d) }.product()?;
         if product.is_empty() {
             return Ok(());
         }

@@ -38,6 +38,10 @@ operation! {
         pub expected_rows: u32 = 0,
         /// Optional: `[G, N]`, added to each live row of its group.
         pub bias: Option<Tensor> = None,
+        /// As for fg_gemm.
+        pub alpha: f32 = 1.0,
+        /// As for fg_gemm.
+        pub(crate) has_alpha: bool = true,
     }
 }
 
@@ -60,11 +64,15 @@ operation! {
         /// 64 i to 64 i + 63 of group g reach memory. If none of them is live it stays as it is. The caller zeroes
         /// it beforehand.
         pub signal: Option<Indices> = None => Output,
+        /// As for fg_gemm.
+        pub alpha: f32 = 1.0,
+        /// As for fg_gemm.
+        pub(crate) has_alpha: bool = true,
     }
 }
 
 operation! {
-    /// D[g] = A_g * B_g^T + C[g], where A_g and B_g are group g's columns: the gradients of experts' weights. Groups
+    /// D[g] = alpha * A_g * B_g^T + C[g], where A_g and B_g are group g's columns: the gradients of experts' weights. Groups
     /// may have any size, 0 included, and columns outside them may hold any bits. The fastest 16-bit kernels need A
     /// and B contiguous across their rows, as when they are stored `[K, M]` and `[K, N]`.
     ///
@@ -93,6 +101,10 @@ operation! {
         pub layout_kind: GroupLayout,
         /// Of the groups' first columns, for FG_LAYOUT_ENDS; 0 is the default, 128.
         pub alignment: u32 = 0,
+        /// As for fg_gemm.
+        pub alpha: f32 = 1.0,
+        /// As for fg_gemm.
+        pub(crate) has_alpha: bool = true,
     }
 }
 
@@ -106,7 +118,10 @@ impl GroupedGemm<'_> {
     pub(super) fn product(&self) -> Result<Product> {
         let product = Tensors::new(self.a, self.b, self.d).with_ranks([2, 3, 2])?.product(&self.options, false)?;
         let (count, m) = (check_group_count("b.data", product.b.data.extents[0])?, product.extents[1]);
-        let epilogue = Epilogue { bias: biases("bias", self.bias, &product.b)?, ..product.epilogue };
+        let epilogue = Epilogue {
+            bias: biases("bias", self.bias, &product.b)?,
+            ..product.epilogue.with_alpha(self.alpha, self.has_alpha)?
+        };
         let is_one_block = self.layout_kind == GroupLayout::Ids && self.alignment == u32::MAX;
         let groups =
             checks::groups(&self.layout, self.layout_kind, if is_one_block { 0 } else { self.alignment }, count, m)?;
@@ -134,7 +149,7 @@ impl Operation for MaskedGemm<'_> {
             Groups::new(GroupKind::Counts, integers("counts", &self.counts, count, "a count for each group")?, count);
         let grouping = Grouping { groups: count, expected_rows: expected(self.expected_rows, m / 2, m) };
         steps.product(Product {
-            epilogue: Epilogue { signal, ..product.epilogue },
+            epilogue: Epilogue { signal, ..product.epilogue.with_alpha(self.alpha, self.has_alpha)? },
             rows: Some((groups, grouping)),
             ..product
         })
@@ -147,6 +162,7 @@ impl Operation for KGroupedGemm<'_> {
         let product = Tensors { c: self.c, ..Tensors::new(self.a, b, self.d) }
             .with_ranks([2, 2, 3])?
             .product(&self.options, true)?;
+        let product = Product { epilogue: product.epilogue.with_alpha(self.alpha, self.has_alpha)?, ..product };
         let [count, m, n, k] = product.extents;
         let groups =
             k_groups::groups(&self.layout, self.layout_kind, self.alignment, check_group_count("d", count.into())?)?;

@@ -4,7 +4,7 @@ use super::gaps::Gaps;
 use super::view::{View, param};
 use crate::spec::params::product as params;
 use crate::spec::params::view::Divisor;
-use crate::types::DType;
+use crate::types::{DType, Result, invalid};
 
 /// Those that one counter of a signal stands for.
 pub(crate) const SIGNAL_ROWS: u32 = 64;
@@ -12,6 +12,7 @@ pub(crate) const SIGNAL_ROWS: u32 = 64;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Epilogue {
     pub d: View,
+    pub alpha: f32,
     pub c: Option<View>,
     pub bias: Option<View>,
     pub gaps: Option<Gaps>,
@@ -34,20 +35,34 @@ pub(crate) struct Output {
 impl Epilogue {
     /// It only converts.
     pub fn to(d: View) -> Self {
-        Self { d, c: None, bias: None, gaps: None, signal: None }
+        Self { d, alpha: 1.0, c: None, bias: None, gaps: None, signal: None }
+    }
+
+    /// A C struct of zeros must keep its meaning, so there an alpha of 0 needs the flag.
+    pub fn with_alpha(self, alpha: f32, has_alpha: bool) -> Result<Self> {
+        if !alpha.is_finite() {
+            return Err(invalid!("alpha is {alpha}, but must be a finite FP32 number"));
+        }
+        Ok(if has_alpha || alpha != 0.0 { Self { alpha, ..self } } else { self })
     }
 
     fn has_addends(&self) -> bool {
         self.c.is_some() || self.bias.is_some()
     }
 
+    /// Whether it does more to a sum than add to it. Every field is named, so that a new one cannot be forgotten.
+    fn transforms(&self) -> bool {
+        let Self { alpha, d: _, c: _, bias: _, gaps: _, signal: _ } = *self;
+        alpha != 1.0
+    }
+
     fn is_identity(&self) -> bool {
-        !self.has_addends()
+        !self.has_addends() && !self.transforms()
     }
 
     /// Whether it gives the same if only one share of a split K goes through it.
     pub fn only_adds(&self) -> bool {
-        self.has_addends()
+        self.has_addends() && !self.transforms()
     }
 
     pub fn adds_to_d(&self) -> bool {
@@ -78,6 +93,7 @@ impl Epilogue {
         params::Epilogue {
             plain: self.output(n).is_plain().into(),
             is_identity: self.is_identity().into(),
+            alpha: self.alpha,
             d: param(self.d),
             c: param(self.c),
             bias: param(self.bias),

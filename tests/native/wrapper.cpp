@@ -34,6 +34,18 @@ static bool other_operations_work() {
     return grouped && cpu.supports(masked) && d[0] == 448 * 448 && restored[1] == -896 && exponents[1] == 128;
 }
 
+static bool alpha_is_one_until_it_is_set() {
+    const uint16_t one = 0x3F80;
+    const auto ones = fg::operand(fg::tensor(&one, FG_BF16, {1, 6}, {0, 0}));
+    float d;
+    fg::Gemm gemm(ones, ones, fg::tensor(&d, FG_F32, {1, 1}));
+    const auto result = [&](float alpha, bool has_alpha) {
+        gemm.alpha = alpha, gemm.has_alpha = has_alpha;
+        return fg::Context::cpu().run(gemm), d;
+    };
+    return result(0, false) == 6 && result(0.5f, false) == 3 && result(0, true) == 0;
+}
+
 // Everything is 1, so each result is a count.
 static bool training_and_indexer_operations_work() {
     const auto cpu = fg::Context::cpu();
@@ -115,6 +127,7 @@ int main() {
     bool ok = model.supports(gemm) && model.explain(gemm).workspace_bytes == 0 && model.info().sm_count == 132;
     ok = ok && throws<fg::InvalidArgumentError>("d is a null pointer", [&] { fg::Context::cpu().run(gemm); });
     ok = ok && other_operations_work() && training_and_indexer_operations_work() && layers_work();
+    ok = ok && alpha_is_one_until_it_is_set();
     gemm.b.block_k = 48;
     ok = ok && !model.supports(gemm) && throws<fg::UnsupportedError>("48x48", [&] { model.explain(gemm); });
     ok = ok && throws<fg::Error>("h900", [] { fg::Context::model("h900"); });

@@ -30,8 +30,8 @@ def ends_of(sizes, alignment):
 class Grouped:
     """`ids` is the truth: the group of each row, [M] or for a masked product [G, capacity]."""
 
-    def __init__(self, device, ids, groups, n, k, *, output=DType.BF16, bias=None, layouts=(), **keywords):
-        self.device, self.ids, self.output = device, np.asarray(ids), output
+    def __init__(self, device, ids, groups, n, k, *, output=DType.BF16, bias=None, alpha=1, layouts=(), **keywords):
+        self.device, self.ids, self.output, self.alpha = device, np.asarray(ids), output, alpha
         *batch, m = self.ids.shape
         layouts = {"a_scales": aligned_column_major} | dict(layouts)
         self.tokens = Product(device, m, 0, k, batch=batch, layouts=layouts, **keywords)
@@ -46,7 +46,7 @@ class Grouped:
         a, b = self.tokens.operand_values("a"), self.weights.operand_values("b")
         self.exact = np.zeros((*batch, m, n))
         for group in np.unique(self.ids[self.ids != DEAD]):
-            self.exact[self.ids == group] = a[self.ids == group] @ b[group].T + (
+            self.exact[self.ids == group] = alpha * a[self.ids == group] @ b[group].T + (
                 self.weights.values["bias"][group] if bias else 0
             )
 
@@ -67,6 +67,7 @@ class Grouped:
             *self.arguments(),
             **{kind: layout.tensor},
             options=Options(**dict(options)),
+            alpha=self.alpha,
             **keywords | self.bias,
         )
 

@@ -55,13 +55,18 @@ class KGrouped:
             self.placed[-2].tensor, self.placed[-1].tensor, packing=Packing.BY_GROUPS if by_groups else Packing.PLAIN
         )
 
-    def check(self, kind, values, *, accumulate=True, alignment=0, index_type=DType.I32, **options):
+    def check(self, kind, values, *, accumulate=True, alignment=0, alpha=1, index_type=DType.I32, **options):
         self.d.write(encode(self.start, self.output)) if accumulate else self.d.poison()
         layout = integers(self.device, values, dtype=index_type)
-        keywords = {kind: layout.tensor, "c": self.d.tensor if accumulate else None, "alignment": alignment}
+        keywords = {
+            kind: layout.tensor,
+            "c": self.d.tensor if accumulate else None,
+            "alignment": alignment,
+            "alpha": alpha,
+        }
         functions = ferrogemm.k_grouped_gemm, ferrogemm.explain_k_grouped_gemm
         with_workspace(self.device, *functions, *self.operands, self.d.tensor, **keywords, options=Options(**options))
-        self.verify(self.product + accumulate * self.start, f"{kind} {options}")
+        self.verify(alpha * self.product + accumulate * self.start, f"{kind} {options}")
 
     def verify(self, exact, label=""):
         np.testing.assert_array_equal(self.d.values(), decode(encode(exact, self.output), self.output), err_msg=label)

@@ -49,12 +49,13 @@ class Product:
         block_k=128,
         fp4=False,
         gguf=None,
+        alpha=1,
         values=(),
         types=(),
         layouts=(),
         offsets=(),
     ):
-        random, self.device = np.random.default_rng([m, n, k]), device
+        random, self.device, self.alpha = np.random.default_rng([m, n, k]), device, alpha
         data = DType.BF16 if gguf else data
         self.blocks = {"a": (blocks[0], block_k), "b": (1, 32) if fp4 or gguf else (blocks[1], block_k)}
         self.types = TYPES | {"a": data, "b": data} | ({"b": DType.E2M1, "b_scales": DType.UE8M0} if fp4 else {})
@@ -107,7 +108,7 @@ class Product:
 
     def launch(self, *, stream=None, context=None, replacing=(), **options):
         keywords = self.arguments(replacing) | {"options": Options(**options), "stream": stream, "context": context}
-        with_workspace(self.device, ferrogemm.gemm, ferrogemm.explain_gemm, **keywords)
+        with_workspace(self.device, ferrogemm.gemm, ferrogemm.explain_gemm, **keywords, alpha=self.alpha)
 
     def run(self, **options):
         self.d.poison()
@@ -124,7 +125,8 @@ class Product:
 
     def expected(self):
         if self._expected is None:
-            exact = self.operand_values("a") @ self.operand_values("b").swapaxes(-1, -2) + self.values.get("c", 0)
+            exact = self.operand_values("a") @ self.operand_values("b").swapaxes(-1, -2)
+            exact = self.alpha * exact + self.values.get("c", 0)
             if "bias" in self.values:
                 exact = exact + self.values["bias"][..., None, :]
             self._expected = decode(encode(exact, self.types["d"]), self.types["d"])

@@ -13,6 +13,8 @@ from ferrogemm import DType, Options
 
 from .draw import FLOATS
 
+ALPHAS = [1, 1, 1, 1, -0.5, 4, 0]
+
 
 def dense(draw):
     name, keywords, step = draw.operands()
@@ -27,7 +29,7 @@ def dense(draw):
         draw.size(draw.choice([600, 3000]), step),
     )
     batch = (draw.randint(0, 4),) if draw.chance(0.2) and np.prod(size) < 1e8 else ()
-    product = Product(draw.device, *size, batch=batch, **keywords)
+    product = Product(draw.device, *size, batch=batch, alpha=draw.choice(ALPHAS), **keywords)
     draw.run(lambda options: product.check(**options), name)
     if product.types.get("c") == product.types["d"]:
         product.d.write(product.placed["c"].bits())
@@ -82,7 +84,11 @@ def contiguous(draw):
     layouts = {"ids": ids, "ends": ends_of(sizes, alignment), "offsets": np.cumsum([0, *sizes]), "sizes": sizes}
     layout = draw.hostile(draw.arrays.permutation(ids) if kind == "ids" and draw.chance(0.1) else layouts[kind])
     truth = groups_of_rows(kind, layout, groups, len(ids), alignment)
-    keywords |= {"output": draw.choice(FLOATS), "bias": draw.choice([None, None, *FLOATS[1:]])}
+    keywords |= {
+        "output": draw.choice(FLOATS),
+        "bias": draw.choice([None, None, *FLOATS[1:]]),
+        "alpha": draw.choice(ALPHAS),
+    }
     product = Grouped(draw.device, truth, groups, draw.size(1600 // groups + 100), draw.size(1000, step), **keywords)
     settings = {"expected_rows": draw.choice([0, draw.size(500)])}
     if kind in ("ids", "ends"):
@@ -95,9 +101,8 @@ def masked(draw):
     groups = draw.size(draw.choice([4, 40]), least=1)
     capacity, n = draw.size(1200 // groups), draw.size(1600 // groups + 100, least=1)
     counts = draw.hostile([draw.size(max(capacity, 1)) * draw.chance(0.8) for _ in range(groups)])
-    product = Grouped.masked(
-        draw.device, counts, capacity, n, draw.size(1000, step), output=draw.choice(FLOATS), **keywords
-    )
+    keywords |= {"output": draw.choice(FLOATS), "alpha": draw.choice(ALPHAS)}
+    product = Grouped.masked(draw.device, counts, capacity, n, draw.size(1000, step), **keywords)
     settings = {"expected_rows": draw.choice([0, draw.size(500)])}
     if draw.chance(0.3):
         draw.run(lambda options: check_signals(product, counts, options=options, **settings), name)
@@ -118,7 +123,7 @@ def k_grouped(draw):
         values = np.where(sizes == 0, draw.choice([-1, INT_MIN]), values)
         values[-1] = INT_MAX if sizes[-1] else values[-1]
     values = [draw.choice([0, -9]), *values] if kind == "offsets" else values
-    settings = {"accumulate": draw.chance(0.5), "alignment": alignment * (kind == "ends")}
+    settings = {"accumulate": draw.chance(0.5), "alignment": alignment * (kind == "ends"), "alpha": draw.choice(ALPHAS)}
     kernels = "scales1x128" if data == DType.E4M3 else "16bit"
     draw.run(lambda options: product.check(kind, values, **settings, **options), kernels)
 

@@ -213,6 +213,8 @@ OPERATIONS = {
         ("bias", "tensor", False),
         ("heads", "heads", False),
         ("sum_batches", "flag", False),
+        ("alpha", "number", False),
+        ("has_alpha", "flag", False),
     ],
     "fg_grouped_gemm": [
         ("a", "operand", False),
@@ -224,6 +226,8 @@ OPERATIONS = {
         ("zero_padding", "flag", False),
         ("expected_rows", "count", False),
         ("bias", "tensor", False),
+        ("alpha", "number", False),
+        ("has_alpha", "flag", False),
     ],
     "fg_masked_gemm": [
         ("a", "operand", False),
@@ -233,6 +237,8 @@ OPERATIONS = {
         ("expected_rows", "count", False),
         ("reserved", "count", False),
         ("signal", "indices", True),
+        ("alpha", "number", False),
+        ("has_alpha", "flag", False),
     ],
     "fg_k_grouped_gemm": [
         ("a", "operand", False),
@@ -242,6 +248,8 @@ OPERATIONS = {
         ("layout", "indices", False),
         ("layout_kind", "count", False),
         ("alignment", "count", False),
+        ("alpha", "number", False),
+        ("has_alpha", "flag", False),
     ],
     "fg_linear": [
         ("a", "tensor", False),
@@ -251,6 +259,8 @@ OPERATIONS = {
         ("bias", "tensor", False),
         ("block_k", "count", False),
         ("power_of_two_scales", "flag", False),
+        ("alpha", "number", False),
+        ("has_alpha", "flag", False),
     ],
     "fg_moe": [
         ("tokens", "operand", False),

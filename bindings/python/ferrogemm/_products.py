@@ -1,4 +1,4 @@
-"""The products: dense, with a quantiser in front, and grouped by rows or along K. `workspace` is as for `gemm`."""
+"""The products: dense, after a quantiser, and in groups. `alpha` and `workspace` are as for `gemm`."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -10,6 +10,7 @@ from ._options import DEFAULT_OPTIONS, Options
 from ._packing import one_layout
 
 _ONE_BLOCK = 2**32 - 1
+_HAS_ALPHA = {"has_alpha": True}
 
 
 def gemm(
@@ -21,12 +22,13 @@ def gemm(
     bias: Any = None,
     heads: Sequence[int] | None = None,
     sum_batches: bool = False,
+    alpha: float = 1.0,
     workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
     context: Context | None = None,
 ) -> Output:
-    """Writes D = A·Bᵀ + bias + C, and returns `d`.
+    """Writes D = alpha·A·Bᵀ + bias + C, and returns `d`.
 
     `a` is [M, K] and `b` [N, K]: BF16 or FP16 arrays, or (E4M3 data, scales) pairs with scales [M, ceil(K/128)] and
     [ceil(N/128), ceil(K/128)]. Any of them may have a batch axis in front. `heads` is (left, gap, right): each head of
@@ -36,7 +38,7 @@ def gemm(
     Where `explain_gemm` asks for `workspace`, a torch `d` on its current stream gets it from torch. A backward pass
     through `d` raises.
     """
-    run("fg_gemm", locals())
+    run("fg_gemm", locals() | _HAS_ALPHA)
     return d
 
 
@@ -61,6 +63,7 @@ def linear(
     bias: Any = None,
     block_k: int = 0,
     power_of_two_scales: bool = False,
+    alpha: float = 1.0,
     workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
@@ -71,7 +74,7 @@ def linear(
     Each `block_k` values of a row share a scale. 0 is as many as in `b`, or 128 if that is FP4.
     For GGUF weights, `Tensor.of(bytes, DType.GGUF_Q8_0)`, `a` is rounded to BF16 instead.
     """
-    run("fg_linear", locals())
+    run("fg_linear", locals() | _HAS_ALPHA)
     return d
 
 
@@ -91,6 +94,7 @@ def grouped_gemm(
     zero_padding: bool | Literal["all"] = False,
     expected_rows: int = 0,
     bias: Any = None,
+    alpha: float = 1.0,
     workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
@@ -107,7 +111,7 @@ def grouped_gemm(
         if ids is None:
             raise InvalidArgumentError('zero_padding is "all", but that needs a layout of ids')
         alignment = _ONE_BLOCK
-    run("fg_grouped_gemm", locals() | one_layout(ids, ends, offsets, sizes))
+    run("fg_grouped_gemm", locals() | _HAS_ALPHA | one_layout(ids, ends, offsets, sizes))
     return d
 
 
@@ -122,6 +126,7 @@ def masked_gemm(
     *,
     expected_rows: int = 0,
     signal: Any = None,
+    alpha: float = 1.0,
     workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
@@ -132,7 +137,7 @@ def masked_gemm(
     Later rows are not written. `expected_rows` only guides the choice of kernel. `signal` is int32
     [G * ceil(capacity / 64)]: an entry grows by N as its 64 rows reach memory, if any of them is live.
     """
-    run("fg_masked_gemm", locals())
+    run("fg_masked_gemm", locals() | _HAS_ALPHA)
     return d
 
 
@@ -149,6 +154,7 @@ def k_grouped_gemm(
     ends: Any = None,
     offsets: Any = None,
     alignment: int = 0,
+    alpha: float = 1.0,
     workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
@@ -159,7 +165,7 @@ def k_grouped_gemm(
     Give one layout as for `grouped_gemm`, counting columns. E4M3 has 1x128 scales on both sides. Give `quantize`
     the same layout, so that each group has scales of its own; those of an ordinary call serve too, as ferrogemm.h says.
     """
-    run("fg_k_grouped_gemm", locals() | one_layout(None, ends, offsets, sizes))
+    run("fg_k_grouped_gemm", locals() | _HAS_ALPHA | one_layout(None, ends, offsets, sizes))
     return d
 
 

@@ -75,6 +75,7 @@ pub struct Epilogue {
     pub batch_mask: Int,
     /// The sums stay as they are.
     pub is_identity: Int,
+    pub alpha: f32,
     pub d: View,
     pub c: View,
     pub bias: View,
