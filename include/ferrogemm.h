@@ -503,6 +503,28 @@ typedef struct fg_moe_gate_up_args {
     uint32_t reserved;
 } fg_moe_gate_up_args;
 
+// The arguments of fg_activate.
+typedef struct fg_activate_args {
+    // sizeof(fg_activate_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // [R, 2I]: FG_BF16, FG_F16 or FG_F32.
+    struct fg_tensor gate_up;
+    // The output, as for fg_moe_gate_up.
+    struct fg_operand hidden;
+    // Optional, [E + 1], as FG_LAYOUT_OFFSETS. Rows outside the experts' are then neither read nor written.
+    struct fg_tensor offsets;
+    // Optional, [R]: multiplies the activation.
+    struct fg_tensor row_weights;
+    // It also says where the gate and up values lie in a row.
+    struct fg_swiglu activation;
+    // As for fg_quantize.
+    uint32_t power_of_two_scales;
+    // Must be 0.
+    uint32_t reserved;
+} fg_activate_args;
+
 // The arguments of fg_moe_combine.
 typedef struct fg_moe_combine_args {
     // sizeof(fg_moe_combine_args).
@@ -818,6 +840,9 @@ fg_status fg_moe_gate_up(const struct fg_context *context, const struct fg_moe_g
 fg_status fg_moe_gate_up_query(const struct fg_context *context,
                                const struct fg_moe_gate_up_args *args,
                                struct fg_plan_info *info);
+
+// Writes the activation of gate and up values, which is worked out in FP32, and quantises it in the same pass.
+fg_status fg_activate(const struct fg_context *context, const struct fg_activate_args *args, void *stream);
 
 // Writes each token's weighted sum of its rows, added in FP32 in the order of its choices.
 fg_status fg_moe_combine(const struct fg_context *context, const struct fg_moe_combine_args *args, void *stream);

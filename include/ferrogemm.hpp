@@ -184,6 +184,15 @@ struct MoeGateUp : fg_moe_gate_up_args {
     }
 };
 
+struct Activate : fg_activate_args {
+    Activate(const fg_tensor& gate_up_, const fg_operand& hidden_)
+        : fg_activate_args{} {
+        struct_size = sizeof(fg_activate_args);
+        gate_up = gate_up_;
+        hidden = hidden_;
+    }
+};
+
 struct MoeCombine : fg_moe_combine_args {
     MoeCombine(const fg_tensor& rows_, const fg_tensor& places_, const fg_tensor& output_)
         : fg_moe_combine_args{} {
@@ -305,6 +314,9 @@ inline fg_status run(const fg_context* context, const fg_moe_route_args& args, v
 }
 inline fg_status run(const fg_context* context, const fg_moe_gate_up_args& args, void* last) {
     return fg_moe_gate_up(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_activate_args& args, void* last) {
+    return fg_activate(context, &args, last);
 }
 inline fg_status run(const fg_context* context, const fg_moe_combine_args& args, void* last) {
     return fg_moe_combine(context, &args, last);

@@ -72,8 +72,11 @@ pub(super) unsafe fn activate(Activate { gate_up, offsets, activation, .. }: &Ac
         (activation.hidden.data.extents.map(|x| x as usize), activation.swiglu.interleave as usize);
     // SAFETY: the caller's duty; tasks write different rows.
     unsafe {
-        let experts = Groups::new(GroupKind::Offsets, *offsets, offsets.sizes()[2] - 1);
-        let rows: Vec<_> = segments_of(&experts, rows).into_iter().flat_map(|segment| segment.rows).collect();
+        let rows: Vec<_> = match offsets.map(|offsets| Groups::new(GroupKind::Offsets, offsets, offsets.sizes()[2] - 1))
+        {
+            Some(experts) => segments_of(&experts, rows).into_iter().flat_map(|segment| segment.rows).collect(),
+            None => (0..rows).collect(),
+        };
         for_each_task(rows.len(), threads, |task| {
             let row = rows[task];
             let weight = activation.row_weights.map_or(1.0, |weights| load(&weights, 0, 0, row));

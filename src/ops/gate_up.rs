@@ -1,6 +1,7 @@
-//! The experts' first product: one gated kernel, or else a grouped product between two other steps.
+//! The experts' first product: one gated kernel, or else a grouped product between two other steps. The last of those,
+//! the activation, is an operation too.
 
-use super::checks::{biases, check_group_count, check_rank, check_shape, integers, shaped};
+use super::checks::{biases, check_group_count, check_rank, check_shape, integers, shaped, vector};
 use super::declare::operation;
 use super::product::follows_larger_m;
 use super::steps::{Operation, Steps};
@@ -11,7 +12,7 @@ use crate::spec::params::groups::GroupKind;
 use crate::steps::Work;
 use crate::steps::epilogue::Epilogue;
 use crate::steps::groups::Groups;
-use crate::steps::moe::{Activate, Activation, Gather, Unfused};
+use crate::steps::moe::{self, Activation, Gather, Unfused};
 use crate::steps::operand::{ScaledView, Side, common_format};
 use crate::steps::product::{Fused, Product};
 use crate::steps::shape::Grouping;
@@ -56,7 +57,42 @@ operation! {
     }
 }
 
-/// The validated arguments.
+operation! {
+    /// Writes the activation of gate and up values, which is worked out in FP32, and quantises it in the same pass.
+    Activate, first_size = 544 {
+        /// `[R, 2I]`: FG_BF16, FG_F16 or FG_F32.
+        pub gate_up: Tensor,
+        /// The output, as for fg_moe_gate_up.
+        pub hidden: Operand => Output,
+        /// Optional, `[E + 1]`, as FG_LAYOUT_OFFSETS. Rows outside the experts' are then neither read nor written.
+        pub offsets: Option<Indices> = None,
+        /// Optional, `[R]`: multiplies the activation.
+        pub row_weights: Option<Tensor> = None,
+        /// It also says where the gate and up values lie in a row.
+        pub activation: Swiglu = Swiglu::default(),
+        /// As for fg_quantize.
+        pub power_of_two_scales: bool = false,
+        pub(crate) reserved: Reserved = Reserved,
+    }
+}
+
+impl Operation for Activate<'_> {
+    fn lower(&self, steps: &mut Steps) -> Result<()> {
+        let activation = activation(self.activation, &self.hidden, self.row_weights, self.power_of_two_scales)?;
+        let [_, rows, width] = activation.hidden.data.extents;
+        let gate_up = shaped("gate_up", &self.gate_up, FLOAT_TYPES, &[rows, 2 * width], "[R, 2I]")?;
+        let offsets = self.offsets.map(|offsets| vector("offsets", &offsets, INDEX_TYPES)).transpose()?;
+        if let Some(offsets) = offsets {
+            if offsets.is_empty() {
+                return Err(invalid!("offsets is empty, but must hold one offset more than there are experts"));
+            }
+            check_group_count("offsets", offsets.extents[2] - 1)?;
+        }
+        steps.push(Work::Activate(moe::Activate { gate_up, offsets, activation, unfused: Unfused::Alone }))
+    }
+}
+
+/// The validated arguments of the first product.
 #[derive(Clone, Copy)]
 pub(super) struct GateUp {
     pub tokens: ScaledView,
@@ -160,7 +196,8 @@ impl GateUp {
         let follows_larger_m = product.follows_larger_m && gather.is_none();
         gather.map_or(Ok(()), |gather| steps.push(Work::Gather(gather)))?;
         steps.push(Work::Product(Product { follows_larger_m, ..product }))?;
-        steps.push(Work::Activate(Activate { gate_up, offsets: self.offsets, activation: self.activation, unfused }))
+        let (offsets, activation) = (Some(self.offsets), self.activation);
+        steps.push(Work::Activate(moe::Activate { gate_up, offsets, activation, unfused }))
     }
 
     fn product_of(&self, a: ScaledView, d: View) -> Product {

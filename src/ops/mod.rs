@@ -47,6 +47,7 @@ macro_rules! with_operations {
             Moe: moe, explain_moe;
             MoeRoute: moe_route;
             MoeGateUp: moe_gate_up, explain_moe_gate_up;
+            Activate: activate;
             MoeCombine: moe_combine;
             PrenormGemm: prenorm_gemm, explain_prenorm_gemm;
             IndexerLogits: indexer_logits, explain_indexer_logits;

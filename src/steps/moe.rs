@@ -44,10 +44,10 @@ pub(crate) struct Activation {
     pub power_of_two_scales: bool,
 }
 
-/// The activation as a step of its own, on the rows that the offsets give to experts.
+/// The activation as a step of its own, on the rows that any offsets give to experts.
 pub(crate) struct Activate {
     pub gate_up: View,
-    pub offsets: View,
+    pub offsets: Option<View>,
     pub activation: Activation,
     pub unfused: Unfused,
 }
@@ -55,6 +55,7 @@ pub(crate) struct Activate {
 /// Why no gated kernel runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Unfused {
+    Alone,
     /// The device has no tuned kernels for the format.
     Portable,
     Forced,
@@ -109,6 +110,7 @@ impl Activation {
 impl fmt::Display for Unfused {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Alone => write!(f, "the call has no product"),
             Self::Portable => write!(f, "the portable path has no gated kernels"),
             Self::Forced => write!(f, "another kernel was forced"),
             Self::Format => write!(f, "the gated kernels take FP4, 16-bit weights, and FP8 with 128x128 scales"),

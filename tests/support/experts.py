@@ -3,22 +3,48 @@
 import numpy as np
 
 import ferrogemm
-from ferrogemm import CPU, DType, Options, Swiglu
+from ferrogemm import CPU, DType, Operand, Options, Swiglu
 
+from .formats import E4M3_VALUES, dequantize
 from .groups import integers
-from .layers import Weights, blank, floats, relative_error, rounded
+from .layers import Weights, blank, floats, relative_error, rounded, through_e4m3
 from .memory import Placed, column_major, with_workspace
+from .products import cdiv
 
 GPT_OSS = Swiglu(interleave=1, limit=1.5, alpha=1.702, beta=1)
 
 
 def swiglu(both, act):
     """`both` has a row's gate and up values on its last axis."""
-    runs = both.reshape(*both.shape[:-1], -1, 2, act.interleave or both.shape[-1] // 2)
-    gate, up = (runs[..., side, :].reshape(*both.shape[:-1], -1) for side in range(2))
+    is_up = np.arange(both.shape[-1]) // (act.interleave or both.shape[-1] // 2) % 2 == 1
+    gate, up = both[..., ~is_up], both[..., is_up]
     gate, up = np.minimum(gate, act.limit), np.clip(up, -act.limit, act.limit)
     with np.errstate(over="ignore"):
         return gate / (1 + np.exp(-act.alpha * gate)) * (up + act.beta)
+
+
+class Hidden:
+    """Room for an activation: E4M3 with a scale for each `block_k`, or with 0, BF16."""
+
+    def __init__(self, device, rows, width, block_k):
+        self.block_k, self.data = block_k, blank(device, (rows, width), DType.E4M3 if block_k else DType.BF16)
+        self.scales = blank(device, (rows, cdiv(width, block_k or 1)))
+        self.operand = Operand(self.data.tensor, self.scales.tensor, 1, block_k) if block_k else self.data.tensor
+
+    def verify(self, exact, live, power_of_two=False):
+        block_k = self.block_k
+        found = (
+            dequantize(E4M3_VALUES[self.data.bits()], self.scales.values(), 1, block_k)
+            if block_k
+            else self.data.values()
+        )
+        assert np.isnan(found[~live]).all()
+        exact = exact[live]
+        low, high = (
+            through_e4m3(exact, block_k, power_of_two, nudge) if block_k else rounded(exact * nudge, DType.BF16)
+            for nudge in (0.9999, 1.0001)
+        )
+        assert (np.abs(found[live] - low) <= np.abs(high - low) + 1e-4 * np.abs(exact) + 1e-6).all()
 
 
 def check_routing(device, chosen, experts, **options):

@@ -1,15 +1,14 @@
 """Random linear and mixture-of-experts layers, and the stages of those."""
 
 import numpy as np
-from support.experts import Layer, check_routing, swiglu
-from support.formats import E4M3_VALUES, dequantize
+from support.experts import Hidden, Layer, check_routing, swiglu
 from support.groups import DEAD, integers
-from support.layers import GGUF_FORMATS, WEIGHT_FORMATS, Weights, blank, floats, rounded, through_e4m3
+from support.layers import GGUF_FORMATS, WEIGHT_FORMATS, Weights, floats, rounded
 from support.memory import with_workspace
-from support.products import Product, cdiv
+from support.products import Product
 
 import ferrogemm
-from ferrogemm import DType, Operand, Options, Swiglu
+from ferrogemm import DType, Options, Swiglu
 
 from .draw import FLOATS, SCALES
 from .products import groups_of_rows
@@ -87,11 +86,11 @@ def gate_up(draw):
     placed = {"offsets": integers(draw.device, offsets)} | (
         {"sources": integers(draw.device, sources)} if gathers else {}
     )
-    block_k, act = draw.choice([0, 32, 128]), activation(draw, width)
-    data = blank(draw.device, (rows, width), DType.E4M3 if block_k else DType.BF16)
-    scales = blank(draw.device, (rows, cdiv(width, block_k or 1)))
-    hidden = Operand(data.tensor, scales.tensor, 1, block_k) if block_k else data.tensor
-    given = {name: each.tensor for name, each in placed.items()} | {"tokens": inputs.arguments()["a"], "hidden": hidden}
+    hidden, act = Hidden(draw.device, rows, width, draw.choice([0, 32, 128])), activation(draw, width)
+    given = {name: each.tensor for name, each in placed.items()} | {
+        "tokens": inputs.arguments()["a"],
+        "hidden": hidden.operand,
+    }
     given |= {"gate_up": weights.operand, "activation": act, "options": Options(**draw.options())}
     with_workspace(draw.device, ferrogemm.moe_gate_up, ferrogemm.explain_moe_gate_up, **given)
 
@@ -99,16 +98,21 @@ def gate_up(draw):
     x = np.pad(inputs.operand_values("a"), [(0, 1), (0, 0)])[np.where((sources >= 0) & (sources < tokens), sources, -1)]
     for expert, matrix in enumerate(weights.values):
         both[owners == expert] = x[owners == expert] @ matrix.T
-    found = dequantize(E4M3_VALUES[data.bits()], scales.values(), 1, block_k) if block_k else data.values()
-    assert np.isnan(found[owners == DEAD]).all()
-    if (live := owners != DEAD).any():
-        exact = swiglu(both[live], act)
-        low, high = (
-            through_e4m3(exact, block_k, nudge=nudge) if block_k else rounded(exact * nudge, DType.BF16)
-            for nudge in (0.9999, 1.0001)
-        )
-        slack = np.abs(high - low) + 1e-4 * np.abs(exact) + 1e-6
-        assert (np.abs(found[live] - low) <= slack).all()
+    hidden.verify(swiglu(both, act), owners != DEAD)
+
+
+def activate(draw):
+    rows, width, source = draw.size(300), draw.size(1500, least=1), draw.choice(FLOATS)
+    both, act = rounded(3 * draw.arrays.normal(size=(rows, 2 * width)), source), activation(draw, width)
+    given, hidden = (
+        floats(draw.device, both, source, draw.layout()),
+        Hidden(draw.device, rows, width, draw.choice([0, 32, 128])),
+    )
+    offsets = draw.hostile(np.sort(draw.arrays.integers(0, rows + 1, 4)))
+    placed = integers(draw.device, offsets) if draw.chance(0.5) else None
+    keywords = {"offsets": placed and placed.tensor, "activation": act, "options": Options(**draw.options())}
+    ferrogemm.activate(given.tensor, hidden.operand, **keywords)
+    hidden.verify(swiglu(both, act), (groups_of_rows("offsets", offsets, 3, rows, 1) != DEAD) | (placed is None))
 
 
 def route(draw):

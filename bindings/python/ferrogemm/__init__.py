@@ -20,7 +20,7 @@ from ._indexer import (
     paged_indexer_logits,
 )
 from ._library import version as _version
-from ._moe import explain_moe, explain_moe_gate_up, moe, moe_combine, moe_gate_up, moe_route
+from ._moe import activate, explain_moe, explain_moe_gate_up, moe, moe_combine, moe_gate_up, moe_route
 from ._options import Explanation, Options, Swiglu
 from ._prenorm import explain_prenorm_gemm, prenorm_gemm
 from ._products import (
@@ -59,6 +59,7 @@ __all__ = [
     "Tensor",
     "UnsupportedError",
     "WorkspaceError",
+    "activate",
     "convert_scales",
     "dequantize",
     "device_count",

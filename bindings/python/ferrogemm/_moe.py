@@ -99,6 +99,26 @@ def moe_gate_up(
 explain_moe_gate_up = explaining(moe_gate_up)
 
 
+def activate(
+    gate_up: Any,
+    hidden: Output,
+    *,
+    offsets: Any = None,
+    row_weights: Any = None,
+    activation: Swiglu = SILU,
+    power_of_two_scales: bool = False,
+    options: Options = DEFAULT_OPTIONS,
+    stream: Any = None,
+    context: Context | None = None,
+) -> Output:
+    """Writes the activation of `gate_up` [R, 2I] into `hidden`, as `moe_gate_up` does after its product, and returns it.
+
+    With `offsets` [E + 1], rows outside the experts' are neither read nor written.
+    """
+    run("fg_activate", locals())
+    return hidden
+
+
 def moe_combine(
     rows: Any,
     places: Any,

@@ -70,7 +70,8 @@ pub(in crate::arch) fn gather(Gather { sources, from, to }: &Gather, options: &O
 
 pub(in crate::arch) fn activate(step: &Activate, options: &Options, gpu: &Gpu) -> Result<Launch> {
     let hidden = step.activation.hidden.data;
-    let (per_row, rows, experts) = (hidden.sizes()[2].div_ceil(128), hidden.sizes()[1], step.offsets.sizes()[2] - 1);
+    let (per_row, rows) = (hidden.sizes()[2].div_ceil(128), hidden.sizes()[1]);
+    let experts = step.offsets.map_or(0, |offsets| offsets.sizes()[2] - 1);
     let (work, per_row) = (count_work([1, rows, per_row], hidden.sizes())?, Divisor::new(per_row));
     let (activation, sums, hidden, offsets) =
         (step.activation.param(), param(step.gate_up), param(hidden), param(step.offsets));
