@@ -1,6 +1,6 @@
 // The specialised variants of a wide or narrow kernel, for the commonest products: those with FP32 scales or
 // untransposed BF16 operands, and plain BF16 output. The general code does not fit an SM's instruction cache, which
-// costs a short kernel up to a microsecond. src/catalog/variant.rs picks the variant.
+// costs a short kernel up to a microsecond. src/arch/sm90/kernels.rs picks the variant.
 #pragma once
 #include "base.cuh"
 

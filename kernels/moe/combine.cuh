@@ -55,7 +55,7 @@ DEVICE float4 rescaled_quad(const Combine& params, int token, int slot, QuadPlac
 template <bool RESCALES>
 DEVICE void combine(const Combine& params) {
     const View& rows = params.rows;
-    // If settled, that is before the wait: this kernel is shorter than the next one's launch.
+    // The next kernel starts early where it may: this one is shorter than its launch.
     if (!params.written_early) wait_for_prior_kernel();
     let_next_kernel_start();
     if (params.written_early) see_earlier_writes();

@@ -1,5 +1,5 @@
 // Rounds rows of FP32 to FP16. A row that would overflow, or sink among the subnormals, is first divided by a power of
-// two, which is its scale. A warp takes a row. src/cpu/quantize.rs follows the same rule.
+// two, which is its scale. A warp takes a row. src/cpu/cast.rs follows the same rule.
 #pragma once
 #include "formats/quad.cuh"
 #include "ptx/warp.cuh"

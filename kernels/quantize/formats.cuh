@@ -1,4 +1,4 @@
-// The rule that turns a block's values into a scale and codes. src/cpu/quantize.rs follows it bit for bit.
+// The rule that turns a block's values into a scale and codes. src/cpu/cast.rs follows it bit for bit.
 #pragma once
 #include "formats/scales.cuh"
 #include "params/cast.cuh"

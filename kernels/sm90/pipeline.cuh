@@ -1,5 +1,5 @@
 // The shared memory of a Hopper kernel, and the two rings in it: tiles from the scheduling warp, and stages of
-// operands from the loading warps. src/catalog/memory.rs sizes it.
+// operands from the loading warps. src/arch/sm90/memory.rs sizes it.
 //
 //   barriers and tile queue | scales of each stage | operands of each stage | scratch for the epilogue
 #pragma once

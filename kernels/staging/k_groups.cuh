@@ -1,5 +1,5 @@
 // Finds the scales of each E4M3 group along K, and its place in a restaged operand. A whole warp does it, and may only
-// move forward. src/cpu/depth.rs finds the same scales.
+// move forward. src/cpu/k_runs.rs finds the same scales.
 #pragma once
 #include "params/groups.cuh"
 #include "ptx/warm.cuh"
