@@ -47,7 +47,7 @@ def with_bias(device, operands, output):
 @pytest.mark.parametrize("output", [DType.BF16, DType.F32])
 def test_every_kernel_applies_it_once(gpu, kernel, output):
     product = with_bias(gpu, format_of(kernel), output)
-    product.check(kernel=kernel, unsplit_k=True)
+    product.check(kernel=f"{kernel},split=1")
     try:
         product.explain(kernel=f"{kernel},split=2")
     except (InvalidArgumentError, UnsupportedError):

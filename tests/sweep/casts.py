@@ -30,10 +30,15 @@ def quantize(draw):
 
 
 def convert_scales(draw):
+    source_type = draw.choice(SCALES)
+    reach = 14 if source_type == DType.F16 else 100
     # Whole words, so that no spare bytes differ.
-    scales, repeat = 2.0 ** draw.arrays.integers(-100, 100, (2, draw.size(200), draw.size(60, 4))), draw.randint(1, 4)
+    scales, repeat = (
+        2.0 ** draw.arrays.integers(-reach, reach, (2, draw.size(200), draw.size(60, 4))),
+        draw.randint(1, 4),
+    )
     repeated, output_type = np.repeat(scales, repeat, 1), draw.choice([DType.F32, *SCALES[-2:]])
-    source = floats(draw.device, scales, draw.choice(SCALES), draw.layout())
+    source = floats(draw.device, scales, source_type, draw.layout())
     output = floats(draw.device, repeated, output_type, draw.layout())
     expected = output.bits()
     output.poison()

@@ -111,6 +111,8 @@ def main():
     for tokens in ((37, 0, 1, 5)[RANK], 0):
         check_against_one_rank(layer, tokens)
         check_mega_moe(layer, tokens)
+    # A rank that left while another still read from it would end that one.
+    dist.barrier()
     dist.destroy_process_group()
     print("ok")
 
