@@ -82,6 +82,9 @@
 // The same for GGUF's Q4_0: an FG_F16 scale and 16 bytes of codes in that order, each 8 more than its value.
 #define FG_GGUF_Q4_0 12
 
+// A byte, which is true unless it is 0.
+#define FG_BOOL 13
+
 // Elements lie where the strides say.
 #define FG_PACKING_PLAIN 0
 
@@ -135,6 +138,34 @@
 // K is never split. That is one part of FG_BATCH_INVARIANT, and changes no other choice of kernel.
 #define FG_UNSPLIT_K 16
 
+// m * sigmoid(alpha * m) * (c + beta), where m = min(gate, limit) and c is up clamped to [-limit, limit].
+#define FG_ACTIVATION_SILU 0
+
+// min(gate * sigmoid(alpha * gate), limit) * (c + beta), as in Step's models.
+#define FG_ACTIVATION_SILU_THEN_CLAMP 1
+
+// gelu(m) * (c + beta). It has no alpha.
+#define FG_ACTIVATION_GELU 2
+
+// The same with GELU's tanh form.
+#define FG_ACTIVATION_GELU_TANH 3
+
+// alpha * tanh(gate / alpha) * sigmoid(gate) * beta * tanh(up / beta), as in Kimi K3. With a beta of 0, up stays as it
+// is. It has no limit.
+#define FG_ACTIVATION_SITU 4
+
+// max(up, 0)^2. It has no gate and no settings, so wherever a shape has 2I, it has I.
+#define FG_ACTIVATION_RELU2 5
+
+// Over all the experts.
+#define FG_SCORING_SOFTMAX 0
+
+// Of each logit.
+#define FG_SCORING_SIGMOID 1
+
+// sqrt(log(1 + exp(logit))), as in DeepSeek V4.
+#define FG_SCORING_SQRT_SOFTPLUS 2
+
 // Where operations run. Any number of threads may use one at the same time.
 typedef struct fg_context fg_context;
 
@@ -183,7 +214,7 @@ typedef struct fg_options {
     // Scratch memory on the context's device, of the size that the operation's query gives, aligned to 16 bytes.
     // It needs no set-up, and is in use until the call's work is done.
     void *workspace;
-    // The size of `workspace`.
+    // The size of `workspace`. UINT64_MAX with a NULL workspace gives FG_WORKSPACE_ERROR wherever some would help.
     uint64_t workspace_bytes;
     // Must be 0.
     uint32_t reserved[8];
@@ -376,7 +407,7 @@ typedef struct fg_linear_args {
     // Settings for this call.
     struct fg_options options;
     // [M, K], after an optional batch axis: FG_BF16, FG_F16 or FG_F32. With 16-bit weights it has their type,
-    // and is not quantised. With GGUF weights it is rounded to FG_BF16.
+    // or is FG_F32 and is rounded to it. With GGUF weights it is rounded to FG_BF16.
     struct fg_tensor a;
     // As for fg_gemm. On a GPU, FG_E4M3 must be contiguous along K.
     struct fg_operand b;
@@ -397,8 +428,8 @@ typedef struct fg_linear_args {
     uint32_t has_alpha;
 } fg_linear_args;
 
-// An expert's activation: g * sigmoid(alpha * g) * (u + beta), where g = min(gate, limit) and u is up clamped to
-// [-limit, limit]. All zeros give silu(gate) * up. For gpt-oss it is {1, 7, 1.702, 1}.
+// An activation, and where its gate and up values lie. All zeros give silu(gate) * up. For gpt-oss it is
+// {1, 7, 1.702, 1}.
 typedef struct fg_swiglu {
     // Gate and up rows take turns in runs of this many, gate first. With 0, all gate rows come first.
     uint32_t interleave;
@@ -408,9 +439,67 @@ typedef struct fg_swiglu {
     float alpha;
     // Added to up.
     float beta;
+    // An FG_ACTIVATION_ constant, which says what those numbers mean.
+    uint32_t kind;
     // Must be 0.
-    uint32_t reserved[4];
+    uint32_t reserved[3];
 } fg_swiglu;
+
+// The arguments of fg_mlp.
+typedef struct fg_mlp_args {
+    // sizeof(fg_mlp_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // [T, H], as for fg_moe.
+    struct fg_operand tokens;
+    // [2I, H], in any format of B.
+    struct fg_operand gate_up;
+    // [H, I], in any format of B.
+    struct fg_operand down;
+    // The output: [T, H].
+    struct fg_tensor output;
+    // Optional, [I, H], as for fg_moe_gate_up.
+    struct fg_operand up;
+    // Optional: [2I].
+    struct fg_tensor gate_up_bias;
+    // Optional: [H].
+    struct fg_tensor down_bias;
+    // Between the two products.
+    struct fg_swiglu activation;
+    // As for fg_moe.
+    uint32_t block_k;
+    // As for fg_linear.
+    uint32_t power_of_two_scales;
+} fg_mlp_args;
+
+// Chooses each token's experts: those with the highest scores, best first, and of equals the lower id. NaN is highest.
+// It works in FP32, on up to 1024 experts and 32 choices. All zeros mean that there is no router.
+typedef struct fg_router {
+    // [E, H], FG_BF16 or FG_F16. The logits are the product of the tokens, as fg_linear takes them, with these.
+    struct fg_tensor weights;
+    // Optional, [E]: added to that product.
+    struct fg_tensor bias;
+    // [T, E], in place of those two.
+    struct fg_tensor logits;
+    // Optional, [E] or [T, E]: added to the scores for choosing, and not for weighing.
+    struct fg_tensor correction_bias;
+    // Optional, [T] of FG_BOOL: the tokens that get ids of -1 and weights of 0, and so cost no expert's time.
+    struct fg_tensor is_padding;
+    // An FG_SCORING_ constant.
+    uint32_t scoring;
+    // Up to 32 equal runs of experts, or 0.
+    uint32_t groups;
+    // A token chooses only within so many of them. A group counts as its best expert, or with a correction bias as the
+    // sum of its best two.
+    uint32_t top_groups;
+    // The weights are the chosen scores. If this is set, they are divided by their sum plus 1e-20.
+    uint32_t renormalize;
+    // Multiplies the weights last. 0 counts as 1.
+    float scale;
+    // Must be 0.
+    uint32_t reserved[11];
+} fg_router;
 
 // The arguments of fg_moe.
 typedef struct fg_moe_args {
@@ -418,12 +507,12 @@ typedef struct fg_moe_args {
     uint64_t struct_size;
     // Settings for this call.
     struct fg_options options;
-    // [T, H]: FG_BF16, FG_F16 or FG_F32, or FG_E4M3 with scales. With 16-bit weights it has their type. With
-    // GGUF weights it is rounded to FG_BF16, and so is the activation.
+    // [T, H]: FG_BF16, FG_F16 or FG_F32, or FG_E4M3 with scales. It meets the weights as in fg_linear, and so
+    // does the activation.
     struct fg_operand tokens;
-    // As for fg_moe_route.
+    // As for fg_moe_route. With a router, it is an output.
     struct fg_tensor ids;
-    // [T, top_k]: what each choice counts for.
+    // [T, top_k]: what each choice counts for. With a router, it is an output.
     struct fg_tensor weights;
     // [E, 2I, H], in any format of B.
     struct fg_operand gate_up;
@@ -446,9 +535,38 @@ typedef struct fg_moe_args {
     // If set, the weights multiply the activation before it is quantised, and not the expert's result. There is
     // then no down_bias.
     uint32_t weights_before_down;
-    // Must be 0.
-    uint32_t reserved;
+    // So many ids, after those of the experts or of the map, choose the token itself as their result.
+    uint32_t identity_experts;
+    // Optional, [E, I, H], as for fg_moe_gate_up.
+    struct fg_operand up;
+    // Optional: it first writes `ids` and `weights`, as fg_choose_experts does.
+    struct fg_router router;
+    // Optional, [2S, H]: shared experts, as one MLP of any width S and any format, with the same activation. Its
+    // result is the last term of every token's sum.
+    struct fg_operand shared_gate_up;
+    // [H, S]. It comes with shared_gate_up.
+    struct fg_operand shared_down;
+    // Optional, [S, H], as `up`.
+    struct fg_operand shared_up;
+    // Optional, [H]: the shared result counts for the sigmoid of the token's product with this.
+    struct fg_tensor shared_gate;
 } fg_moe_args;
+
+// The arguments of fg_choose_experts.
+typedef struct fg_choose_experts_args {
+    // sizeof(fg_choose_experts_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // It says how.
+    struct fg_router router;
+    // An output, [T, top_k] of FG_I32 or FG_I64.
+    struct fg_tensor ids;
+    // An output, [T, top_k].
+    struct fg_tensor weights;
+    // [T, H], unless the router has logits.
+    struct fg_tensor tokens;
+} fg_choose_experts_args;
 
 // The arguments of fg_moe_route.
 typedef struct fg_moe_route_args {
@@ -499,8 +617,10 @@ typedef struct fg_moe_gate_up_args {
     struct fg_swiglu activation;
     // As for fg_quantize.
     uint32_t power_of_two_scales;
-    // Must be 0.
-    uint32_t reserved;
+    // The rows of a typical expert, or 0. It only guides the choice of kernel.
+    uint32_t expected_rows;
+    // Optional, [E, I, H]: the up weights. `gate_up` then has the gate's alone, and any bias still has both.
+    struct fg_operand up;
 } fg_moe_gate_up_args;
 
 // The arguments of fg_activate.
@@ -808,7 +928,8 @@ fg_status fg_k_grouped_gemm_query(const struct fg_context *context,
                                   struct fg_plan_info *info);
 
 // D = alpha * quantise(A) * B^T + bias + C. If both split K alike, the bits are those of fg_quantize to FG_E4M3 and
-// then fg_gemm. On a GPU it needs workspace, unless A is used as it is or one kernel does it all.
+// then fg_gemm. On a GPU it needs workspace, unless A is used as it is or one kernel can do it all. In that
+// case the query may still ask for some, where two kernels are quicker.
 fg_status fg_linear(const struct fg_context *context, const struct fg_linear_args *args, void *stream);
 
 // The query of fg_linear.
@@ -816,16 +937,32 @@ fg_status fg_linear_query(const struct fg_context *context,
                           const struct fg_linear_args *args,
                           struct fg_plan_info *info);
 
+// Writes down(activation(gate_up(token))) for each token: what fg_moe would, with one expert that all choose. The
+// activation and its quantiser are part of the first product. On a GPU it needs workspace, and a forced kernel is
+// the first product's.
+fg_status fg_mlp(const struct fg_context *context, const struct fg_mlp_args *args, void *stream);
+
+// The query of fg_mlp.
+fg_status fg_mlp_query(const struct fg_context *context, const struct fg_mlp_args *args, struct fg_plan_info *info);
+
 // Writes each token's weighted sum over its experts of down(swiglu(gate_up(token))), or zeros if it has none.
-// It runs fg_quantize, fg_moe_route, fg_moe_gate_up, fg_grouped_gemm and fg_moe_combine. An expert's result is
-// FG_F32, unless the output is FG_BF16, and hidden rows are scaled to fit FG_F16 experts, so only the output
-// can overflow. On a GPU it needs workspace, and a forced kernel is the first product's.
+// It runs fg_quantize, fg_moe_route, fg_moe_gate_up, fg_grouped_gemm and fg_moe_combine. An expert's result may be
+// rounded to FG_BF16 if the output has that type, and hidden rows are scaled to fit FG_F16 experts, so only the
+// output can overflow. On a GPU it needs workspace, and a forced kernel is the experts' first product's.
 //
 // T is the tokens, E the experts here, H the model's width, I an expert's, and R the rows sorted by expert.
 fg_status fg_moe(const struct fg_context *context, const struct fg_moe_args *args, void *stream);
 
 // The query of fg_moe.
 fg_status fg_moe_query(const struct fg_context *context, const struct fg_moe_args *args, struct fg_plan_info *info);
+
+// Writes each token's experts and what they count for. With the router's weights, on a GPU it needs workspace.
+fg_status fg_choose_experts(const struct fg_context *context, const struct fg_choose_experts_args *args, void *stream);
+
+// The query of fg_choose_experts.
+fg_status fg_choose_experts_query(const struct fg_context *context,
+                                  const struct fg_choose_experts_args *args,
+                                  struct fg_plan_info *info);
 
 // Sorts the tokens' choices into rows by expert, with no padding. Within an expert they keep their order.
 fg_status fg_moe_route(const struct fg_context *context, const struct fg_moe_route_args *args, void *stream);

@@ -146,6 +146,18 @@ struct Linear : fg_linear_args {
     }
 };
 
+struct Mlp : fg_mlp_args {
+    Mlp(const fg_operand& tokens_, const fg_operand& gate_up_, const fg_operand& down_,
+        const fg_tensor& output_)
+        : fg_mlp_args{} {
+        struct_size = sizeof(fg_mlp_args);
+        tokens = tokens_;
+        gate_up = gate_up_;
+        down = down_;
+        output = output_;
+    }
+};
+
 struct Moe : fg_moe_args {
     Moe(const fg_operand& tokens_, const fg_tensor& ids_, const fg_tensor& weights_,
         const fg_operand& gate_up_, const fg_operand& down_, const fg_tensor& output_)
@@ -157,6 +169,16 @@ struct Moe : fg_moe_args {
         gate_up = gate_up_;
         down = down_;
         output = output_;
+    }
+};
+
+struct ChooseExperts : fg_choose_experts_args {
+    ChooseExperts(const fg_router& router_, const fg_tensor& ids_, const fg_tensor& weights_)
+        : fg_choose_experts_args{} {
+        struct_size = sizeof(fg_choose_experts_args);
+        router = router_;
+        ids = ids_;
+        weights = weights_;
     }
 };
 
@@ -306,8 +328,14 @@ inline fg_status run(const fg_context* context, const fg_k_grouped_gemm_args& ar
 inline fg_status run(const fg_context* context, const fg_linear_args& args, void* last) {
     return fg_linear(context, &args, last);
 }
+inline fg_status run(const fg_context* context, const fg_mlp_args& args, void* last) {
+    return fg_mlp(context, &args, last);
+}
 inline fg_status run(const fg_context* context, const fg_moe_args& args, void* last) {
     return fg_moe(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_choose_experts_args& args, void* last) {
+    return fg_choose_experts(context, &args, last);
 }
 inline fg_status run(const fg_context* context, const fg_moe_route_args& args, void* last) {
     return fg_moe_route(context, &args, last);
@@ -360,8 +388,14 @@ inline fg_status query(const fg_context* context, const fg_k_grouped_gemm_args& 
 inline fg_status query(const fg_context* context, const fg_linear_args& args, fg_plan_info* last) {
     return fg_linear_query(context, &args, last);
 }
+inline fg_status query(const fg_context* context, const fg_mlp_args& args, fg_plan_info* last) {
+    return fg_mlp_query(context, &args, last);
+}
 inline fg_status query(const fg_context* context, const fg_moe_args& args, fg_plan_info* last) {
     return fg_moe_query(context, &args, last);
+}
+inline fg_status query(const fg_context* context, const fg_choose_experts_args& args, fg_plan_info* last) {
+    return fg_choose_experts_query(context, &args, last);
 }
 inline fg_status query(const fg_context* context, const fg_moe_gate_up_args& args, fg_plan_info* last) {
     return fg_moe_gate_up_query(context, &args, last);

@@ -40,8 +40,8 @@ pub use context::{Context, ContextInfo, device_count, device_info, driver_versio
 pub use cuda::Stream;
 pub use ops::arguments::*;
 pub use types::{
-    DType, Error, ErrorKind, GroupLayout, HeadSplit, Indices, Operand, Options, Packing, Path, Result, Swiglu, Tensor,
-    Workspace,
+    ActivationKind, DType, Error, ErrorKind, GroupLayout, HeadSplit, Indices, Operand, Options, Packing, Path, Result,
+    Router, Scoring, Swiglu, Tensor, Workspace,
 };
 
 /// What tools/generate reads. It is no stable interface.

@@ -8,3 +8,8 @@ DEVICE int load_index(bool is_long, const char* from) {
 DEVICE int load_index(const View& view, int row, int column) {
     return load_index(view.dtype == INT64, view.row(0, row) + column * view.column_stride);
 }
+
+DEVICE void store_index(const View& view, int row, int column, int value) {
+    char* to = view.row(0, row) + column * view.column_stride;
+    view.dtype == INT64 ? void(*(i64*)to = value) : void(*(int*)to = value);
+}

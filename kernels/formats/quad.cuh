@@ -10,6 +10,10 @@ struct QuadPlace {
 };
 
 DEVICE float widen_16bit(ElementType type, u16 bits) { return type == BF16 ? widen_bf16(bits) : widen_fp16(bits); }
+DEVICE float4 widen_16bit_quad(ElementType type, uint2 bits) {
+    return {widen_16bit(type, bits.x), widen_16bit(type, bits.x >> 16), widen_16bit(type, bits.y),
+            widen_16bit(type, bits.y >> 16)};
+}
 DEVICE u32 pack_16bit(ElementType type, float low, float high) {
     return type == BF16 ? pack_bf16(low, high) : pack_fp16(low, high);
 }
@@ -62,4 +66,13 @@ DEVICE void store_quad(const View& view, QuadPlace at, bool vector, float4 quad)
     view.dtype == FP32 ? store_float_quad(view, at, vector, quad) : store_16bit_quad(view, at, vector, quad);
 }
 
+DEVICE void store_float(const View& view, int row, int column, float value) {
+    store_quad(view, {0, row, column, 1}, false, {value});
+}
+
+DEVICE float dot(float4 a, float4 b) { return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, a.w * b.w))); }
+DEVICE float4 scaled_plus(float4 quad, float scale, float4 term) {
+    return {fmaf(quad.x, scale, term.x), fmaf(quad.y, scale, term.y), fmaf(quad.z, scale, term.z),
+            fmaf(quad.w, scale, term.w)};
+}
 DEVICE void add_quad(float4& sum, float4 term) { sum.x += term.x, sum.y += term.y, sum.z += term.z, sum.w += term.w; }

@@ -32,6 +32,14 @@ DEVICE float widen_short_scale(ElementType type, u32 bits) {
     return type == BF16 ? widen_bf16(bits) : __uint_as_float(bits << 23 | (bits == 0 || bits == 255 ? 1 << 22 : 0));
 }
 
+// The same two steps for any type.
+DEVICE u32 load_scale_bits(ElementType type, const char* from) {
+    return type == FP32 ? load_and_fetch_ahead<4>(from).x : load_short_scale_if(true, type, from);
+}
+DEVICE float widen_scale(ElementType type, u32 bits) {
+    return type == FP32 ? __uint_as_float(bits) : widen_short_scale(type, bits);
+}
+
 DEVICE float load_scale(const View& scales, int batch, int data_row, int k_block) {
     const char* at = scale_row(scales, batch, data_row) + scale_offset(scales, k_block);
     if (scales.dtype == FP32) return *(const float*)at;

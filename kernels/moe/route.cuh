@@ -39,10 +39,6 @@ struct Router {
         extern __shared__ int dynamic_counters[];
         return dynamic_counters;
     }
-    static DEVICE void store_index(const View& view, int row, int column, int value) {
-        char* to = quad_address(view, {0, row, column});
-        view.dtype == INT64 ? void(*(i64*)to = value) : void(*(int*)to = value);
-    }
 
     // Saturating it here would keep the next load waiting.
     DEVICE u64 load_id(u32 choice) const {
@@ -56,8 +52,36 @@ struct Router {
         return id < route.experts ? id : route.experts;
     }
 
+    DEVICE void count(int choice, int expert) const { atomicAdd((choice < begin ? next_rows : later) + expert, 1); }
+
+    // Sixteen bytes at a time, since it waits for memory beside the quantiser. It returns the choices that it has
+    // counted.
+    template <class Id>
+    DEVICE int count_packed() const {
+        constexpr int AT_ONCE = 16 / sizeof(Id), STEP = AT_ONCE * THREADS;
+        struct alignas(16) Ids {
+            Id each[AT_ONCE];
+        };
+        const int whole = route.choices / AT_ONCE * AT_ONCE;
+        for (int first = AT_ONCE * threadIdx.x; first < whole; first += IN_FLIGHT * STEP) {
+            Ids ids[IN_FLIGHT];
+#pragma unroll
+            for (int i = 0; i < IN_FLIGHT; ++i)
+                ids[i] = *(const Ids*)((const Id*)route.ids.base + smaller(first + i * STEP, whole - AT_ONCE));
+#pragma unroll
+            for (int i = 0, choice = first; i < IN_FLIGHT; ++i, choice += STEP)
+                if (choice < whole)
+#pragma unroll
+                    for (const Id id : ids[i].each) count(choice, expert_of(id));
+        }
+        return whole;
+    }
+
     DEVICE void count_all() const {
-        for (int first = threadIdx.x; first < route.choices; first += IN_FLIGHT * THREADS) {
+        const int counted = !route.packed_ids          ? 0
+                            : route.ids.dtype == INT64 ? count_packed<i64>()
+                                                       : count_packed<int>();
+        for (int first = counted + threadIdx.x; first < route.choices; first += IN_FLIGHT * THREADS) {
             u64 ids[IN_FLIGHT];
 #pragma unroll
             for (int i = 0; i < IN_FLIGHT; ++i) ids[i] = load_id(smaller(first + i * THREADS, route.choices - 1));
@@ -65,7 +89,7 @@ struct Router {
             for (u64& id : ids) id = expert_of(id);
 #pragma unroll
             for (int i = 0, choice = first; i < IN_FLIGHT; ++i, choice += THREADS)
-                if (choice < route.choices) atomicAdd((choice < begin ? next_rows : later) + ids[i], 1);
+                if (choice < route.choices) count(choice, ids[i]);
         }
     }
 
@@ -113,8 +137,7 @@ struct Router {
         store_index(route.sources, 0, row, is_live ? token : -1);
         store_index(route.places, token, choice, is_live ? row : -1);
         if (!route.row_weights.base) return;
-        const float4 weight = {is_live ? load_float(route.weights, token, choice) : 0};
-        store_quad(route.row_weights, {0, 0, row, 1}, false, weight);
+        store_float(route.row_weights, 0, row, is_live ? load_float(route.weights, token, choice) : 0);
     }
 };
 

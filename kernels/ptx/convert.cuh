@@ -55,6 +55,10 @@ DEVICE float rough_inverse(float value) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;
 }
+DEVICE float rough_root(float value) {
+    asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
+    return value;
+}
 DEVICE float rough_power_of_two(float exponent) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
     return exponent;

@@ -77,6 +77,9 @@ DEVICE int4 load_matrices_transposed(u32 from) {
 }
 
 DEVICE void store_shared(u32 to, float v) { asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(v) : "memory"); }
+DEVICE void store_shared_half(u32 to, u16 half) {
+    asm volatile("st.shared.b16 [%0], %1;" ::"r"(to), "h"(half) : "memory");
+}
 DEVICE void store_shared2(u32 to, float x, float y) {
     asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(x), "f"(y) : "memory");
 }
@@ -155,6 +158,15 @@ DEVICE void copy_quad_or_zeros(bool wanted, u32 to, const void* from) {
         "r"(to), "l"(from)
         : "memory");
 }
+// The same for what is read once, and should not push a model's code and small tensors out of L2. If the shared
+// address has a uniform part, ptxas 12.9 may write an illegal instruction for it.
+DEVICE void stream_quad_or_zeros(bool wanted, u32 to, const void* from) {
+    asm volatile(
+        "{.reg .pred p; .reg .b64 policy; setp.eq.b32 p, %0, 0; createpolicy.fractional.L2::evict_first.b64 policy;"
+        " cp.async.cg.shared.global.L2::cache_hint [%1], [%2], 16, p, policy;}" ::"r"(int(wanted)),
+        "r"(to), "l"(from)
+        : "memory");
+}
 DEVICE void copy_quad_if(bool wanted, u32 to, const void* from) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global.L2::256B [%1], [%2], 16;}" ::"r"(
                      int(wanted)),
@@ -175,6 +187,10 @@ DEVICE void finish_groups_of_copies(int pending) {
     if constexpr (MOST > 0)
         if (pending < MOST) return finish_groups_of_copies<MOST - 1>(pending);
     asm volatile("cp.async.wait_group %0;" ::"n"(MOST) : "memory");
+}
+template <int PENDING>
+DEVICE void finish_groups_of_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 DEVICE void finish_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 DEVICE u32 load_half_or_byte(bool half, bool byte, const void* from) {
@@ -218,6 +234,10 @@ DEVICE uint2 load_and_fetch_ahead(const void* from) {
 // Whoever sees the sum also sees what this thread wrote or saw before.
 DEVICE void add_and_release(int* counter, int amount) {
     asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+// These 128 bytes are anything afterwards, so L2 need not write them to memory.
+DEVICE void discard_line(const void* address) {
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
 }
 // Both are multiples of 16.
 DEVICE void prefetch_run_to_l2(const void* address, u32 bytes) {

@@ -20,6 +20,7 @@ DEVICE const Parameters& rematerialized(const Parameters& params) {
 }
 // The opposite: ptxas must hold this in a register, and cannot work it out again in the main loop.
 DEVICE u32 kept(u32 value) { return __shfl_xor_sync(ALL_LANES, value, 0); }
+DEVICE const char* kept(const char* address) { return (const char*)__shfl_xor_sync(ALL_LANES, u64(address), 0); }
 // Lets ptxas prove that a branch on the value is uniform, without which it serialises every wgmma.
 DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 DEVICE int warp_index() {
@@ -37,6 +38,11 @@ DEVICE bool elect_one() {
 DEVICE void block_sync() {
     __syncwarp();
     asm volatile("barrier.sync 0;" ::: "memory");
+}
+
+// For some of a block's warps. Barrier 0 is the block's.
+DEVICE void sync_warps(int barrier, int warps) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
 }
 
 // On a card without clusters, each block counts as one.
@@ -68,7 +74,9 @@ DEVICE void wait_for_prior_kernel() {
     if constexpr (SINCE_HOPPER) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 // Those of kernels that have ended, without a wait for the one that has not.
-DEVICE void see_earlier_writes() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+DEVICE void see_earlier_writes() {
+    if constexpr (SINCE_HOPPER) asm volatile("fence.acquire.gpu;" ::: "memory");
+}
 DEVICE void let_next_kernel_start() {
     if constexpr (SINCE_HOPPER) asm volatile("griddepcontrol.launch_dependents;");
 }

@@ -51,6 +51,7 @@ DEVICE void quantize_share(const Cast& cast, u32 block, u32 blocks) {
 }
 
 DEVICE void quantize_rows(const Cast& cast) {
+    if (cast.precedes_product) let_next_kernel_start();
     wait_for_prior_kernel();
     quantize_share(cast, blockIdx.x, gridDim.x);
 }

@@ -1,4 +1,4 @@
-// Rounds `values` into `data`, the BF16 tokens that GGUF weights meet. `work` counts runs of four values.
+// Rounds `values` into `data`, the 16-bit tokens that some weights meet. `work` counts runs of four values.
 #pragma once
 #include "formats/quad.cuh"
 #include "params/cast.cuh"

@@ -11,6 +11,10 @@
 #include "sm90/maps.cuh"
 #include "sm90/work.cuh"
 
+DEVICE bool all_scales_are_fp32(const Params& params) {
+    return SPECIALIZED || (params.a_scales.dtype == FP32 && params.b_scales.dtype == FP32);
+}
+
 template <class Format_, int ROWS_, int COLUMNS_, int CONSUMER_WARPS_>
 struct TileShape {
     using Format = Format_;
@@ -23,6 +27,11 @@ struct TileShape {
     static constexpr int SCALE_BYTES = Format::PARTS * PART_SCALE_BYTES;
     static constexpr int TOKEN_PRODUCERS = 0;
     static constexpr bool GATED = false, TOKENS_BY_TMA = true, STORES_BY_TMA = false;
+
+    // A stage is full after the operand warp, the copies of each lane of the scale warp, and that warp's own stores.
+    static DEVICE int stage_arrivals(const Params& params) {
+        return Format::SCALED ? 1 + 32 + !all_scales_are_fp32(params) : 1;
+    }
 };
 
 namespace control {
@@ -96,18 +105,6 @@ struct StageRing {
         if ((stage += steps) >= pipeline.stages) stage -= pipeline.stages, parity ^= 1;
     }
 };
-
-DEVICE bool all_scales_are_fp32(const Params& params) {
-    return SPECIALIZED || (params.a_scales.dtype == FP32 && params.b_scales.dtype == FP32);
-}
-
-// A stage is full after the operand warp, the copies of each lane of the scale warp, and that warp's own stores. In
-// a mixed-input kernel, it is after the operand warp and one producer.
-template <class Shape>
-DEVICE int stage_arrivals(const Params& params) {
-    if (Shape::TOKEN_PRODUCERS) return 2;
-    return Shape::Format::SCALED ? 1 + 32 + !all_scales_are_fp32(params) : 1;
-}
 
 // Hands a stage back to every block that writes into it. Lane i tells the i-th of them. It needs no proxy fence: only
 // wgmma reads what TMA writes, and both are in the async proxy, while the scales stay in the generic one.

@@ -1,6 +1,6 @@
 // What the Hopper kernels have in common: a persistent block whose consumer warps are served by four producer warps,
-// for the operands, the scales, the schedule, and the padding that a grouped product zeroes. In a mixed-input kernel,
-// the one for the scales and four more are token producers, which run `Mainloop::produce`.
+// for the operands, the scales, the schedule, and the padding that a grouped product zeroes. Token producers run
+// `Mainloop::produce`: the one for the scales, with that for the padding or with four more.
 //
 // `Mainloop` is a TileShape with SLAB (see GroupedSchedule), MIN_K_BLOCKS, MAY_SHARE (by multicast), CONSUMER_REGISTERS
 // and PRODUCER_REGISTERS (0 to keep the launch's share), Loads, Sum (its ClusterSum) and multiply_tiles.
@@ -35,7 +35,7 @@ template <class Mainloop>
 DEVICE void init_stage_barriers(const Params& params, int warp) {
 #pragma unroll 1
     for (int stage = warp; stage < params.pipeline.stages; stage += Mainloop::CONSUMER_WARPS) {
-        barrier_init(shared_base() + control::STAGE_FULL + 8 * stage, stage_arrivals<Mainloop>(params));
+        barrier_init(shared_base() + control::STAGE_FULL + 8 * stage, Mainloop::stage_arrivals(params));
         barrier_init(shared_base() + control::STAGE_EMPTY + 8 * stage,
                      Mainloop::CONSUMER_WARPS * params.tiling.sharing_blocks);
     }
@@ -92,6 +92,7 @@ DEVICE void warm_parameters(const Params& params) {
 template <class Mainloop>
 DEVICE void run_producer(const Maps& maps, const Params& params, int producer) {
     if constexpr (Mainloop::PRODUCER_REGISTERS > 0) give_up_registers<Mainloop::PRODUCER_REGISTERS>();
+    constexpr int FIRST_SPARE = Mainloop::TOKEN_PRODUCERS > 2 ? 4 : 3;
     if (producer == 0) {
         if (elect_one()) {
             prefetch_map(maps.b.full_box);
@@ -102,11 +103,11 @@ DEVICE void run_producer(const Maps& maps, const Params& params, int producer) {
         }
         open_block(params);
         load_operands<Mainloop>(&maps, params);
-    } else if (producer == 1 || (Mainloop::TOKEN_PRODUCERS && producer > 3)) {
+    } else if (producer == 1 || (Mainloop::TOKEN_PRODUCERS && producer >= FIRST_SPARE)) {
         if (producer == 1 && elect_one()) init_other_barriers<Mainloop>(params);
         open_block(params);
         if constexpr (Mainloop::TOKEN_PRODUCERS > 0)
-            Mainloop::produce(params, producer == 1 ? Mainloop::TOKEN_PRODUCERS - 1 : producer - 4);
+            Mainloop::produce(params, producer == 1 ? Mainloop::TOKEN_PRODUCERS - 1 : producer - FIRST_SPARE);
         else if constexpr (Mainloop::Format::SCALED)
             load_scales<Mainloop>(params);
     } else if (producer == 2) {

@@ -54,7 +54,7 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
             if (MAY_HALVE && params.epilogue.store == OVERLAPPED && uniform(next.rows) > 0)
                 multiply_halved_tile();
             else
-                pass_over_tile();
+                pass_over(ring, release, next.k_blocks), open_next_tile();
         }
         store.slab.wait_until_free();
     }
@@ -121,22 +121,7 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
 
     template <bool HALVED>
     DEVICE StagePlace place() const {
-        const int row_shift = HALVED ? warp / 4 * 64 : 0, column = HALVED ? (warp / 4 - 1) * WIDTH : 0;
-        const u32 start = first_stage + ring.stage * (Shape::STAGE_BYTES / DESCRIPTOR_UNIT);
-        return {start + (warp / 4 * 64 - row_shift) * ROW_UNITS, start + (Shape::ROWS + column) * ROW_UNITS,
-                ring.scales() + own_scale - row_shift * int(sizeof(float)),
-                ring.scales() + (Shape::ROWS + column / Shape::SCALE_RUN) * int(sizeof(float))};
-    }
-
-    // This warpgroup has no live row in the tile, but the stages still count on its release.
-    DEVICE void pass_over_tile() {
-#pragma unroll 1
-        for (int k = 0; k < next.k_blocks; ++k, ring.advance()) {
-            ring.wait_until_full();
-            __syncwarp();
-            release(ring.stage);
-        }
-        open_next_tile();
+        return place_in_stage<Shape, WIDTH, HALVED>(ring, first_stage, own_scale, warp);
     }
 
     DEVICE void open_next_tile() {

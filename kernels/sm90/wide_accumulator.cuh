@@ -13,6 +13,29 @@ struct StagePlace {
     u32 token_scales, weight_scales;
 };
 
+// In a halved tile, both warpgroups take the first 64 rows, and each sees its own piece as the last. By value, these
+// arguments make the largest tile spill.
+template <class Shape, int WIDTH, bool HALVED>
+DEVICE StagePlace place_in_stage(const StageRing<Shape>& ring, const u32& first_stage, const u32& own_scale,
+                                 const int& warp) {
+    const int row_shift = HALVED ? warp / 4 * 64 : 0, column = HALVED ? (warp / 4 - 1) * WIDTH : 0;
+    const u32 start = first_stage + ring.stage * (Shape::STAGE_BYTES / DESCRIPTOR_UNIT);
+    return {start + (warp / 4 * 64 - row_shift) * ROW_UNITS, start + (Shape::ROWS + column) * ROW_UNITS,
+            ring.scales() + own_scale - row_shift * int(sizeof(float)),
+            ring.scales() + (Shape::ROWS + column / Shape::SCALE_RUN) * int(sizeof(float))};
+}
+
+// For a warpgroup that has no live row in a tile, whose stages still count on its release.
+template <class Shape>
+DEVICE void pass_over(StageRing<Shape>& ring, const StageRelease& release, int k_blocks) {
+#pragma unroll 1
+    for (int k = 0; k < k_blocks; ++k, ring.advance()) {
+        ring.wait_until_full();
+        __syncwarp();
+        release(ring.stage);
+    }
+}
+
 template <class Shape, int WIDTH>
 struct ScaledAccumulator {
     using Format = typename Shape::Format;

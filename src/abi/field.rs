@@ -1,10 +1,10 @@
 //! The types that an operation's arguments can have. tools/generate/fields.rs has each one's form in C and Python.
 
 use super::nested::{
-    FG_LAYOUT_ENDS, FG_LAYOUT_IDS, FG_LAYOUT_OFFSETS, FG_LAYOUT_SIZES, fg_operand, fg_swiglu, fg_tensor,
+    FG_LAYOUT_ENDS, FG_LAYOUT_IDS, FG_LAYOUT_OFFSETS, FG_LAYOUT_SIZES, fg_operand, fg_router, fg_swiglu, fg_tensor,
 };
 use super::versioned::check_reserved;
-use crate::types::{GroupLayout, HeadSplit, Operand, Result, Swiglu, Tensor, invalid, unsupported};
+use crate::types::{GroupLayout, HeadSplit, Operand, Result, Router, Swiglu, Tensor, invalid, unsupported};
 
 /// Of a field, and of the data and the scales of one that is an operand.
 pub(crate) struct Name(pub &'static str, pub [&'static str; 2]);
@@ -45,7 +45,7 @@ scalar_fields! {
     f32, f32: |c| Ok(c), |number| [number.to_bits()];
     bool, u32: |c| Ok(c != 0), |flag| [flag];
     Reserved, u32: |c| check_reserved("args", &[c]).map(|()| Reserved), |_| [0u32; 0];
-    Swiglu, fg_swiglu: |c| c.convert(), |Swiglu { interleave, limit, alpha, beta }| [interleave, limit.to_bits(), alpha.to_bits(), beta.to_bits()];
+    Swiglu, fg_swiglu: |c| c.convert(), |Swiglu { kind, interleave, limit, alpha, beta }| [kind as u32, interleave, limit.to_bits(), alpha.to_bits(), beta.to_bits()];
     GroupLayout, u32: |c| required_layout(group_layout(c)?), |kind| [kind as u32];
     Option<GroupLayout>, u32: |c| group_layout(c), |kind| [kind.map_or(0, |kind| kind as u32 + 1)];
     Option<HeadSplit>, [u32; 3]: |[left, gap, right]| Ok((left | gap | right != 0).then_some(HeadSplit { left, gap, right })),
@@ -86,22 +86,54 @@ impl Field for Tensor {
     }
 }
 
-impl Field for Option<Tensor> {
-    type C = fg_tensor;
+/// The record of one that is present never starts with 0.
+macro_rules! optional_fields {
+    ($($field:ty: |$c:ident, $name:pat_param| $convert:expr;)*) => {$(
+        impl Field for Option<$field> {
+            type C = <$field as Field>::C;
 
-    fn from_c(c: fg_tensor, name: &Name) -> Result<Self> {
-        c.optional(name.0)
+            fn from_c($c: Self::C, $name: &Name) -> Result<Self> {
+                $convert
+            }
+
+            fn record(&self, key: &mut Vec<u64>) {
+                match self {
+                    Some(present) => present.record(key),
+                    None => key.push(0),
+                }
+            }
+
+            fn for_each_tensor(&self, name: &Name, visit: &mut dyn FnMut(&'static str, &Tensor)) {
+                self.iter().for_each(|present| present.for_each_tensor(name, visit));
+            }
+        }
+    )*};
+}
+
+optional_fields! {
+    Tensor: |c, name| c.optional(name.0);
+    Operand: |c, name| match (c.data.optional(name.1[0])?, c.scales.optional(name.1[1])?) {
+        (None, None) => Ok(None),
+        _ => Operand::from_c(c, name).map(Some),
+    };
+    Router: |c, _| c.convert();
+}
+
+impl Field for Router {
+    type C = fg_router;
+
+    fn from_c(c: fg_router, name: &Name) -> Result<Self> {
+        c.convert()?.ok_or_else(|| invalid!("{} is all zeros, but needs weights or logits", name.0))
     }
 
     fn record(&self, key: &mut Vec<u64>) {
-        match self {
-            Some(tensor) => tensor.record(key),
-            None => key.push(0),
-        }
+        let Self { scoring, groups, top_groups, renormalize, scale, .. } = *self;
+        key.extend([1 + scoring as u32, groups, top_groups, renormalize.into(), scale.to_bits()].map(u64::from));
+        self.tensors().iter().for_each(|(_, tensor)| tensor.record(key));
     }
 
-    fn for_each_tensor(&self, name: &Name, visit: &mut dyn FnMut(&'static str, &Tensor)) {
-        self.iter().for_each(|tensor| visit(name.0, tensor));
+    fn for_each_tensor(&self, _: &Name, visit: &mut dyn FnMut(&'static str, &Tensor)) {
+        self.tensors().iter().for_each(|(name, tensor)| tensor.iter().for_each(|tensor| visit(name, tensor)));
     }
 }
 

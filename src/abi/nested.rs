@@ -4,7 +4,8 @@ use std::ffi::{c_char, c_void};
 
 use super::versioned::{check_reserved, optional_text};
 use crate::types::{
-    DType, MAX_RANK, Operand, Options, Packing, Result, Swiglu, Tensor, Workspace, invalid, unsupported,
+    ActivationKind, DType, MAX_RANK, Operand, Options, Packing, Result, Router, Scoring, Swiglu, Tensor, Workspace,
+    invalid, unsupported,
 };
 
 /// Elements lie where the strides say.
@@ -102,14 +103,28 @@ pub struct fg_options {
     /// Scratch memory on the context's device, of the size that the operation's query gives, aligned to 16 bytes.
     /// It needs no set-up, and is in use until the call's work is done.
     pub workspace: *mut c_void,
-    /// The size of `workspace`.
+    /// The size of `workspace`. UINT64_MAX with a NULL workspace gives FG_WORKSPACE_ERROR wherever some would help.
     pub workspace_bytes: u64,
     /// Must be 0.
     pub reserved: [u32; 8],
 }
 
-/// An expert's activation: g * sigmoid(alpha * g) * (u + beta), where g = min(gate, limit) and u is up clamped to
-/// [-limit, limit]. All zeros give silu(gate) * up. For gpt-oss it is {1, 7, 1.702, 1}.
+/// m * sigmoid(alpha * m) * (c + beta), where m = min(gate, limit) and c is up clamped to [-limit, limit].
+pub const FG_ACTIVATION_SILU: u32 = 0;
+/// min(gate * sigmoid(alpha * gate), limit) * (c + beta), as in Step's models.
+pub const FG_ACTIVATION_SILU_THEN_CLAMP: u32 = 1;
+/// gelu(m) * (c + beta). It has no alpha.
+pub const FG_ACTIVATION_GELU: u32 = 2;
+/// The same with GELU's tanh form.
+pub const FG_ACTIVATION_GELU_TANH: u32 = 3;
+/// alpha * tanh(gate / alpha) * sigmoid(gate) * beta * tanh(up / beta), as in Kimi K3. With a beta of 0, up stays as it
+/// is. It has no limit.
+pub const FG_ACTIVATION_SITU: u32 = 4;
+/// max(up, 0)^2. It has no gate and no settings, so wherever a shape has 2I, it has I.
+pub const FG_ACTIVATION_RELU2: u32 = 5;
+
+/// An activation, and where its gate and up values lie. All zeros give silu(gate) * up. For gpt-oss it is
+/// {1, 7, 1.702, 1}.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct fg_swiglu {
@@ -121,16 +136,99 @@ pub struct fg_swiglu {
     pub alpha: f32,
     /// Added to up.
     pub beta: f32,
+    /// An FG_ACTIVATION_ constant, which says what those numbers mean.
+    pub kind: u32,
     /// Must be 0.
-    pub reserved: [u32; 4],
+    pub reserved: [u32; 3],
+}
+
+/// Over all the experts.
+pub const FG_SCORING_SOFTMAX: u32 = 0;
+/// Of each logit.
+pub const FG_SCORING_SIGMOID: u32 = 1;
+/// sqrt(log(1 + exp(logit))), as in DeepSeek V4.
+pub const FG_SCORING_SQRT_SOFTPLUS: u32 = 2;
+
+/// Chooses each token's experts: those with the highest scores, best first, and of equals the lower id. NaN is highest.
+/// It works in FP32, on up to 1024 experts and 32 choices. All zeros mean that there is no router.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fg_router {
+    /// [E, H], FG_BF16 or FG_F16. The logits are the product of the tokens, as fg_linear takes them, with these.
+    pub weights: fg_tensor,
+    /// Optional, [E]: added to that product.
+    pub bias: fg_tensor,
+    /// [T, E], in place of those two.
+    pub logits: fg_tensor,
+    /// Optional, [E] or [T, E]: added to the scores for choosing, and not for weighing.
+    pub correction_bias: fg_tensor,
+    /// Optional, [T] of FG_BOOL: the tokens that get ids of -1 and weights of 0, and so cost no expert's time.
+    pub is_padding: fg_tensor,
+    /// An FG_SCORING_ constant.
+    pub scoring: u32,
+    /// Up to 32 equal runs of experts, or 0.
+    pub groups: u32,
+    /// A token chooses only within so many of them. A group counts as its best expert, or with a correction bias as the
+    /// sum of its best two.
+    pub top_groups: u32,
+    /// The weights are the chosen scores. If this is set, they are divided by their sum plus 1e-20.
+    pub renormalize: u32,
+    /// Multiplies the weights last. 0 counts as 1.
+    pub scale: f32,
+    /// Must be 0.
+    pub reserved: [u32; 11],
+}
+
+const ACTIVATIONS: &[(u32, ActivationKind)] = &[
+    (FG_ACTIVATION_SILU, ActivationKind::Silu),
+    (FG_ACTIVATION_SILU_THEN_CLAMP, ActivationKind::SiluThenClamp),
+    (FG_ACTIVATION_GELU, ActivationKind::Gelu),
+    (FG_ACTIVATION_GELU_TANH, ActivationKind::GeluTanh),
+    (FG_ACTIVATION_SITU, ActivationKind::Situ),
+    (FG_ACTIVATION_RELU2, ActivationKind::Relu2),
+];
+const SCORINGS: &[(u32, Scoring)] = &[
+    (FG_SCORING_SOFTMAX, Scoring::Softmax),
+    (FG_SCORING_SIGMOID, Scoring::Sigmoid),
+    (FG_SCORING_SQRT_SOFTPLUS, Scoring::SqrtSoftplus),
+];
+
+fn named<T: Copy>(name: &str, constant: u32, known: &[(u32, T)]) -> Result<T> {
+    let unknown = || unsupported!("{name} is {constant}, which this version does not know");
+    known.iter().find(|each| each.0 == constant).map(|each| each.1).ok_or_else(unknown)
+}
+
+fn or_default(stated: f32, default: f32) -> f32 {
+    if stated == 0.0 { default } else { stated }
 }
 
 impl fg_swiglu {
     pub(super) fn convert(&self) -> Result<Swiglu> {
         check_reserved("activation", &self.reserved)?;
-        let (default, or) = (Swiglu::default(), |stated: f32, default| if stated == 0.0 { default } else { stated });
-        let (limit, alpha) = (or(self.limit, default.limit), or(self.alpha, default.alpha));
-        Ok(Swiglu { interleave: self.interleave, limit, alpha, beta: self.beta })
+        let kind = named("activation.kind", self.kind, ACTIVATIONS)?;
+        let (limit, alpha) = (or_default(self.limit, f32::INFINITY), or_default(self.alpha, 1.0));
+        Ok(Swiglu { kind, interleave: self.interleave, limit, alpha, beta: self.beta })
+    }
+}
+
+impl fg_router {
+    pub(super) fn convert(&self) -> Result<Option<Router>> {
+        check_reserved("router", &self.reserved)?;
+        let Self { scoring, groups, top_groups, renormalize, scale, .. } = *self;
+        let router = Router {
+            weights: self.weights.optional("router.weights")?,
+            bias: self.bias.optional("router.bias")?,
+            logits: self.logits.optional("router.logits")?,
+            correction_bias: self.correction_bias.optional("router.correction_bias")?,
+            is_padding: self.is_padding.optional("router.is_padding")?,
+            scoring: named("router.scoring", scoring, SCORINGS)?,
+            groups,
+            top_groups,
+            renormalize: renormalize != 0,
+            scale: or_default(scale, 1.0),
+        };
+        let has_settings = scoring | groups | top_groups | renormalize | scale.to_bits() != 0;
+        Ok((has_settings || router.tensors().iter().any(|(_, tensor)| tensor.is_some())).then_some(router))
     }
 }
 

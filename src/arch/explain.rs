@@ -40,9 +40,8 @@ impl Explanation {
     }
 }
 
-/// The call goes by the kernel of its first product, or else of its first step.
-pub(crate) fn explain(steps: &[Step], workspace_bytes: u64, planner: &Planner) -> Result<Explanation> {
-    let main = steps.iter().position(|step| matches!(step.work, Work::Product(_))).unwrap_or(0);
+/// The call goes by the kernel of its main step.
+pub(crate) fn explain(steps: &[Step], main: usize, workspace_bytes: u64, planner: &Planner) -> Result<Explanation> {
     let part = |(index, step): (usize, &Step)| match &step.work {
         // C has room for the plan of one.
         Work::Product(product) => of_product(product, &step.options, planner, index == main),
@@ -59,12 +58,14 @@ pub(crate) fn explain(steps: &[Step], workspace_bytes: u64, planner: &Planner) -
         if parts.len() == 1 { main.text.clone() } else { (1..).zip(&parts).map(line).collect::<Vec<_>>().join("\n") };
     // The cost model knows only a product, and these take much of the time beside one.
     let is_large = |step: &Step| matches!(step.work, Work::Restage(_) | Work::AddPartials(_) | Work::Combine(_));
+    let has_others =
+        steps.iter().filter(|step| matches!(step.work, Work::Product(_))).count() > 1 || steps.iter().any(is_large);
     Ok(Explanation {
         path: parts.iter().map(|part| part.path).find(|&path| path != path_of(&planner.gpu)).unwrap_or(main.path),
         kernel: main.kernel.clone(),
         slow: parts.iter().any(|part| part.slow),
         workspace_bytes,
-        estimated_microseconds: if steps.iter().any(is_large) { 0.0 } else { main.estimated_microseconds },
+        estimated_microseconds: if has_others { 0.0 } else { main.estimated_microseconds },
         text,
     })
 }
@@ -73,9 +74,10 @@ fn of_auxiliary(step: &Step, planner: &Planner) -> Result<Explanation> {
     let launch = launch_of(step, planner)?;
     let kernel = Auxiliary::named(&launch.program);
     let (remark, slow) = match &step.work {
-        Work::Activate(step) => {
-            (format!(" That is a kernel of its own, because {}.", step.unfused), step.unfused != Unfused::Portable)
-        }
+        Work::Activate(step) => (
+            format!(" That is a kernel of its own, because {}.", step.unfused),
+            !matches!(step.unfused, Unfused::Portable | Unfused::Quicker),
+        ),
         // Groups along K have no quicker way, but another operand could have been stored with K contiguous.
         Work::Restage(step) => {
             let copied = match step.copies {

@@ -19,6 +19,7 @@ mod tests;
 #[cfg(feature = "tuning")]
 pub mod tuning;
 
+pub(crate) use auxiliary::gemv::suits_gemv;
 pub(crate) use auxiliary::kernels::AUXILIARY_STATIC_BYTES;
 pub(crate) use auxiliary::moe::routing_can_quantize;
 pub use explain::Explanation;

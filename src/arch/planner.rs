@@ -49,10 +49,10 @@ impl Planner {
         Self { gpu, recent: Cache::new() }
     }
 
-    /// Whether some kernel that the options allow takes the product, which is not empty.
-    pub fn can_run(&self, product: &Product, options: &Options) -> bool {
+    /// The estimate, if some kernel that the options allow takes the product, which is not empty.
+    pub fn microseconds(&self, product: &Product, options: &Options) -> Option<f64> {
         let request = Request::new(product.shape(), options, &self.gpu);
-        matches!(self.quickest(&request, options.kernel), Ok(Some(_)))
+        Some(self.quickest(&request, options.kernel).ok()??.microseconds)
     }
 
     /// Why no gated kernel takes weights in this format, whatever their layout.
@@ -148,7 +148,7 @@ fn why_not(text: &str, request: &Request, gpu: &Gpu) -> Error {
             format!("is for other operands; these take the likes of portable_128x128{suffix}")
         }
         (_, Some(Refusal::Job)) => {
-            "is for another operation; only an expert's first product is gated, and only a linear layer rounds".to_owned()
+            "is for another operation; only a gate and up product is gated, gated_128x256 needs whole runs of gate rows and aligned hidden rows, and only a linear layer rounds".to_owned()
         }
         (_, Some(Refusal::Obstacle(obstacle))) => format!("cannot run this product: {obstacle}"),
         (_, Some(Refusal::Options) | None) => "cannot run this product: its stages must fit shared memory, its clusters \

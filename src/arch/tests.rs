@@ -46,7 +46,7 @@ prop_compose! {
         let output = Output { suits_tma, signals: signals && grouping.is_some() && format.kind() != Kind::Fp4, ..aligned };
         let transposed = transposed.map(|wanted| wanted && format == Format::SixteenBit);
         let shape = Shape { output, transposed, grouping, ..Shape::dense(format, [batches, m, n, k]) };
-        let fused = if grouping.is_some() { Fusion::Gating { apart: n % 2 == 0, quantizes: false } } else { Fusion::Quantizer { from: DType::F32 } };
+        let fused = if grouping.is_some() { Fusion::Gating { apart: n % 2 == 0, quantizes: false, suits_wide: k % 2 == 0 } } else { Fusion::Quantizer { from: DType::F32 } };
         let fused = Shape { m: if grouping.is_some() { m } else { m.min(16) }, fusion: fused, output: aligned, ..shape };
         let options = Options { sm_budget, batch_invariant, dependent_launch, constant_weights, ..Options::default() };
         let [plain, fused] = [shape, fused].map(|shape| Request::new(shape, &options, &gpu));

@@ -43,7 +43,7 @@ impl Card {
                 m: groups * m,
                 output: Output { dtype: DType::E4M3, ..fp8.output },
                 grouping: Some(Grouping::of_random_picks(groups, (groups * m).into())),
-                fusion: Fusion::Gating { apart: true, quantizes: false },
+                fusion: Fusion::Gating { apart: true, quantizes: false, suits_wide: true },
                 ..fp8
             },
             _ => {

@@ -26,7 +26,7 @@ impl Context {
     }
 
     pub(super) fn explain(&self, operation: &dyn Operation) -> Result<Explanation> {
-        let options = Options { workspace: Workspace::default(), ..*operation.options() };
+        let options = Options { workspace: Workspace::ASKED, ..*operation.options() };
         let steps = lower(operation, options, self.planner())?;
         Memory::of(operation, &steps)?;
         let Some(planner) = self.planner() else {
@@ -34,7 +34,7 @@ impl Context {
             return Ok(Explanation::new(CPU_PATH, CPU_PATH, "Plain threaded code on host memory.".to_owned()));
         };
         planner.gpu.check_supported()?;
-        arch::explain(&steps.list, steps.scratch.bytes as u64, planner)
+        arch::explain(&steps.list, steps.main(), steps.scratch.bytes as u64, planner)
     }
 }
 

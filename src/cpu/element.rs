@@ -53,6 +53,7 @@ pub(super) unsafe fn load(view: &View, batch: usize, row: usize, column: usize) 
             DType::F16 => read::<f16>(address(column)).to_f32(),
             DType::E4M3 => E4M3[usize::from(read::<u8>(address(column)))],
             DType::UE8M0 => widen_ue8m0(read(address(column))),
+            DType::Bool => f32::from(read::<u8>(address(column)) != 0),
             DType::I32 => read::<i32>(address(column)) as f32,
             DType::I64 => read::<i64>(address(column)) as f32,
             // For the rest, `column` counts values, not the words or bytes that hold them.

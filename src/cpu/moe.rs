@@ -2,16 +2,10 @@
 
 use std::ptr;
 
-use super::cast::cast;
+use super::activation::sigmoid;
 use super::element::{load, load_index, store, store_integer_at};
-use super::segments::segments_of;
 use super::threads::for_each_task;
-use crate::spec::params::groups::GroupKind;
-use crate::steps::cast::{Cast, CastKind, ScaleRule};
-use crate::steps::groups::Groups;
-use crate::steps::moe::{Activate, Activation, Combine, Gather, Rescaling, Route};
-use crate::steps::view::View;
-use crate::types::{DType, Swiglu};
+use crate::steps::moe::{Combine, Gather, Identities, Rescaling, Route, SharedGate, SharedTerm};
 
 pub(super) unsafe fn route(step: &Route) {
     let ([_, tokens, top_k], experts) = (step.ids.extents.map(|x| x as usize), step.offsets.extents[2] as usize - 1);
@@ -67,46 +61,6 @@ pub(super) unsafe fn gather(Gather { sources, from, to }: &Gather, threads: usiz
     });
 }
 
-pub(super) unsafe fn activate(Activate { gate_up, offsets, activation, .. }: &Activate, threads: usize) {
-    let ([_, rows, width], run) =
-        (activation.hidden.data.extents.map(|x| x as usize), activation.swiglu.interleave as usize);
-    // SAFETY: the caller's duty; tasks write different rows.
-    unsafe {
-        let rows: Vec<_> = match offsets.map(|offsets| Groups::new(GroupKind::Offsets, offsets, offsets.sizes()[2] - 1))
-        {
-            Some(experts) => segments_of(&experts, rows).into_iter().flat_map(|segment| segment.rows).collect(),
-            None => (0..rows).collect(),
-        };
-        for_each_task(rows.len(), threads, |task| {
-            let row = rows[task];
-            let weight = activation.row_weights.map_or(1.0, |weights| load(&weights, 0, 0, row));
-            let value = |column: usize| {
-                let [gate, up] = [0, run].map(|up| load(gate_up, 0, row, column + column / run * run + up));
-                swiglu(&activation.swiglu, gate, up) * weight
-            };
-            store_hidden(activation, row, &(0..width).map(value).collect::<Vec<_>>());
-        });
-    }
-}
-
-fn swiglu(&Swiglu { limit, alpha, beta, .. }: &Swiglu, gate: f32, up: f32) -> f32 {
-    // Unlike `min`, `clamp` keeps a NaN.
-    let gate = gate.clamp(f32::NEG_INFINITY, limit);
-    gate / (1.0 + (-alpha * gate).exp()) * (up.clamp(-limit, limit) + beta)
-}
-
-unsafe fn store_hidden(Activation { hidden, power_of_two_scales, .. }: &Activation, row: usize, values: &[f32]) {
-    let of_row = |view: View| View { address: view.address_of(0, row, 0), extents: [1, 1, view.extents[2]], ..view };
-    let data = of_row(hidden.data);
-    let values = View { address: values.as_ptr().expose_provenance(), dtype: DType::F32, strides: [0, 0, 4], ..data };
-    let rule = ScaleRule { power_of_two: *power_of_two_scales, ..ScaleRule::default() };
-    let kind = if hidden.scales.is_some() { CastKind::Quantize(rule) } else { CastKind::Round };
-    // SAFETY: the caller's duty; `values` is as wide as the row.
-    unsafe {
-        cast(&Cast { scales: hidden.scales.map(of_row), ..Cast::new(kind, values, data, (1, hidden.block_k)) }, 1)
-    };
-}
-
 pub(super) unsafe fn combine(step: &Combine, threads: usize) {
     let ([_, tokens, top_k], [_, rows, width]) =
         (step.places.extents.map(|x| x as usize), step.rows.extents.map(|x| x as usize));
@@ -115,6 +69,8 @@ pub(super) unsafe fn combine(step: &Combine, threads: usize) {
         let weight = |slot| step.weights.map_or(1.0, |weights| load(&weights, 0, token, slot));
         let choices = (0..top_k).map(|slot| (load_index(&step.places, token, slot), slot));
         let live: Vec<_> = choices.filter(|&(row, _)| row < rows).collect();
+        let own_share = step.identities.as_ref().and_then(|identities| identities_share(identities, token));
+        let gate = step.shared.and_then(|shared| shared.gate).map_or(1.0, |gate| shared_gate(&gate, token));
         for column in 0..width {
             let add = |sum, &(row, slot): &(usize, usize)| {
                 let value = load(&step.rows, 0, row, column);
@@ -122,9 +78,36 @@ pub(super) unsafe fn combine(step: &Combine, threads: usize) {
                     step.rescaling.as_ref().map_or(value, |how| rescaled(how, value, [token, slot, row, column]));
                 result.mul_add(weight(slot), sum)
             };
-            store(&step.output, 0, token, column, live.iter().fold(0.0, add));
+            let mut sum = live.iter().fold(0.0, add);
+            if let Some((share, identities)) = own_share.zip(step.identities) {
+                sum = load(&identities.tokens, 0, token, column).mul_add(share, sum);
+            }
+            if let Some(SharedTerm { results, row_scales, bias, .. }) = &step.shared {
+                let (scale, bias) = (
+                    row_scales.map_or(1.0, |scales| load(&scales, 0, token, 0)),
+                    bias.map_or(0.0, |bias| load(&bias, 0, 0, column)),
+                );
+                sum = load(results, 0, token, column).mul_add(scale, bias).mul_add(gate, sum);
+            }
+            store(&step.output, 0, token, column, sum);
         }
     });
+}
+
+/// The sum of their weights, if the token has chosen any.
+unsafe fn identities_share(Identities { ids, weights, first_id, count, .. }: &Identities, token: usize) -> Option<f32> {
+    let theirs = *first_id as usize..(first_id + count) as usize;
+    // SAFETY: the caller's duty.
+    unsafe {
+        let slots = (0..ids.extents[2] as usize).filter(|&slot| theirs.contains(&load_index(ids, token, slot)));
+        slots.map(|slot| load(weights, 0, token, slot)).reduce(|sum, weight| sum + weight)
+    }
+}
+
+unsafe fn shared_gate(SharedGate { tokens, weights }: &SharedGate, token: usize) -> f32 {
+    // SAFETY: the caller's duty.
+    let product = |column| unsafe { load(tokens, 0, token, column) * load(weights, 0, 0, column) };
+    sigmoid((0..weights.extents[2] as usize).map(product).sum())
 }
 
 /// For a choice that has a row, and so an expert.

@@ -160,6 +160,7 @@ impl Operation for ConvertScales<'_> {
             extents,
             block,
             groups: None,
+            precedes_product: false,
         }))
     }
 }

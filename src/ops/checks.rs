@@ -2,9 +2,9 @@
 
 use crate::spec::params::groups::GroupKind;
 use crate::steps::groups::{Groups, MAX_GROUPS};
-use crate::steps::operand::ScaledView;
+use crate::steps::operand::{ScaledView, Side};
 use crate::steps::view::{FLOAT_TYPES, INDEX_TYPES, View};
-use crate::types::{DType, GroupLayout, Result, Tensor, invalid, unsupported};
+use crate::types::{DType, GroupLayout, Operand, Result, Tensor, invalid, unsupported};
 
 const DEFAULT_ALIGNMENT: u32 = 128;
 const MAX_ALIGNMENT: u32 = 1 << 16;
@@ -57,6 +57,26 @@ pub(super) fn check_group_count(name: &str, count: i64) -> Result<u32> {
     match u32::try_from(count) {
         Ok(count @ ..=MAX_GROUPS) => Ok(count),
         _ => Err(unsupported!("{name} has {count} groups, but the most supported is {MAX_GROUPS}")),
+    }
+}
+
+/// Of experts, whose number follows from them.
+pub(super) fn offsets(tensor: &Tensor) -> Result<View> {
+    let offsets = vector("offsets", tensor, INDEX_TYPES)?;
+    if offsets.is_empty() {
+        return Err(invalid!("offsets is empty, but must hold one offset more than there are experts"));
+    }
+    check_group_count("offsets", offsets.extents[2] - 1).map(|_| offsets)
+}
+
+/// A matrix whose rows have scales of their own, if it has any.
+pub(super) fn by_rows(side: &Side, operand: &Operand) -> Result<ScaledView> {
+    check_rank(side.data, &operand.data, 2)?;
+    match ScaledView::new(side, operand, false)? {
+        view if view.block_rows == 1 => Ok(view),
+        view => {
+            Err(unsupported!("{}.block_rows is {}, but each row needs scales of its own", view.name(), view.block_rows))
+        }
     }
 }
 

@@ -12,6 +12,8 @@ pub enum Role {
     Output,
     /// An input that may be exactly an output.
     MayBeOutput,
+    /// An input, unless the operation says that it writes it.
+    Either,
 }
 
 /// For tools/generate.

@@ -50,10 +50,11 @@ operation! {
 
 operation! {
     /// D = alpha * quantise(A) * B^T + bias + C. If both split K alike, the bits are those of fg_quantize to FG_E4M3 and
-    /// then fg_gemm. On a GPU it needs workspace, unless A is used as it is or one kernel does it all.
+    /// then fg_gemm. On a GPU it needs workspace, unless A is used as it is or one kernel can do it all. In that
+    /// case the query may still ask for some, where two kernels are quicker.
     Linear, first_size = 592 {
         /// `[M, K]`, after an optional batch axis: FG_BF16, FG_F16 or FG_F32. With 16-bit weights it has their type,
-        /// and is not quantised. With GGUF weights it is rounded to FG_BF16.
+        /// or is FG_F32 and is rounded to it. With GGUF weights it is rounded to FG_BF16.
         pub a: Tensor,
         /// As for fg_gemm. On a GPU, FG_E4M3 must be contiguous along K.
         pub b: Operand,
@@ -135,11 +136,20 @@ impl Operation for Linear<'_> {
         let Some(cast) = cast.filter(|_| !values.is_empty()) else { return steps.push(Work::Product(product)) };
         let a = ScaledView { data: values, scales: None, ..product.a };
         let fused = Product { a, fused: Fused::Quantizer { power_of_two_scales }, ..product };
-        if steps.can_fuse(&fused) {
+        let is_quicker_apart =
+            steps.options.kernel.is_none() && steps.has_room_for(&scratch) && quantizes_too_often(&fused);
+        if !is_quicker_apart && steps.microseconds(&fused).is_some() {
             return steps.push(Work::Product(fused));
         }
         steps.scratch = scratch;
+        steps.overlap_launches();
         steps.push(Work::Cast(cast))?;
         steps.push(Work::Product(product))
     }
+}
+
+/// Every block of a fused kernel quantises all the tokens again. That costs more than a launch where they are more than a
+/// few, or where the weights have so many rows that blocks do not split a long K.
+fn quantizes_too_often(Product { b, extents: [_, m, n, k], .. }: &Product) -> bool {
+    b.scales.is_some() && (*m > 8 || (*n >= 6144 && *k >= 4096))
 }

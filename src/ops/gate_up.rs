@@ -1,31 +1,30 @@
-//! The experts' first product: one gated kernel, or else a grouped product between two other steps. The last of those,
-//! the activation, is an operation too.
+//! A gate and up product with its activation: one gated kernel, or else plain products between two other steps.
 
-use super::checks::{biases, check_group_count, check_rank, check_shape, integers, shaped, vector};
+use super::activation::{TILE_WIDTH, activation};
+use super::checks::{by_rows, check_shape, integers, shaped};
 use super::declare::operation;
 use super::product::follows_larger_m;
 use super::steps::{Operation, Steps};
-use crate::abi::Reserved;
+use super::weights::{EXPERTS, GateUpArguments};
 use crate::arch::Planner;
 use crate::spec::formats::Kind;
 use crate::spec::params::groups::GroupKind;
 use crate::steps::Work;
 use crate::steps::epilogue::Epilogue;
 use crate::steps::groups::Groups;
-use crate::steps::moe::{self, Activation, Gather, Unfused};
+use crate::steps::moe::{Activate, Activation, GateUpWeights, Gather, Unfused};
 use crate::steps::operand::{ScaledView, Side, common_format};
 use crate::steps::product::{Fused, Product};
+use crate::steps::scratch::Scratch;
 use crate::steps::shape::Grouping;
-use crate::steps::view::{FLOAT_TYPES, INDEX_TYPES, View};
-use crate::types::{DType, Indices, Operand, Result, Swiglu, Tensor, invalid, unsupported};
+use crate::steps::view::{INDEX_TYPES, View};
+use crate::types::{DType, Indices, Operand, Options, Result, Swiglu, Tensor, unsupported};
 
 const TOKENS: Side = Side { data: "tokens.data", scales: "tokens.scales", rows: "T", is_weights: false };
-const HIDDEN: Side = Side { data: "hidden.data", scales: "hidden.scales", rows: "R", is_weights: false };
-pub(super) const GATE_UP: Side = Side { data: "gate_up.data", scales: "gate_up.scales", rows: "2I", is_weights: true };
-/// The hidden values of a gated tile.
-const TILE_WIDTH: u32 = 128;
 /// The rows of a gated tile that share a scale of E4M3 weights.
 const SCALE_RUN: u32 = 16;
+/// What the activation takes as a kernel of its own, beyond its reading.
+const ACTIVATION_MICROSECONDS: f64 = 4.5;
 
 operation! {
     /// Multiplies each row's token by its expert's gate and up weights, and writes the activation, which is worked
@@ -53,210 +52,171 @@ operation! {
         pub activation: Swiglu = Swiglu::default(),
         /// As for fg_quantize.
         pub power_of_two_scales: bool = false,
-        pub(crate) reserved: Reserved = Reserved,
+        /// The rows of a typical expert, or 0. It only guides the choice of kernel.
+        pub expected_rows: u32 = 0,
+        /// Optional, `[E, I, H]`: the up weights. `gate_up` then has the gate's alone, and any bias still has both.
+        pub up: Option<Operand> = None,
     }
 }
 
-operation! {
-    /// Writes the activation of gate and up values, which is worked out in FP32, and quantises it in the same pass.
-    Activate, first_size = 544 {
-        /// `[R, 2I]`: FG_BF16, FG_F16 or FG_F32.
-        pub gate_up: Tensor,
-        /// The output, as for fg_moe_gate_up.
-        pub hidden: Operand => Output,
-        /// Optional, `[E + 1]`, as FG_LAYOUT_OFFSETS. Rows outside the experts' are then neither read nor written.
-        pub offsets: Option<Indices> = None,
-        /// Optional, `[R]`: multiplies the activation.
-        pub row_weights: Option<Tensor> = None,
-        /// It also says where the gate and up values lie in a row.
-        pub activation: Swiglu = Swiglu::default(),
-        /// As for fg_quantize.
-        pub power_of_two_scales: bool = false,
-        pub(crate) reserved: Reserved = Reserved,
-    }
+/// The rows of each expert.
+#[derive(Clone, Copy)]
+pub(super) struct Experts {
+    pub offsets: View,
+    /// As a product is to read them, and a guess at their sizes.
+    pub groups: Groups,
+    pub spread: Grouping,
 }
 
-impl Operation for Activate<'_> {
-    fn lower(&self, steps: &mut Steps) -> Result<()> {
-        let activation = activation(self.activation, &self.hidden, self.row_weights, self.power_of_two_scales)?;
-        let [_, rows, width] = activation.hidden.data.extents;
-        let gate_up = shaped("gate_up", &self.gate_up, FLOAT_TYPES, &[rows, 2 * width], "[R, 2I]")?;
-        let offsets = self.offsets.map(|offsets| vector("offsets", &offsets, INDEX_TYPES)).transpose()?;
-        if let Some(offsets) = offsets {
-            if offsets.is_empty() {
-                return Err(invalid!("offsets is empty, but must hold one offset more than there are experts"));
-            }
-            check_group_count("offsets", offsets.extents[2] - 1)?;
-        }
-        steps.push(Work::Activate(moe::Activate { gate_up, offsets, activation, unfused: Unfused::Alone }))
-    }
-}
-
-/// The validated arguments of the first product.
+/// The validated arguments.
 #[derive(Clone, Copy)]
 pub(super) struct GateUp {
     pub tokens: ScaledView,
     pub sources: Option<View>,
-    /// All that does not depend on how it runs.
-    pub product: Product,
-    pub offsets: View,
-    /// As the product is to read them, and a guess at how the rows fall to them.
-    pub experts: Groups,
-    pub spread: Grouping,
+    pub weights: GateUpWeights,
+    /// An MLP has none.
+    pub experts: Option<Experts>,
     pub activation: Activation,
+    pub follows_larger_m: bool,
 }
 
 impl Operation for MoeGateUp<'_> {
     fn lower(&self, steps: &mut Steps) -> Result<()> {
-        self.stage()?.lower(steps)
+        let Self { gate_up, up, gate_up_bias: bias, .. } = *self;
+        let (model_width, count) = (by_rows(&TOKENS, &self.tokens)?.k(), EXPERTS.experts_in(&gate_up)?);
+        let activation = activation(self.activation, &self.hidden, self.row_weights, self.power_of_two_scales)?;
+        let ([_, rows, width], given) =
+            (activation.hidden.data.extents, GateUpArguments { gate_up, up, bias, activation: self.activation });
+        let weights = EXPERTS.gate_up(&given, [count, width, model_width], false)?;
+        if self.sources.is_none() {
+            check_shape("tokens.data", &self.tokens.data, &[rows, model_width], "[R, H] without sources")?;
+        }
+        let offsets = integers("offsets", &self.offsets, count as u32 + 1, "one offset more than there are experts")?;
+        let sources =
+            self.sources.map(|sources| shaped("sources", &sources, INDEX_TYPES, &[rows], "[R]")).transpose()?;
+        let live_rows = if self.expected_rows == 0 { rows } else { rows.min(count * i64::from(self.expected_rows)) };
+        let experts = Some(Experts::new(offsets, live_rows as f64));
+        GateUp { sources, experts, ..GateUp::new(&self.tokens, weights, activation, &self.options)? }.lower(steps)
     }
 }
 
-impl MoeGateUp<'_> {
-    pub(super) fn stage(&self) -> Result<GateUp> {
-        let (tokens, weights) = (by_rows(&TOKENS, &self.tokens)?, expert_weights(&GATE_UP, &self.gate_up)?);
-        let activation = activation(self.activation, &self.hidden, self.row_weights, self.power_of_two_scales)?;
-        let (format, hidden) = (common_format(&tokens, &weights)?, activation.hidden.data);
-        let ([_, rows, width], count) = (hidden.extents, weights.data.sizes()[0]);
-        check_shape("gate_up.data", &self.gate_up.data, &[count.into(), 2 * width, tokens.k()], "[E, 2I, H]")?;
-        if self.sources.is_none() {
-            check_shape("tokens.data", &self.tokens.data, &[rows, tokens.k()], "[R, H] without sources")?;
-        }
-        let offsets = integers("offsets", &self.offsets, count + 1, "one offset more than there are experts")?;
-        let epilogue = Epilogue { bias: biases("gate_up_bias", self.gate_up_bias, &weights)?, ..Epilogue::to(hidden) };
-        let follows_larger_m = follows_larger_m(&self.tokens.data, &self.options);
-        Ok(GateUp {
-            tokens,
-            sources: self
-                .sources
-                .map(|sources| shaped("sources", &sources, INDEX_TYPES, &[rows], "[R]"))
-                .transpose()?,
-            product: Product { follows_larger_m, ..Product::dense(tokens, weights, format, epilogue) },
+impl Experts {
+    /// For about so many rows in all.
+    pub fn new(offsets: View, rows: f64) -> Self {
+        let count = offsets.sizes()[2] - 1;
+        Self {
             offsets,
-            experts: Groups::new(GroupKind::Offsets, offsets, count),
-            spread: Grouping::of_random_picks(count, rows as f64),
-            activation,
-        })
+            groups: Groups::new(GroupKind::Offsets, offsets, count),
+            spread: Grouping::of_random_picks(count, rows),
+        }
     }
 }
 
 impl GateUp {
+    pub fn new(given: &Operand, weights: GateUpWeights, activation: Activation, options: &Options) -> Result<Self> {
+        let (tokens, follows_larger_m) = (by_rows(&TOKENS, given)?, follows_larger_m(&given.data, options));
+        std::iter::once(weights.first)
+            .chain(weights.up)
+            .try_for_each(|each| common_format(&tokens, &each).map(drop))?;
+        Ok(Self { tokens, sources: None, weights, experts: None, activation, follows_larger_m })
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.activation.hidden.data.is_empty() || self.experts.count == 0
+        self.activation.hidden.data.is_empty() || self.experts.is_some_and(|experts| experts.groups.count == 0)
     }
 
     pub fn lower(&self, steps: &mut Steps) -> Result<()> {
         if self.is_empty() {
             return Ok(());
         }
-        match self.gated(steps)? {
-            Ok(product) => steps.push(Work::Product(product)),
-            Err(reason) if steps.planner.is_some() && Planner::forces_gating(&steps.options) => {
-                Err(unsupported!("a gated kernel is forced, but {reason}"))
+        let is_forced = steps.planner.is_some() && Planner::forces_gating(&steps.options);
+        match self.gated(steps, self.tokens)? {
+            Ok(product) if !is_forced && self.is_quicker_unfused(&product, steps)? => {
+                self.lower_unfused(Unfused::Quicker, steps)
             }
+            Ok(product) => steps.push(Work::Product(product)),
+            Err(reason) if is_forced => Err(unsupported!("a gated kernel is forced, but {reason}")),
             Err(reason) => self.lower_unfused(reason, steps),
         }
     }
 
-    /// The one step that does it all, or why there is none.
-    pub fn gated(&self, steps: &Steps) -> Result<std::result::Result<Product, Unfused>> {
+    /// The one step that does it all, or why there is none. `tokens` are its own, or their values to be quantised.
+    pub fn gated(&self, steps: &Steps, tokens: ScaledView) -> Result<std::result::Result<Product, Unfused>> {
         let Some(planner) = steps.planner else { return Ok(Err(Unfused::Portable)) };
-        if let Some(reason) = planner.rules_out_gating(self.product.format, &steps.options)? {
+        let (activation, GateUpWeights { first, up, bias }) = (self.activation, self.weights);
+        let plain = self.product(self.tokens, first, Epilogue { bias, ..Epilogue::to(activation.hidden.data) })?;
+        if let Some(reason) = planner.rules_out_gating(plain.format, &steps.options)? {
             return Ok(Err(reason));
         }
-        let (activation, hidden) = (self.activation, self.activation.hidden.data);
-        let (run, width) = (activation.swiglu.interleave, hidden.sizes()[2]);
-        let apart = !(TILE_WIDTH / 2).is_multiple_of(run);
-        let fused = Fused::Gating { sources: self.sources, activation, apart };
-        let product = Product { fused, ..self.product_of(self.tokens, hidden) };
+        let (run, width, has_gate) =
+            (activation.swiglu.interleave, activation.hidden.data.sizes()[2], activation.swiglu.has_gate());
+        let apart = has_gate && (up.is_some() || !(TILE_WIDTH / 2).is_multiple_of(run));
+        let ([batches, m, _, k], fused) =
+            (plain.extents, Fused::Gating { sources: self.sources, up, activation, apart });
+        let product = Product { a: tokens, extents: [batches, m, self.weights.rows() as u32, k], fused, ..plain };
         let shape = product.shape();
         // Up rows must start on a run of scales, or if transposed where TMA can.
-        let needs_aligned_runs = shape.format.kind() == Kind::ScaledE4m3 || shape.transposed[1];
+        let needs_aligned_runs = up.is_none() && (shape.format.kind() == Kind::ScaledE4m3 || shape.transposed[1]);
         let is_whole = run == width && (run.is_multiple_of(SCALE_RUN) || !needs_aligned_runs);
-        if apart && !run.is_multiple_of(TILE_WIDTH) && !is_whole {
-            return Ok(Err(Unfused::Interleave));
-        }
-        Ok(shape.obstacle.or(shape.mixed_obstacle).map_or(Ok(product), |obstacle| Err(Unfused::Layout(obstacle))))
+        Ok(match shape.obstacle.or(shape.mixed_obstacle) {
+            _ if apart && !run.is_multiple_of(TILE_WIDTH) && !is_whole => Err(Unfused::Interleave),
+            _ if up.is_some_and(|up| shape.format.kind() == Kind::Fp4 || !up.lies_like(&first)) => {
+                Err(Unfused::UpTensor)
+            }
+            Some(obstacle) => Err(Unfused::Layout(obstacle)),
+            None => Ok(product),
+        })
+    }
+
+    /// A narrow MLP has too few gated tiles to fill the card.
+    fn is_quicker_unfused(&self, gated: &Product, steps: &Steps) -> Result<bool> {
+        let (Some(planner), None) = (steps.planner, self.experts) else { return Ok(false) };
+        let sums = self.claim(&mut steps.scratch.clone(), DType::F32, self.weights.rows())?;
+        let products: Option<f64> =
+            self.products(self.tokens, sums)?.iter().map(|product| steps.microseconds(product)).sum();
+        let activating =
+            ACTIVATION_MICROSECONDS + (4 * sums.extents[1] * sums.extents[2]) as f64 / planner.gpu.bandwidth;
+        Ok(products.zip(steps.microseconds(gated)).is_some_and(|(products, gated)| products + activating < gated))
     }
 
     fn lower_unfused(&self, unfused: Unfused, steps: &mut Steps) -> Result<()> {
-        let (from, rows) = (self.tokens, self.activation.hidden.data.extents[1]);
-        let mut by_rows = |dtype: DType, columns: i64| {
-            View::matrices("workspace", &steps.scratch.tensor(dtype, &[rows, columns]), &[dtype])
-        };
+        let (from, scratch) = (self.tokens, &mut steps.scratch);
         let gather = self.sources.map(|sources| -> Result<Gather> {
-            let scales = from
-                .scales
-                .map(|_| by_rows(DType::F32, (from.k() as u32).div_ceil(from.block_k).into()))
-                .transpose()?;
-            Ok(Gather { sources, from, to: ScaledView { data: by_rows(from.data.dtype, from.k())?, scales, ..from } })
+            let blocks = (from.k() as u32).div_ceil(from.block_k).into();
+            let scales = from.scales.map(|_| self.claim(scratch, DType::F32, blocks)).transpose()?;
+            Ok(Gather {
+                sources,
+                from,
+                to: ScaledView { data: self.claim(scratch, from.data.dtype, from.k())?, scales, ..from },
+            })
         });
-        let (gather, gate_up) = (gather.transpose()?, by_rows(DType::F32, self.product.b.data.extents[1])?);
-        let product = self.product_of(gather.as_ref().map_or(from, |gather| gather.to), gate_up);
-        let follows_larger_m = product.follows_larger_m && gather.is_none();
+        let (gather, gate_up) = (gather.transpose()?, self.claim(scratch, DType::F32, self.weights.rows())?);
+        let gathered = Self { follows_larger_m: self.follows_larger_m && gather.is_none(), ..*self };
+        let products = gathered.products(gather.as_ref().map_or(from, |gather| gather.to), gate_up)?;
         gather.map_or(Ok(()), |gather| steps.push(Work::Gather(gather)))?;
-        steps.push(Work::Product(Product { follows_larger_m, ..product }))?;
-        let (offsets, activation) = (Some(self.offsets), self.activation);
-        steps.push(Work::Activate(moe::Activate { gate_up, offsets, activation, unfused }))
+        products.into_iter().try_for_each(|product| steps.push(Work::Product(product)))?;
+        let (offsets, activation) = (self.experts.map(|experts| experts.offsets), self.activation);
+        steps.push(Work::Activate(Activate { gate_up, offsets, activation, unfused }))
     }
 
-    fn product_of(&self, a: ScaledView, d: View) -> Product {
-        Product {
-            a,
-            epilogue: Epilogue { d, ..self.product.epilogue },
-            rows: Some((self.experts, self.spread)),
-            ..self.product
-        }
+    /// So many columns for each hidden row.
+    fn claim(&self, scratch: &mut Scratch, dtype: DType, columns: i64) -> Result<View> {
+        scratch.matrix(dtype, self.activation.hidden.data.extents[1], columns)
     }
-}
 
-pub(super) fn activation(
-    swiglu: Swiglu,
-    hidden: &Operand,
-    row_weights: Option<Tensor>,
-    power_of_two_scales: bool,
-) -> Result<Activation> {
-    let hidden = by_rows(&HIDDEN, hidden)?;
-    let ([_, rows, width], scale_type) = (hidden.data.extents, hidden.scales.map(|scales| scales.dtype));
-    if let Some(dtype @ (DType::BF16 | DType::F16)) = scale_type {
-        return Err(invalid!("hidden.scales has type {dtype}, but must be F32, UE8M0 or UE8M0X4"));
+    /// One for each tensor of weights.
+    fn products(&self, tokens: ScaledView, sums: View) -> Result<Vec<Product>> {
+        let (GateUpWeights { first, up, bias }, rows) = (self.weights, self.weights.first.data.extents[1]);
+        let of_tensor = |(weights, start)| {
+            let bias = bias.map(|bias| bias.columns(start, rows));
+            self.product(tokens, weights, Epilogue { bias, ..Epilogue::to(sums.columns(start, rows)) })
+        };
+        std::iter::once(first).chain(up).zip([0, rows]).map(of_tensor).collect()
     }
-    Ok(Activation {
-        swiglu: checked(swiglu, width as u32)?,
-        row_weights: row_weights
-            .map(|weights| shaped("row_weights", &weights, FLOAT_TYPES, &[rows], "[R]"))
-            .transpose()?,
-        hidden,
-        power_of_two_scales: power_of_two_scales || scale_type != Some(DType::F32),
-    })
-}
 
-fn checked(activation: Swiglu, width: u32) -> Result<Swiglu> {
-    let Swiglu { interleave, limit, alpha, beta } = activation;
-    if !(limit > 0.0 && alpha.is_finite() && beta.is_finite()) {
-        return Err(invalid!(
-            "activation has limit {limit}, alpha {alpha} and beta {beta}, but the limit must be above 0 and the others finite"
-        ));
-    }
-    match interleave {
-        0 => Ok(Swiglu { interleave: width.max(1), ..activation }),
-        _ if width.is_multiple_of(interleave) => Ok(activation),
-        _ => Err(invalid!("activation.interleave is {interleave}, but must divide I = {width}")),
-    }
-}
-
-pub(super) fn expert_weights(side: &Side, operand: &Operand) -> Result<ScaledView> {
-    check_rank(side.data, &operand.data, 3)?;
-    let weights = ScaledView::new(side, operand, false)?;
-    check_group_count(side.data, weights.data.extents[0]).map(|_| weights)
-}
-
-fn by_rows(side: &Side, operand: &Operand) -> Result<ScaledView> {
-    check_rank(side.data, &operand.data, 2)?;
-    match ScaledView::new(side, operand, false)? {
-        view if view.block_rows == 1 => Ok(view),
-        view => {
-            Err(unsupported!("{}.block_rows is {}, but each row needs scales of its own", view.name(), view.block_rows))
-        }
+    fn product(&self, tokens: ScaledView, weights: ScaledView, epilogue: Epilogue) -> Result<Product> {
+        let rows = self.experts.map(|experts| (experts.groups, experts.spread));
+        let dense = Product::dense(tokens, weights, common_format(&tokens, &weights)?, epilogue);
+        Ok(Product { rows, follows_larger_m: self.follows_larger_m, ..dense })
     }
 }

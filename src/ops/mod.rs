@@ -1,21 +1,27 @@
 //! Each operation: its arguments, their validation, and its lowering to steps.
 
+mod activation;
 mod casts;
 mod checks;
 mod declare;
 mod dense;
+mod feed_forward;
 mod gate_up;
+mod gemv;
 mod grouped;
 mod indexer;
 mod k_groups;
 mod memory;
+mod mlp;
 mod moe;
 mod moe_stages;
 mod prenorm;
 mod product;
+mod router;
 mod staging;
 mod steps;
 mod tokens;
+mod weights;
 
 pub(crate) use declare::{Declared, key_of};
 pub(crate) use memory::Memory;
@@ -23,14 +29,17 @@ pub(crate) use steps::{Operation, lower};
 
 /// The struct of each operation's arguments.
 pub(crate) mod arguments {
+    pub use crate::ops::activation::*;
     pub use crate::ops::casts::*;
     pub use crate::ops::dense::*;
     pub use crate::ops::gate_up::*;
     pub use crate::ops::grouped::*;
     pub use crate::ops::indexer::*;
+    pub use crate::ops::mlp::*;
     pub use crate::ops::moe::*;
     pub use crate::ops::moe_stages::*;
     pub use crate::ops::prenorm::*;
+    pub use crate::ops::router::*;
 }
 
 pub use declare::{Declaration, FieldDeclaration, Role};
@@ -44,7 +53,9 @@ macro_rules! with_operations {
             MaskedGemm: masked_gemm, explain_masked_gemm;
             KGroupedGemm: k_grouped_gemm, explain_k_grouped_gemm;
             Linear: linear, explain_linear;
+            Mlp: mlp, explain_mlp;
             Moe: moe, explain_moe;
+            ChooseExperts: choose_experts, explain_choose_experts;
             MoeRoute: moe_route;
             MoeGateUp: moe_gate_up, explain_moe_gate_up;
             Activate: activate;

@@ -1,44 +1,41 @@
 //! A whole mixture-of-experts layer, as its stages.
 
-use super::checks::{biases, check_shape, shaped};
+use super::checks::shaped;
 use super::declare::operation;
-use super::gate_up::{GATE_UP, GateUp, MoeGateUp, expert_weights};
-use super::grouped::GroupedGemm;
-use super::moe_stages::{MoeCombine, MoeRoute, choices};
+use super::feed_forward::{FeedForward, Results, Settings};
+use super::gate_up::{Experts, GateUp};
+use super::moe_stages::{MoeRoute, choices};
+use super::router::Routing;
 use super::steps::{Operation, Steps};
-use super::tokens::Quantizer;
-use crate::abi::Reserved;
+use super::tokens::{Quantizer, check_tokens};
+use super::weights::{EXPERTS, GateUpArguments, SHARED};
 use crate::arch::routing_can_quantize;
 use crate::spec::params::groups::Listing;
 use crate::steps::Work;
-use crate::steps::cast::{Cast, CastKind};
-use crate::steps::epilogue::Epilogue;
+use crate::steps::cast::Cast;
+use crate::steps::gemv::{Gemv, Routed};
 use crate::steps::groups::{Groups, MOST_LISTED};
-use crate::steps::moe::{Activation, Combine, Rescaling, Route};
-use crate::steps::operand::{ScaledView, Side};
+use crate::steps::moe::{Activation, Combine, Identities, Rescaling, Route, SharedGate, SharedTerm};
+use crate::steps::operand::{ScaledView, common_format};
 use crate::steps::product::Product;
-use crate::steps::scratch::Scratch;
-use crate::steps::shape::Grouping;
 use crate::steps::view::{FLOAT_TYPES, View};
-use crate::types::{DType, GroupLayout, Indices, Operand, Result, Swiglu, Tensor, invalid};
-
-const DOWN: Side = Side { data: "down.data", scales: "down.scales", rows: "H", is_weights: true };
+use crate::types::{DType, Indices, Operand, Result, Router, Swiglu, Tensor, invalid};
 
 operation! {
     /// Writes each token's weighted sum over its experts of down(swiglu(gate_up(token))), or zeros if it has none.
-    /// It runs fg_quantize, fg_moe_route, fg_moe_gate_up, fg_grouped_gemm and fg_moe_combine. An expert's result is
-    /// FG_F32, unless the output is FG_BF16, and hidden rows are scaled to fit FG_F16 experts, so only the output
-    /// can overflow. On a GPU it needs workspace, and a forced kernel is the first product's.
+    /// It runs fg_quantize, fg_moe_route, fg_moe_gate_up, fg_grouped_gemm and fg_moe_combine. An expert's result may be
+    /// rounded to FG_BF16 if the output has that type, and hidden rows are scaled to fit FG_F16 experts, so only the
+    /// output can overflow. On a GPU it needs workspace, and a forced kernel is the experts' first product's.
     ///
     /// T is the tokens, E the experts here, H the model's width, I an expert's, and R the rows sorted by expert.
     Moe, first_size = 1176 {
-        /// `[T, H]`: FG_BF16, FG_F16 or FG_F32, or FG_E4M3 with scales. With 16-bit weights it has their type. With
-        /// GGUF weights it is rounded to FG_BF16, and so is the activation.
+        /// `[T, H]`: FG_BF16, FG_F16 or FG_F32, or FG_E4M3 with scales. It meets the weights as in fg_linear, and so
+        /// does the activation.
         pub tokens: Operand,
-        /// As for fg_moe_route.
-        pub ids: Indices,
-        /// `[T, top_k]`: what each choice counts for.
-        pub weights: Tensor,
+        /// As for fg_moe_route. With a router, it is an output.
+        pub ids: Indices => Either,
+        /// `[T, top_k]`: what each choice counts for. With a router, it is an output.
+        pub weights: Tensor => Either,
         /// `[E, 2I, H]`, in any format of B.
         pub gate_up: Operand,
         /// `[E, H, I]`, in any format of B.
@@ -60,53 +57,73 @@ operation! {
         /// If set, the weights multiply the activation before it is quantised, and not the expert's result. There is
         /// then no down_bias.
         pub weights_before_down: bool = false,
-        pub(crate) reserved: Reserved = Reserved,
+        /// So many ids, after those of the experts or of the map, choose the token itself as their result.
+        pub identity_experts: u32 = 0,
+        /// Optional, `[E, I, H]`, as for fg_moe_gate_up.
+        pub up: Option<Operand> = None,
+        /// Optional: it first writes `ids` and `weights`, as fg_choose_experts does.
+        pub router: Option<Router> = None,
+        /// Optional, `[2S, H]`: shared experts, as one MLP of any width S and any format, with the same activation. Its
+        /// result is the last term of every token's sum.
+        pub shared_gate_up: Option<Operand> = None,
+        /// `[H, S]`. It comes with shared_gate_up.
+        pub shared_down: Option<Operand> = None,
+        /// Optional, `[S, H]`, as `up`.
+        pub shared_up: Option<Operand> = None,
+        /// Optional, `[H]`: the shared result counts for the sigmoid of the token's product with this.
+        pub shared_gate: Option<Tensor> = None,
     }
 }
 
 /// The validated stages, which pass their results through the workspace.
 struct Layer {
+    routing: Option<Routing>,
     /// Of the tokens, unless they are what the weights meet.
     cast: Option<Cast>,
     route: Route,
+    shares: View,
     /// Room for the list of a few choices' segments.
     segments: View,
-    first: GateUp,
-    /// With FP16 experts, the first product writes FP32, and this rounds it.
-    fit: Option<Cast>,
-    second: Product,
+    experts: Experts,
+    routed: FeedForward,
+    /// With a cast of its own, if its weights meet other tokens.
+    shared: Option<(Option<Cast>, FeedForward)>,
     combine: Combine,
 }
 
 impl Operation for Moe<'_> {
     fn lower(&self, steps: &mut Steps) -> Result<()> {
-        let layer = self.layer(&mut steps.scratch)?;
-        let Layer { first, fit, second, combine, .. } = layer;
-        if combine.output.is_empty() {
+        let layer = self.layer(steps)?;
+        steps.overlap_launches();
+        layer.routing.map_or(Ok(()), |routing| steps.beforehand(|steps| routing.lower(steps)))?;
+        let gemv = self.as_gemv(&layer, steps)?;
+        if steps.suits_gemv(&gemv) {
+            return steps.push_gemv(gemv);
+        }
+        if layer.combine.output.is_empty() {
             return Ok(());
         }
-        steps.overlap_launches();
-        let experts = match layer.unrouted(steps) {
-            Some((product, experts)) => steps.push(Work::Product(product)).map(|()| experts)?,
+        let (combine, unrouted) = (layer.combine, layer.unrouted(steps));
+        let groups = match unrouted {
+            Some((product, groups)) => steps.push(Work::Product(product)).map(|()| groups)?,
             None => layer.lower_routed(steps)?,
         };
-        steps.options.kernel = None;
-        fit.filter(|_| !first.is_empty()).map_or(Ok(()), |fit| steps.push(Work::Cast(fit)))?;
-        if !second.is_empty() {
-            // The first product has waited for the routing, and so for all that came before.
-            let (rows, is_written_early) = (Some((experts, first.spread)), !first.is_empty());
-            steps.push(Work::Product(Product { rows, is_written_early, ..second }))?;
-        }
-        let is_unrouted = experts.listing == Listing::Choices;
+        layer.routed.for_experts(Experts { groups, ..layer.experts }).lower_second(steps)?;
         let (places, places_are_ids_of) =
-            if is_unrouted { (layer.route.ids, experts.count) } else { (combine.places, 0) };
+            if unrouted.is_some() { (layer.route.ids, groups.count) } else { (combine.places, 0) };
         // The second product lets the next kernel start only once the routing has ended.
+        let is_written_early = !layer.routed.second.is_empty();
         steps.push(Work::Combine(Combine {
             places,
             places_are_ids_of,
-            is_written_early: !second.is_empty(),
+            is_written_early,
+            consumes_rows: true,
             ..combine
         }))
+    }
+
+    fn writes_either(&self) -> bool {
+        self.router.is_some()
     }
 }
 
@@ -114,120 +131,157 @@ impl Layer {
     /// A gated kernel needs no routing for one token: each choice is a row, and all rows read that token, which it also
     /// quantises. This returns the first product, and the layout that the second reads.
     fn unrouted(&self, steps: &Steps) -> Option<(Product, Groups)> {
-        let (Route { ids, expert_map, weights, .. }, first) = (self.route, &self.first);
-        if ids.extents[1] != 1 || ids.extents[2] > MOST_LISTED || expert_map.is_some() || first.is_empty() {
+        let (Route { ids, expert_map, weights, .. }, mut first) = (self.route, self.routed.first);
+        let is_plain =
+            expert_map.is_none() && self.shared.is_none() && self.cast.is_none_or(|cast| cast.scales.is_some());
+        if ids.extents[1] != 1 || ids.extents[2] > MOST_LISTED || !is_plain || first.is_empty() {
             return None;
         }
-        let experts = Groups { layout: ids, listing: Listing::Choices, ..first.experts };
+        let groups = Groups { layout: ids, listing: Listing::Choices, ..self.experts.groups };
         let tokens =
             self.cast.map_or(first.tokens, |cast| ScaledView { data: cast.values, scales: None, ..first.tokens });
-        let activation = Activation { row_weights: weights, ..first.activation };
-        let product = GateUp { tokens, sources: None, experts, activation, ..*first }.gated(steps).ok()?.ok()?;
-        steps.can_fuse(&product).then_some((product, experts))
+        (first.sources, first.experts) = (None, Some(Experts { groups, ..self.experts }));
+        first.activation = Activation { row_weights: weights, ..first.activation };
+        let product = first.gated(steps, tokens).ok()?.ok()?;
+        steps.microseconds(&product).map(|_| (product, groups))
     }
 
-    /// Up to the first product. It returns the layout that the second reads.
+    /// Up to the experts' first product. It returns the layout that the second reads.
     fn lower_routed(&self, steps: &mut Steps) -> Result<Groups> {
-        let (gpu, first) = (steps.planner.map(|planner| &planner.gpu), &self.first);
+        let (gpu, groups) = (steps.planner.map(|planner| &planner.gpu), self.experts.groups);
         let segments = Some(self.segments).filter(|_| gpu.is_some() && self.route.sources.extents[2] <= MOST_LISTED);
         let tokens = self.cast.filter(|cast| gpu.is_some_and(|gpu| routing_can_quantize(cast, &steps.options, gpu)));
         steps.push(Work::Route(Route { in_layer: true, segments, tokens, ..self.route }))?;
         self.cast.filter(|_| tokens.is_none()).map_or(Ok(()), |cast| steps.push(Work::Cast(cast)))?;
-        let experts =
-            segments.map_or(first.experts, |layout| Groups { layout, listing: Listing::Segments, ..first.experts });
-        GateUp { experts, ..*first }.lower(steps).map(|()| experts)
-    }
-
-    /// The second product's bias then comes after the rows' scales.
-    fn through_fit(self, values: View, row_scales: View) -> Self {
-        let Self { route: Route { ids, expert_map, .. }, mut first, second, .. } = self;
-        let hidden = std::mem::replace(&mut first.activation.hidden.data, values);
-        let fit =
-            Cast { scales: Some(row_scales), ..Cast::new(CastKind::FitRows, values, hidden, (1, values.sizes()[2])) };
-        let rescaling = Some(Rescaling { row_scales, bias: second.epilogue.bias, ids, expert_map });
-        let second = Product { epilogue: Epilogue::to(second.epilogue.d), ..second };
-        Self { first, fit: Some(fit), second, combine: Combine { rescaling, ..self.combine }, ..self }
+        if let Some((cast, shared)) = self.shared {
+            cast.map_or(Ok(()), |cast| steps.push(Work::Cast(cast)))?;
+            steps.beforehand(|steps| shared.lower(steps))?;
+        }
+        let groups = segments.map_or(groups, |layout| Groups { layout, listing: Listing::Segments, ..groups });
+        self.routed.for_experts(Experts { groups, ..self.experts }).first.lower(steps).map(|()| groups)
     }
 }
 
 impl Moe<'_> {
-    fn layer(&self, scratch: &mut Scratch) -> Result<Layer> {
-        let Self {
-            ids,
-            weights,
-            output,
-            expert_map,
-            gate_up_bias,
-            activation,
-            block_k,
-            power_of_two_scales,
-            options,
-            ..
-        } = *self;
-        let ([gate_up, down], quantizer) = (self.check_shapes()?, Quantizer { block_k, power_of_two_scales });
-        let ([experts, model_width, _], rows) = (down.data.extents, ids.shape[0] * ids.shape[1]);
-
-        let [offsets, sources, places] =
-            [&[experts + 1], &[rows], ids.shape()].map(|shape| scratch.tensor(DType::I32, shape));
-        let row_weights = self.weights_before_down.then(|| scratch.tensor(DType::F32, &[rows]));
-        let (tokens, cast) = match self.tokens.scales {
-            None => quantizer.tokens("tokens.data", self.tokens.data, &gate_up, scratch)?,
-            Some(_) => (self.tokens, None),
-        };
-        let hidden = quantizer.claim(&[rows, down.k()], &down, scratch)?;
-        let segments = View::vectors("workspace", &scratch.tensor(DType::I32, &[4 * MOST_LISTED]), &[DType::I32])?;
-        let has_fp16_hidden = hidden.data.dtype == DType::F16;
-        // A result may pass FP16's range before its weight is applied, but BF16 has the range of FP32.
-        let result_type = if output.dtype == DType::BF16 && !has_fp16_hidden { DType::BF16 } else { DType::F32 };
-        let results = scratch.tensor(result_type, &[rows, model_width]);
-
-        let second = GroupedGemm::new(hidden, self.down, results, offsets, GroupLayout::Offsets).product()?;
-        let epilogue = Epilogue { bias: biases("down_bias", self.down_bias, &down)?, ..second.epilogue };
-        let (before, after) = if self.weights_before_down { (Some(weights), None) } else { (None, Some(weights)) };
-        let route =
-            MoeRoute { expert_map, weights: before, row_weights, ..MoeRoute::new(ids, offsets, sources, places) }
-                .step()?;
-        let first = MoeGateUp::new(tokens, self.gate_up, offsets, hidden);
-        let first = MoeGateUp {
-            sources: Some(sources),
-            gate_up_bias,
-            row_weights,
-            activation,
-            power_of_two_scales,
-            options,
-            ..first
-        };
-        let combine = MoeCombine { weights: after, ..MoeCombine::new(results, places, output) };
-        // With an expert map, only the experts' share of the choices is expected here.
-        let all_experts = route.expert_map.map_or(0, |map| map.extents[2]).max(experts).max(1);
-        let spread = Grouping::of_random_picks(experts as u32, rows as f64 * experts as f64 / all_experts as f64);
-        let (first, second) = (GateUp { spread, ..first.stage()? }, Product { epilogue, ..second });
-        let layer = Layer { cast, route, segments, first, fit: None, second, combine: combine.step()? };
-        if !has_fp16_hidden || down.k() == 0 {
-            return Ok(layer);
-        }
-        let [values, scales] = [down.k(), 1]
-            .map(|width| View::matrices("workspace", &scratch.tensor(DType::F32, &[rows, width]), FLOAT_TYPES));
-        Ok(layer.through_fit(values?, scales?))
+    fn as_gemv(&self, layer: &Layer, steps: &mut Steps) -> Result<Gemv> {
+        let Layer { route: Route { ids, expert_map, .. }, routed, combine, shares, .. } = *layer;
+        let (weights, dense) = (routed.weights, layer.shared.map(|(_, shared)| shared.weights));
+        let hidden = ids.extents[2] * weights.down.k() + dense.map_or(0, |dense| dense.down.k());
+        let (weighs_hidden, identities) = (self.weights_before_down, combine.identities);
+        Ok(Gemv {
+            routed: Some(Routed { weights, ids, shares, expert_map, weighs_hidden, identities }),
+            dense,
+            gate: combine.shared.and_then(|shared| shared.gate),
+            ..routed.as_gemv(layer.cast, self.activation, hidden, combine.output, steps)?
+        })
     }
 
-    /// Those that size the workspace. It returns the two weights.
-    fn check_shapes(&self) -> Result<[ScaledView; 2]> {
-        let (gate_up, down) = (expert_weights(&GATE_UP, &self.gate_up)?, expert_weights(&DOWN, &self.down)?);
-        let ([experts, model_width, _], width) = (down.data.extents, down.k());
-        check_shape(
-            "gate_up.data",
-            &self.gate_up.data,
-            &[experts, 2 * width, model_width],
-            "[E, 2I, H], as down.data is [E, H, I]",
-        )?;
-        let tokens = choices(&self.ids)?.extents[1];
-        let token_types: &[_] = if self.tokens.scales.is_some() { &[DType::E4M3] } else { FLOAT_TYPES };
-        shaped("tokens.data", &self.tokens.data, token_types, &[tokens, model_width], "[T, H]")?;
-        shaped("output", &self.output, FLOAT_TYPES, &[tokens, model_width], "[T, H]")?;
+    fn layer(&self, steps: &mut Steps) -> Result<Layer> {
+        let Self { ids, gate_up, up, gate_up_bias: bias, expert_map, activation, block_k, power_of_two_scales, .. } =
+            *self;
+        let weights =
+            EXPERTS.weights(&GateUpArguments { gate_up, up, bias, activation }, &self.down, self.down_bias)?;
+        let ([count, model_width, _], [_, tokens, top_k]) = (weights.down.data.extents, choices(&ids)?.extents);
+        let values = check_tokens(&self.tokens, [tokens, model_width])?;
+        let output = shaped("output", &self.output, FLOAT_TYPES, &[tokens, model_width], "[T, H]")?;
+        let shares = shaped("weights", &self.weights, FLOAT_TYPES, ids.shape(), "[T, top_k]")?;
         if self.weights_before_down && self.down_bias.is_some() {
             return Err(invalid!("weights_before_down is set, but the weights would then miss down_bias"));
         }
-        Ok([gate_up, down])
+        let settings = Settings { activation, quantizer: Quantizer { block_k, power_of_two_scales }, output };
+        let routing = self
+            .router
+            .map(|router| Routing::new(&router, values.map(|_| self.tokens.data), &ids, &self.weights, steps));
+
+        let (rows, scratch) = (tokens * top_k, &mut steps.scratch);
+        let [offsets, sources, places] =
+            [&[count + 1], &[rows], ids.shape()].map(|shape| scratch.tensor(DType::I32, shape));
+        let row_weights = self.weights_before_down.then(|| scratch.tensor(DType::F32, &[rows]));
+        let before = self.weights_before_down.then_some(self.weights);
+        let route =
+            MoeRoute { expert_map, weights: before, row_weights, ..MoeRoute::new(ids, offsets, sources, places) }
+                .step()?;
+        let segments = scratch.matrix(DType::I32, 1, 4 * MOST_LISTED)?;
+        let (operand, cast) = settings.quantizer.layer_tokens(&self.tokens, &weights.gate_up.first, scratch)?;
+
+        // With an expert map or identities, only the experts' share of the choices is expected here.
+        let real_ids = route.expert_map.map_or(count, |map| map.extents[2]);
+        let all_ids = real_ids + i64::from(self.identity_experts);
+        let experts = Experts::new(route.offsets, rows as f64 * count as f64 / all_ids.max(count).max(1) as f64);
+        let mut routed = FeedForward::new(&operand, weights, &settings, Results::Rows(rows, row_weights), steps)?
+            .for_experts(experts);
+        routed.first.sources = Some(route.sources);
+        let (routing, shared) = (routing.transpose()?, self.shared(&operand, &routed.first, &settings, steps)?);
+        if let Some(known) = routing.map(|routing| routing.choose.logits.extents[2]).filter(|&known| known != all_ids) {
+            return Err(invalid!(
+                "router has {known} experts, but the layer has {all_ids} ids, counting any map and identities"
+            ));
+        }
+
+        let unquantized =
+            |name| values.ok_or_else(|| invalid!("{name} is given, but that needs tokens that are not quantised"));
+        let identities = (self.identity_experts > 0).then(|| {
+            let (first_id, count) = (real_ids as u32, self.identity_experts.min(1 << 30));
+            unquantized("identity_experts").map(|tokens| Identities {
+                tokens,
+                ids: route.ids,
+                weights: shares,
+                first_id,
+                count,
+            })
+        });
+        let gate = self.shared_gate.map(|gate| -> Result<SharedGate> {
+            Ok(SharedGate {
+                tokens: unquantized("shared_gate")?,
+                weights: shaped("shared_gate", &gate, FLOAT_TYPES, &[model_width], "[H]")?,
+            })
+        });
+        let (gate, row_scales) = (gate.transpose()?, routed.fit.and_then(|fit| fit.scales));
+        let combine = Combine {
+            weights: before.is_none().then_some(shares),
+            rescaling: row_scales.map(|row_scales| Rescaling {
+                row_scales,
+                bias: weights.down_bias,
+                ids: route.ids,
+                expert_map: route.expert_map,
+            }),
+            identities: identities.transpose()?,
+            shared: shared.map(|(_, shared)| SharedTerm { gate, ..shared.term() }),
+            ..Combine::new(routed.second.epilogue.d, route.places, output)
+        };
+        Ok(Layer { routing, cast, route, shares, segments, experts, routed, shared, combine })
+    }
+
+    /// They take the tokens that the experts meet, if those suit them.
+    fn shared(
+        &self,
+        tokens: &Operand,
+        routed: &GateUp,
+        settings: &Settings,
+        steps: &mut Steps,
+    ) -> Result<Option<(Option<Cast>, FeedForward)>> {
+        let (gate_up, down) = match (self.shared_gate_up, self.shared_down) {
+            (Some(gate_up), Some(down)) => (gate_up, down),
+            (None, None) if self.shared_up.is_none() && self.shared_gate.is_none() => return Ok(None),
+            _ => return Err(invalid!("shared experts need both shared_gate_up and shared_down")),
+        };
+        let ([_, rows, model_width], activation) = (settings.output.extents, self.activation);
+        let weights =
+            SHARED.weights(&GateUpArguments { gate_up, up: self.shared_up, bias: None, activation }, &down, None)?;
+        if weights.down.data.extents[1] != model_width {
+            return Err(invalid!(
+                "shared_down.data has shape {:?}, but must be [H, S], where H = {model_width}",
+                down.data.shape()
+            ));
+        }
+        // The layer's block_k is for the experts' format.
+        let suits_them = common_format(&routed.tokens, &weights.gate_up.first).is_ok();
+        let block_k = if suits_them { settings.quantizer.block_k } else { 0 };
+        let settings = Settings { quantizer: Quantizer { block_k, ..settings.quantizer }, ..*settings };
+        let (tokens, cast) = match suits_them {
+            true => (*tokens, None),
+            false => settings.quantizer.layer_tokens(&self.tokens, &weights.gate_up.first, &mut steps.scratch)?,
+        };
+        Ok(Some((cast, FeedForward::new(&tokens, weights, &settings, Results::Rows(rows, None), steps)?)))
     }
 }

@@ -1,6 +1,6 @@
 //! The first and the last stage of a mixture-of-experts layer.
 
-use super::checks::{check_group_count, matrix, shaped, vector};
+use super::checks::{matrix, offsets, shaped, vector};
 use super::declare::operation;
 use super::steps::{Operation, Steps};
 use crate::steps::Work;
@@ -54,11 +54,7 @@ impl Operation for MoeRoute<'_> {
 impl MoeRoute<'_> {
     pub(super) fn step(&self) -> Result<Route> {
         let ids = choices(&self.ids)?;
-        let offsets = vector("offsets", &self.offsets, INDEX_TYPES)?;
-        if offsets.is_empty() {
-            return Err(invalid!("offsets is empty, but must hold one offset more than there are experts"));
-        }
-        check_group_count("offsets", offsets.extents[2] - 1)?;
+        let offsets = offsets(&self.offsets)?;
         if self.weights.is_some() != self.row_weights.is_some() {
             return Err(invalid!("only one of weights and row_weights is given, but they come together"));
         }
@@ -92,15 +88,7 @@ impl MoeCombine<'_> {
         let output = shaped("output", &self.output, FLOAT_TYPES, &[places.extents[1], rows.extents[2]], "[T, H]")?;
         let weights =
             self.weights.map(|weights| shaped("weights", &weights, FLOAT_TYPES, self.places.shape(), "[T, top_k]"));
-        Ok(Combine {
-            rows,
-            places,
-            places_are_ids_of: 0,
-            weights: weights.transpose()?,
-            output,
-            rescaling: None,
-            is_written_early: false,
-        })
+        Ok(Combine { weights: weights.transpose()?, ..Combine::new(rows, places, output) })
     }
 }
 

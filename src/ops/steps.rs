@@ -5,12 +5,17 @@ use crate::arch::Planner;
 use crate::steps::product::Product;
 use crate::steps::scratch::Scratch;
 use crate::steps::{Step, Work};
-use crate::types::{Options, Result, unsupported};
+use crate::types::{Options, Result, Workspace, unsupported};
 
 pub(crate) trait Operation: Arguments {
     /// Validates the arguments, and pushes what computes the outputs. It reads no memory, and a null address counts as
     /// aligned. A fusion is a choice that is made here.
     fn lower(&self, steps: &mut Steps) -> Result<()>;
+
+    /// Whether its fields of the role `Either` are outputs.
+    fn writes_either(&self) -> bool {
+        false
+    }
 }
 
 pub(crate) struct Steps<'a> {
@@ -21,6 +26,8 @@ pub(crate) struct Steps<'a> {
     /// For the next step.
     pub(super) options: Options<'a>,
     overlaps: bool,
+    /// The steps before the call's own work.
+    preliminaries: usize,
 }
 
 pub(crate) fn lower<'a>(
@@ -28,8 +35,14 @@ pub(crate) fn lower<'a>(
     options: Options<'a>,
     planner: Option<&'a Planner>,
 ) -> Result<Steps<'a>> {
-    let mut steps =
-        Steps { list: Vec::new(), scratch: Scratch::new(options.workspace.address), planner, options, overlaps: false };
+    let mut steps = Steps {
+        list: Vec::new(),
+        scratch: Scratch::new(options.workspace.address),
+        planner,
+        options,
+        overlaps: false,
+        preliminaries: 0,
+    };
     operation.lower(&mut steps)?;
     let has_no_product = !steps.list.is_empty() && !steps.list.iter().any(|step| matches!(step.work, Work::Product(_)));
     match options.kernel.filter(|_| planner.is_some() && has_no_product) {
@@ -48,14 +61,34 @@ impl Steps<'_> {
         Ok(())
     }
 
+    /// Pushes steps that a forced kernel is not meant for, and that a query does not go by.
+    pub(super) fn beforehand<T>(&mut self, push: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let kernel = self.options.kernel.take();
+        let pushed = push(self);
+        (self.options.kernel, self.preliminaries) = (kernel, self.list.len());
+        pushed
+    }
+
+    /// The first product of the call's own work, or else that work's first step.
+    pub fn main(&self) -> usize {
+        let own = self.preliminaries.min(self.list.len().saturating_sub(1));
+        own + self.list[own..].iter().position(|step| matches!(step.work, Work::Product(_))).unwrap_or(0)
+    }
+
     /// Our own kernels all wait for the one before them, so all but the first can start early. But while two overlap, they
     /// could hold twice an SM budget.
     pub(super) fn overlap_launches(&mut self) {
         self.overlaps = self.planner.is_some_and(|planner| planner.gpu.has_all_sms(self.options.sm_budget));
     }
 
-    /// Whether a GPU has a kernel for this fusion.
-    pub(super) fn can_fuse(&self, product: &Product) -> bool {
-        self.planner.is_some_and(|planner| !product.is_empty() && planner.can_run(product, &self.options))
+    /// If there is a GPU with a kernel for the product, and for what is fused into it.
+    pub(super) fn microseconds(&self, product: &Product) -> Option<f64> {
+        self.planner.filter(|_| !product.is_empty())?.microseconds(product, &self.options)
+    }
+
+    /// Whether the caller gives that much workspace, or asks how much would be best.
+    pub(super) fn has_room_for(&self, scratch: &Scratch) -> bool {
+        let Workspace { address, bytes } = self.options.workspace;
+        self.options.workspace == Workspace::ASKED || (address != 0 && bytes >= scratch.bytes as u64)
     }
 }

@@ -1,12 +1,19 @@
 //! Turns activations into the tokens that some weights meet.
 
 use super::casts::Quantize;
+use super::checks::shaped;
 use crate::spec::formats::Tokens;
 use crate::steps::cast::{Cast, CastKind};
 use crate::steps::operand::{ScaledView, listed};
 use crate::steps::scratch::{Scratch, round_up};
 use crate::steps::view::{FLOAT_TYPES, View};
 use crate::types::{DType, Operand, Result, Tensor, invalid, unsupported};
+
+/// Of a layer. It returns their values, unless they are quantised.
+pub(super) fn check_tokens(tokens: &Operand, shape: [i64; 2]) -> Result<Option<View>> {
+    let types: &[_] = if tokens.scales.is_some() { &[DType::E4M3] } else { FLOAT_TYPES };
+    shaped("tokens.data", &tokens.data, types, &shape, "[T, H]").map(|values| tokens.scales.is_none().then_some(values))
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Quantizer {
@@ -39,6 +46,20 @@ impl Quantizer {
         Ok(Operand { block_rows: 1, block_k, ..Operand::new(scratch.tensor(DType::E4M3, extents), scales) })
     }
 
+    /// As `tokens`, for those that may be quantised already.
+    pub fn layer_tokens(
+        self,
+        given: &Operand,
+        weights: &ScaledView,
+        scratch: &mut Scratch,
+    ) -> Result<(Operand, Option<Cast>)> {
+        if given.scales.is_some() {
+            Ok((*given, None))
+        } else {
+            self.tokens("tokens.data", given.data, weights, scratch)
+        }
+    }
+
     /// The values as an operand for the weights, and the cast that makes it, unless they are one already.
     pub fn tokens(
         self,
@@ -52,10 +73,12 @@ impl Quantizer {
             let operand = self.claim(values.shape(), weights, scratch)?;
             let cast =
                 Quantize { power_of_two_scales: self.power_of_two_scales, ..Quantize::new(values, operand) }.step()?;
-            return Ok((operand, Some(cast)));
+            return Ok((operand, Some(Cast { precedes_product: true, ..cast })));
         }
-        if found != wanted && wanted == dtype {
-            return Err(unsupported!("{name} has type {found}, but must be {wanted}, as the 16-bit {of_weights} is"));
+        if found != wanted && found != DType::F32 && wanted == dtype {
+            return Err(unsupported!(
+                "{name} has type {found}, but must be {wanted}, as the 16-bit {of_weights} is, or F32"
+            ));
         }
         if self.block_k != 0 {
             return Err(invalid!("block_k is {}, but nothing is quantised for {of_weights} of {dtype}", self.block_k));

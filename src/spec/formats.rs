@@ -56,6 +56,8 @@ table! {
         GgufMxfp4 = gguf(11, "GGUF_MXFP4", 4, Block { values: 32, bytes: 17 }, 1),
         /// The same for GGUF's Q4_0: an FG_F16 scale and 16 bytes of codes in that order, each 8 more than its value.
         GgufQ4_0 = gguf(12, "GGUF_Q4_0", 4, Block { values: 32, bytes: 18 }, 2),
+        /// A byte, which is true unless it is 0.
+        Bool = scalar(13, "BOOL", 8, Ue8m0),
     }
 }
 

@@ -18,7 +18,7 @@ pub(crate) enum CastKind {
     FitRows,
     Dequantize,
     ConvertScales,
-    /// Tokens to BF16, for GGUF weights.
+    /// Tokens to the 16-bit type that some weights meet.
     Round,
 }
 
@@ -36,12 +36,23 @@ pub(crate) struct Cast {
     pub block: (u32, u32),
     /// Along K, for a quantiser.
     pub groups: Option<Groups>,
+    /// It makes the tokens of the same call's product.
+    pub precedes_product: bool,
 }
 
 impl Cast {
     /// One with no scales so far.
     pub fn new(kind: CastKind, values: View, data: View, block: (u32, u32)) -> Self {
-        Self { kind, values, data: Some(data), scales: None, extents: values.sizes(), block, groups: None }
+        Self {
+            kind,
+            values,
+            data: Some(data),
+            scales: None,
+            extents: values.sizes(),
+            block,
+            groups: None,
+            precedes_product: false,
+        }
     }
 }
 

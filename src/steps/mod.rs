@@ -5,6 +5,7 @@
 pub mod cast;
 pub mod epilogue;
 pub mod gaps;
+pub mod gemv;
 pub mod groups;
 pub mod indexer;
 pub mod moe;
@@ -12,6 +13,7 @@ pub mod operand;
 pub mod overlap;
 pub mod prenorm;
 pub mod product;
+pub mod router;
 pub mod scratch;
 pub mod shape;
 pub mod staging;
@@ -32,10 +34,13 @@ pub(crate) enum Work {
     AddPartials(staging::AddPartials),
     Cast(cast::Cast),
     Repack(cast::Repack),
+    Choose(router::Choose),
     Route(moe::Route),
     Gather(moe::Gather),
     Activate(moe::Activate),
     Combine(moe::Combine),
+    GemvGateUp(Box<gemv::Gemv>),
+    GemvDown(Box<gemv::Gemv>),
     Logits(indexer::Logits),
     CutRequests(indexer::CutRequests),
     Prenorm(prenorm::Prenorm),
@@ -49,12 +54,13 @@ impl Work {
             Self::AddPartials(step) => step.epilogue.d.is_empty(),
             Self::Cast(cast) => cast.extents.contains(&0),
             Self::Repack(step) => step.output.is_empty(),
+            Self::Choose(step) => step.ids.is_empty(),
             Self::Gather(step) => step.sources.is_empty(),
             Self::Activate(step) => step.activation.hidden.data.is_empty(),
             Self::Combine(step) => step.output.is_empty(),
             Self::Logits(step) => step.logits.is_empty(),
             Self::Prenorm(step) => step.squares.is_empty(),
-            Self::Route(_) | Self::CutRequests(_) => false,
+            Self::Route(_) | Self::CutRequests(_) | Self::GemvGateUp(_) | Self::GemvDown(_) => false,
         }
     }
 }

@@ -37,7 +37,7 @@ pub(crate) struct Gather {
 /// From gate and up values to hidden ones.
 #[derive(Clone, Copy)]
 pub(crate) struct Activation {
-    /// Its `interleave` is never 0.
+    /// Its `interleave` is never 0. Without a gate, it is half a gated tile.
     pub swiglu: Swiglu,
     pub row_weights: Option<View>,
     pub hidden: ScaledView,
@@ -56,11 +56,13 @@ pub(crate) struct Activate {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Unfused {
     Alone,
+    Quicker,
     /// The device has no tuned kernels for the format.
     Portable,
     Forced,
     Format,
     Interleave,
+    UpTensor,
     Layout(Obstacle),
 }
 
@@ -74,8 +76,12 @@ pub(crate) struct Combine {
     pub weights: Option<View>,
     pub output: View,
     pub rescaling: Option<Rescaling>,
+    pub identities: Option<Identities>,
+    pub shared: Option<SharedTerm>,
     /// Only the rows can come from a kernel that may still run.
     pub is_written_early: bool,
+    /// They are workspace, and each is read once.
+    pub consumes_rows: bool,
 }
 
 /// Within a layer of FP16 experts, whose hidden rows are scaled to fit that type: what turns a row into its result.
@@ -88,12 +94,81 @@ pub(crate) struct Rescaling {
     pub expert_map: Option<View>,
 }
 
+/// The experts whose result is their token.
+#[derive(Clone, Copy)]
+pub(crate) struct Identities {
+    pub tokens: View,
+    pub ids: View,
+    pub weights: View,
+    pub first_id: u32,
+    pub count: u32,
+}
+
+/// The result of the shared experts, which comes last in each token's sum.
+#[derive(Clone, Copy)]
+pub(crate) struct SharedTerm {
+    pub results: View,
+    /// As in [`Rescaling`].
+    pub row_scales: Option<View>,
+    pub bias: Option<View>,
+    pub gate: Option<SharedGate>,
+}
+
+/// The result counts for the sigmoid of the token's product with this vector.
+#[derive(Clone, Copy)]
+pub(crate) struct SharedGate {
+    pub tokens: View,
+    pub weights: View,
+}
+
+impl Combine {
+    /// Every row counts for 1.
+    pub fn new(rows: View, places: View, output: View) -> Self {
+        Self {
+            rows,
+            places,
+            places_are_ids_of: 0,
+            weights: None,
+            output,
+            rescaling: None,
+            identities: None,
+            shared: None,
+            is_written_early: false,
+            consumes_rows: false,
+        }
+    }
+}
+
+/// The weights of a gate and up product, for each expert or for an MLP.
+#[derive(Clone, Copy)]
+pub(crate) struct GateUpWeights {
+    /// With `up`, only the gate rows.
+    pub first: ScaledView,
+    pub up: Option<ScaledView>,
+    pub bias: Option<View>,
+}
+
+/// Those of both products.
+#[derive(Clone, Copy)]
+pub(crate) struct Weights {
+    pub gate_up: GateUpWeights,
+    pub down: ScaledView,
+    pub down_bias: Option<View>,
+}
+
+impl GateUpWeights {
+    pub fn rows(&self) -> i64 {
+        self.first.data.extents[1] << u32::from(self.up.is_some())
+    }
+}
+
 impl Activation {
     pub fn param(&self) -> params::Activation {
-        let (Swiglu { interleave, limit, alpha, beta }, hidden) = (self.swiglu, &self.hidden);
+        let (Swiglu { kind, interleave, limit, alpha, beta }, hidden) = (self.swiglu, &self.hidden);
         params::Activation {
             scales: param(hidden.scales),
             row_weights: param(self.row_weights),
+            kind,
             limit,
             alpha,
             beta,
@@ -101,8 +176,8 @@ impl Activation {
             scale_block: hidden.block_k,
             power_of_two: self.power_of_two_scales.into(),
             vector: hidden.data.has_aligned_quads().into(),
-            apart: 0,
             run: Divisor::new(interleave),
+            ..Default::default()
         }
     }
 }
@@ -111,6 +186,11 @@ impl fmt::Display for Unfused {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Alone => write!(f, "the call has no product"),
+            Self::Quicker => write!(f, "that is quicker at this size"),
+            Self::UpTensor => write!(
+                f,
+                "the gated kernels take gate and up as two tensors if they have the same FP8 or 16-bit type, strides and alignment"
+            ),
             Self::Portable => write!(f, "the portable path has no gated kernels"),
             Self::Forced => write!(f, "another kernel was forced"),
             Self::Format => write!(f, "the gated kernels take FP4, 16-bit weights, and FP8 with 128x128 scales"),

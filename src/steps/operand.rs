@@ -126,6 +126,15 @@ impl ScaledView {
         self.data.dtype.row().block.map_or(stored, |block| stored / i64::from(block.bytes) * i64::from(block.values))
     }
 
+    /// Whether it differs from another of its shape only in its addresses, and its data by a multiple of 16 bytes.
+    pub fn lies_like(&self, other: &Self) -> bool {
+        let form = |view: View| (view.dtype, view.strides);
+        let whole = |it: &Self| {
+            (form(it.data), it.data.address % 16, it.scales.map(form), it.block_rows, it.block_k, it.is_repacked)
+        };
+        whole(self) == whole(other)
+    }
+
     pub fn has_fp32_scales(&self) -> bool {
         self.scales.is_some_and(|scales| scales.dtype == DType::F32)
     }

@@ -7,7 +7,7 @@ use super::operand::ScaledView;
 use super::shape::{Fusion, Grouping, Obstacle, Runs, Shape};
 use super::view::{Misfit, View};
 use crate::spec::formats::{Format, Kind};
-use crate::spec::params::groups::GroupKind;
+use crate::spec::params::groups::{GroupKind, Listing};
 
 const MOST_TILE_ROWS: i64 = 256;
 
@@ -53,8 +53,16 @@ pub(crate) enum KLayout {
 #[allow(clippy::large_enum_variant, reason = "a step is on the heap already")]
 pub(crate) enum Fused {
     Nothing,
-    Quantizer { power_of_two_scales: bool },
-    Gating { sources: Option<View>, activation: Activation, apart: bool },
+    Quantizer {
+        power_of_two_scales: bool,
+    },
+    /// With `up`, B has only the gate rows, and N still counts both.
+    Gating {
+        sources: Option<View>,
+        up: Option<ScaledView>,
+        activation: Activation,
+        apart: bool,
+    },
 }
 
 impl Product {
@@ -112,7 +120,11 @@ impl Product {
         let fusion = match self.fused {
             Fused::Nothing => Fusion::None,
             Fused::Quantizer { .. } => Fusion::Quantizer { from: self.a.data.dtype },
-            Fused::Gating { apart, .. } => Fusion::Gating { apart, quantizes: self.quantizes() },
+            Fused::Gating { apart, activation, .. } => Fusion::Gating {
+                apart,
+                quantizes: self.quantizes(),
+                suits_wide: self.suits_wide_gating(&activation, apart),
+            },
         };
         Shape {
             batches,
@@ -135,6 +147,19 @@ impl Product {
 
     pub fn quantizes(&self) -> bool {
         self.b.scales.is_some() && self.a.scales.is_none()
+    }
+
+    fn suits_wide_gating(&self, Activation { swiglu, hidden, .. }: &Activation, apart: bool) -> bool {
+        // Up rows must start on a run of scales.
+        let has_whole_runs =
+            swiglu.interleave.is_multiple_of(64) || self.b.scales.is_none() || self.b.data.sizes()[1] < self.extents[2];
+        let stores_by_sixteens =
+            hidden.data.extents[2] % 16 == 0 && hidden.data.rows_are_contiguous() && hidden.data.rows_are_aligned(16);
+        apart == swiglu.has_gate()
+            && has_whole_runs
+            && stores_by_sixteens
+            && hidden.block_k == 128
+            && self.m_groups().is_none_or(|groups| groups.listing != Listing::Choices)
     }
 
     fn misalignment(&self, name: char, view: &View, is_transposed: bool) -> Option<Obstacle> {

@@ -1,6 +1,7 @@
 //! Lays out the workspace, through which the steps of an operation pass their results.
 
-use crate::types::{DType, MAX_RANK, Tensor};
+use super::view::View;
+use crate::types::{DType, MAX_RANK, Result, Tensor};
 
 /// Of each part, if the start is.
 const ALIGNMENT: i64 = 256;
@@ -29,6 +30,10 @@ impl Scratch {
         let address = self.start.wrapping_add(self.bytes as usize + alignment - 1) & !(alignment - 1);
         self.bytes += bytes + alignment as i64;
         address
+    }
+
+    pub fn matrix(&mut self, dtype: DType, rows: i64, columns: i64) -> Result<View> {
+        View::matrices("workspace", &self.tensor(dtype, &[rows, columns]), &[dtype])
     }
 
     /// Row-major, with rows that TMA can address. Sizes that overflow are left for the tensor's view to refuse.

@@ -92,6 +92,7 @@ pub(crate) enum Fusion {
     Gating {
         apart: bool,
         quantizes: bool,
+        suits_wide: bool,
     },
 }
 

@@ -130,6 +130,13 @@ impl View {
         Self { extents: swap(self.extents), strides: swap(self.strides), ..*self }
     }
 
+    /// So many columns, from the `first`.
+    pub fn columns(&self, first: i64, count: i64) -> Self {
+        let ([batches, rows, _], [batch_stride, row_stride, column_stride]) = (self.extents, self.strides);
+        let strides = [batch_stride, row_stride, if count > 1 { column_stride } else { 0 }];
+        Self { address: self.address_of(0, 0, first as usize), extents: [batches, rows, count], strides, ..*self }
+    }
+
     /// Whether each matrix is row-major without gaps.
     pub fn is_packed(&self) -> bool {
         let has_no_gaps = self.extents[1] == 1 || self.strides[1] == self.extents[2] * self.dtype.bytes();

@@ -8,9 +8,10 @@ mod gpu;
 mod layout;
 mod options;
 mod path;
+mod router;
 mod tensor;
 
-pub use activation::Swiglu;
+pub use activation::{ActivationKind, Swiglu};
 pub(crate) use cache::Cache;
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{invalid, unsupported};
@@ -18,6 +19,7 @@ pub(crate) use gpu::{Gpu, MAX_CLUSTER};
 pub use layout::{GroupLayout, HeadSplit};
 pub use options::{Options, Workspace};
 pub use path::Path;
+pub use router::{Router, Scoring};
 pub(crate) use tensor::MAX_RANK;
 pub use tensor::{Indices, Operand, Packing, Tensor};
 

@@ -29,13 +29,16 @@ impl Options<'_> {
 }
 
 /// Scratch memory on the context's device. It needs no set-up.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Workspace {
     pub(crate) address: usize,
     pub(crate) bytes: u64,
 }
 
 impl Workspace {
+    /// None yet, from a caller who would bring as much as helps.
+    pub(crate) const ASKED: Self = Self { address: 0, bytes: u64::MAX };
+
     /// `start` must be aligned to 16 bytes.
     pub fn new<T>(start: *mut T, bytes: u64) -> Self {
         Self { address: start.expose_provenance(), bytes }

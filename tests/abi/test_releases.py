@@ -15,6 +15,12 @@ def declarations(folder):
     return set(re.findall(r"#define FG_\w+ \d+", text)), structs, dict(re.findall(r"(fg_\w+)\((.*?)\);", text))
 
 
+def members(fields):
+    """With each reserved word on its own."""
+    spread = re.sub(r"uint32_t reserved\[(\d+)\];", lambda found: "uint32_t reserved;" * int(found[1]), fields)
+    return [member.strip() for member in spread.split(";")[:-1]]
+
+
 @pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("header", ["released", "current"])
 def test_its_program_runs_with_this_library(release, header, tmp_path):
@@ -30,4 +36,10 @@ def test_the_header_has_only_grown_since(release):
     assert constants <= now[0]
     assert functions.items() <= now[2].items()
     for name, fields in structs.items():
-        assert now[1][name].startswith(fields) if "struct_size" in fields else now[1][name] == fields, name
+        old, new = members(fields), members(now[1][name])
+        assert len(new) >= len(old) if "struct_size" in fields else len(new) == len(old), name
+        # A reserved word may get a name.
+        assert all(was in (member, "uint32_t reserved") for was, member in zip(old, new, strict=False)), name
+        assert all(
+            member.split()[0] in ("uint32_t", "float") for was, member in zip(old, new, strict=False) if was != member
+        )

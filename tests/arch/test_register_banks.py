@@ -18,7 +18,7 @@ LARGEST = ["wide_128x224", "wide_128x256", "wide_192x128"]
 KERNELS = [name + variant for name in ("wide_128x128", "wide_128x192", *LARGEST) for variant in ("", "_dense")]
 
 
-@pytest.mark.parametrize("kernel", KERNELS + [name + "_grouped" for name in LARGEST])
+@pytest.mark.parametrize("kernel", KERNELS + [name + "_grouped" for name in LARGEST] + ["gated_128x256"])
 def test_sums_and_products_lie_in_different_banks(kernel):
     additions = list(additions_in(newest_cubin(kernel, "sm_90a")))
     assert len(additions) >= 64  # a whole K block

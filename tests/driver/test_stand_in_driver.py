@@ -164,7 +164,8 @@ def test_a_linear_layer_quantises_into_its_workspace_and_then_multiplies(launche
 
 
 @pytest.mark.parametrize(
-    ("tokens", "interleave", "sms", "count"), [(1, 0, 0, 3), (200, 0, 0, 4), (200, 3, 0, 6), (200, 0, 9, 5)]
+    ("tokens", "interleave", "sms", "count"),
+    [(1, 0, 0, 2), (1, 0, 9, 3), (200, 0, 0, 4), (200, 3, 0, 6), (200, 0, 9, 5)],
 )
 def test_a_layer_of_experts_takes_the_documented_launches(launches, tokens, interleave, sms, count):
     found = launches(f"""
@@ -178,13 +179,15 @@ def test_a_layer_of_experts_takes_the_documented_launches(launches, tokens, inte
     assert [(launch["stream"], launch["dependent"]) for launch in found] == [(7, 0)] + [(7, sms == 0)] * (count - 1)
 
 
-def test_torch_supplies_workspace_that_is_not_given(launches):
+def test_torch_supplies_workspace_that_is_not_given_and_nothing_stays_alive(launches):
     pytest.importorskip("torch")
     found = launches("""
-        import torch
+        import gc, weakref, torch
         b = torch.zeros(8, 128).to(torch.float8_e4m3fn), torch.ones(1, 1)
         trusting = {"context": Context.cuda(0), "options": Options(trust_pointers=True)}
-        ferrogemm.linear(torch.ones(20, 128), b, torch.empty(20, 8), **trusting)
+        gc.disable()
+        output = weakref.ref(ferrogemm.linear(torch.ones(20, 128), b, torch.empty(20, 8), **trusting))
+        assert output() is None
     """)
     assert len(found) == 2
 

@@ -7,7 +7,7 @@ import pytest
 from support.processes import ROOT, run
 
 import ferrogemm
-from ferrogemm import CPU, InvalidArgumentError, Operand, Options, Swiglu, UnsupportedError
+from ferrogemm import CPU, Activation, InvalidArgumentError, Operand, Options, Router, Swiglu, UnsupportedError
 
 torch = pytest.importorskip("torch")
 ops = pytest.importorskip("ferrogemm.torch")
@@ -62,6 +62,35 @@ def test_the_operators_match_torch(place):
     gate, up = torch.einsum("tkih,th->tki", gate_up[ids], x.float()).chunk(2, -1)
     hidden = torch.nn.functional.silu(gate.clamp(max=2)) * up.clamp(-2, 2) * shares[..., None]
     assert error(mixed, torch.einsum("tkhi,tki->th", down[ids], hidden)) < 0.06
+
+
+def test_a_whole_block_compiles_and_matches_torch(place):
+    x, _, gate_up, down, *_ = inputs(place, 9)
+    matrix, gelu = x[:4] / 16, Swiglu(kind=Activation.GELU)
+    gate, up, second = (
+        (each.data[0, rows], each.scales[0, blocks])
+        for each, rows, blocks in [
+            (gate_up, slice(128), slice(1)),
+            (gate_up, slice(128, 256), slice(1, 2)),
+            (down, slice(256), slice(2)),
+        ]
+    )
+
+    def block(x):
+        ids, shares = ops.choose_experts(x, Router(weights=matrix, renormalize=True), 2)
+        shared = {"shared_gate_up": gate, "shared_up": up, "shared_down": second, "shared_gate": matrix[0]}
+        layer = ops.moe(x, ids, shares, gate_up, down, identity_experts=1, activation=gelu, **shared)
+        return layer, ops.mlp(x[None], gate, second, up=up, activation=gelu)[0], ops.gemm(x, matrix, alpha=-2)
+
+    layer, dense, scaled = torch.compile(block, fullgraph=True, backend="aot_eager")(x)
+    gates, ups = (x.float() @ values_of(gate_up).mT).chunk(2, -1)
+    results = torch.cat([torch.nn.functional.gelu(gates) * ups @ values_of(down).mT, x[None]])
+    logits = x.float() @ matrix.float().T
+    best = logits.topk(2)
+    routed = torch.einsum("tk,tkh->th", best.values.softmax(1), results[best.indices, torch.arange(9)[:, None]])
+    assert error(layer, routed + logits[:, :1].sigmoid() * results[0]) < 0.06
+    assert error(dense, results[0]) < 0.06
+    assert error(scaled, -2 * logits) < 0.004
 
 
 def test_one_compiled_graph_serves_any_number_of_tokens(place):

@@ -112,7 +112,14 @@ static bool layers_work() {
     first.sources = route.sources;
     cpu.run(route), cpu.run(first);
     cpu.run(fg::MoeCombine(first.hidden.data, route.places, fg::tensor(&combined, FG_F32, {1, 1})));
-    return sum == 64 && std::count(output, output + 64, 512.0f) == 64 && combined == 64 * 64 && cpu.supports(moe) &&
+    float logits[] = {0, 2, 1}, dense[64] = {};
+    fg_router router{};
+    router.logits = fg::tensor(logits, FG_F32, {1, 3});
+    cpu.run(fg::ChooseExperts(router, moe.ids, moe.weights));
+    cpu.run(fg::Mlp(moe.tokens, fg::operand(fg::tensor(&one, FG_BF16, {2, 64}, {0, 0})),
+                    fg::operand(fg::tensor(&one, FG_BF16, {64, 1}, {0, 0})), fg::tensor(dense, FG_F32, {1, 64})));
+    return ids[0] == 1 && ids[1] == 2 && dense[63] == 64 * 64 && sum == 64 &&
+           std::count(output, output + 64, 512.0f) == 64 && combined == 64 * 64 && cpu.supports(moe) &&
            cpu.supports(linear) && cpu.supports(first);
 }
 

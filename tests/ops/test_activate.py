@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.experts import GPT_OSS, Hidden, swiglu
+from support.experts import ACTIVATIONS, GPT_OSS, RELU2, Hidden, swiglu
 from support.groups import integers
 from support.layers import blank, floats, rounded
 from support.memory import column_major, row_major
@@ -21,6 +21,21 @@ def test_any_type_and_layout(device, source, block_k, rows, width, layout):
     for activation in (Swiglu(), GPT_OSS):
         ferrogemm.activate(given.tensor, hidden.operand, activation=activation)
         hidden.verify(swiglu(both, activation), np.full(rows, True))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("width", [130, 256])
+def test_every_activation_from_tiny_values_to_huge_ones(device, activation, width):
+    values = (
+        np.random.default_rng(0).normal(size=(9, width << (activation != RELU2))) * 10.0 ** np.arange(-4, 5)[:, None]
+    )
+    both, hidden = rounded(values, DType.F32), Hidden(device, 9, width, 0)
+    given = floats(device, both)
+    ferrogemm.activate(given.tensor, hidden.operand, activation=activation)
+    expected = swiglu(both, activation)
+    assert (
+        np.abs(hidden.data.values() - expected) <= 2**-8 * np.abs(expected) + 1e-6 * np.abs(expected).max(1)[:, None]
+    ).all()
 
 
 def test_offsets_weights_and_power_of_two_scales(device):

@@ -96,8 +96,8 @@ def test_bad_arguments(device):
 
 def test_16_bit_weights_take_their_own_type_and_no_block():
     a, b, d = (Tensor(0, DType.BF16, (8, 8)) for _ in range(3))
-    with pytest.raises(UnsupportedError, match="a has type F32, but must be BF16"):
-        ferrogemm.explain_linear(replace(a, dtype=DType.F32), b, d)
+    with pytest.raises(UnsupportedError, match="a has type F16, but must be BF16"):
+        ferrogemm.explain_linear(replace(a, dtype=DType.F16), b, d)
     with pytest.raises(InvalidArgumentError, match="block_k is 32, but nothing is quantised"):
         ferrogemm.explain_linear(a, b, d, block_k=32)
 
@@ -110,12 +110,23 @@ def test_the_quantisers_default_fp4_block_is_the_one_that_products_take():
     assert d.values().tolist() == [[192, 192]]
 
 
-@pytest.mark.parametrize("m", [1, 16, 17])
+def test_up_to_16_tokens_need_no_workspace_and_give_the_same_result_with_it(gpu):
+    x, b = rounded(np.random.default_rng(0).normal(size=(16, 512)), DType.BF16), Weights(gpu, "fp8", (256, 512))
+    a, d, options = floats(gpu, x, DType.BF16), blank(gpu, (16, 256)), Options(unsplit_k=True)
+    with_workspace(gpu, ferrogemm.linear, ferrogemm.explain_linear, a.tensor, b.operand, d.tensor, options=options)
+    apart = d.bits()
+    if ferrogemm.explain_linear(a.tensor, b.operand, d.tensor).path == "hopper":
+        d.poison(), ferrogemm.linear(a.tensor, b.operand, d.tensor, options=options)
+    assert np.array_equal(d.bits(), apart)
+    assert relative_error(d.values(), b.inputs(x) @ b.values.T) < 1e-3
+
+
+@pytest.mark.parametrize("m", [1, 8, 9, 17])
 def test_few_tokens_take_one_launch_and_no_workspace(m):
     a, d = Tensor(0, DType.BF16, (m, 7168)), Tensor(0, DType.BF16, (m, 576))
     b = Tensor(0, DType.E4M3, (576, 7168)), Tensor(0, DType.F32, (5, 56))
     plan = ferrogemm.explain_linear(a, b, d, context=Context.model("h200", path="hopper"))
-    assert (plan.workspace_bytes == 0) == ("quantises a as it loads it" in plan.text) == (m <= 16)
+    assert (plan.workspace_bytes == 0) == ("quantises a as it loads it" in plan.text) == (m <= 8)
 
 
 def test_the_query_gives_the_workspace():

@@ -130,6 +130,8 @@ def test_every_gated_kernel(gpu, kernel):
         np.random.default_rng(0).permutation(np.repeat(range(7), [200, 110, 50, 20, 17, 3, 0])).reshape(-1, 4)
     )
     layer.check({"kernel": kernel, "sm_budget": 3}, block_k=block_k, activation=Swiglu(interleave=128))
+    if kernel.startswith("gated_128x"):
+        return  # it takes only whole runs of gate rows
     layer = Layer(gpu, name, tokens=30, experts=3, model_width=2208, width=144)
     splits = (1, 2, 4, 8) if kernel.startswith(("gated_16", "gated_32")) else (1,) * 4
     for split, interleave in zip(splits, (2, 0, 1, 16), strict=True):

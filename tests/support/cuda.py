@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 # Lets the next kernel start, idles for a while, and only then copies bytes.
@@ -143,11 +144,12 @@ def new_stream():
 def capture(stream):
     """Captures in the strictest mode, and yields a function that replays the graph afterwards."""
     graph, runnable = c_void_p(), c_void_p()
-    call("cuStreamBeginCapture_v2", c_void_p(stream), 0)
+    # Freeing an earlier test's memory would spoil it.
+    gc.disable(), call("cuStreamBeginCapture_v2", c_void_p(stream), 0)
     try:
         yield lambda: call("cuGraphLaunch", runnable, c_void_p(stream))
     finally:
-        call("cuStreamEndCapture", c_void_p(stream), byref(graph))
+        call("cuStreamEndCapture", c_void_p(stream), byref(graph)), gc.enable()
     call("cuGraphInstantiateWithFlags", byref(runnable), graph, c_uint64(0))
 
 

@@ -16,6 +16,7 @@ WEIGHT_FORMATS = {
     "fp4": (DType.E2M1, (1, 32), 128),
     "bf16": (DType.BF16, (1, 128), None),
 }
+FP16_FORMAT = {"fp16": (DType.F16, (1, 128), None)}
 # These need a K that 32 divides.
 GGUF_FORMATS = {name: (dtype, (1, 32), None) for name, dtype in GGUF_KERNELS.items()}
 # By the end of the kernels' names: the weights, and the activations' block along K.
@@ -58,8 +59,10 @@ def through_e4m3(values, block_k, power_of_two=False, nudge=1):
 class Weights:
     """Small integers or FP4 codes, times powers of two from `exponents`."""
 
-    def __init__(self, device, name, shape, exponents=(-6, -3), scale_type=DType.UE8M0, layouts=()):
-        random, (dtype, block, self.block_k) = np.random.default_rng(shape), (WEIGHT_FORMATS | GGUF_FORMATS)[name]
+    def __init__(self, device, name, shape, exponents=(-6, -3), scale_type=DType.UE8M0, layouts=(), seed=()):
+        random = np.random.default_rng([*shape, *seed])
+        dtype, block, self.block_k = (WEIGHT_FORMATS | GGUF_FORMATS | FP16_FORMAT)[name]
+        self.dtype = dtype
         data_layout, scale_layout = layouts or (padded(16), row_major)
         scales = 2.0 ** random.integers(*exponents, (*shape[:-2], *map(cdiv, shape[-2:], block)))
         self.scales = floats(device, scales, scale_type, scale_layout)
@@ -74,7 +77,7 @@ class Weights:
     def inputs(self, values, block_k=0, power_of_two=False, nudge=1):
         """The values as they meet these weights."""
         if not self.block_k:
-            return rounded(values * nudge, DType.BF16)
+            return rounded(values * nudge, DType.F16 if self.dtype == DType.F16 else DType.BF16)
         return through_e4m3(values, block_k or self.block_k, power_of_two, nudge)
 
 

@@ -1,14 +1,17 @@
 """Random linear and mixture-of-experts layers, and the stages of those."""
 
+from dataclasses import replace
+
 import numpy as np
-from support.experts import Hidden, Layer, check_routing, swiglu
+from support import routers
+from support.experts import ACTIVATIONS, RELU2, Hidden, Layer, Mlp, check_routing, swiglu
 from support.groups import DEAD, integers
-from support.layers import GGUF_FORMATS, WEIGHT_FORMATS, Weights, floats, rounded
+from support.layers import GGUF_FORMATS, WEIGHT_FORMATS, Weights, blank, floats, rounded
 from support.memory import with_workspace
 from support.products import Product
 
 import ferrogemm
-from ferrogemm import DType, Options, Swiglu
+from ferrogemm import DType, Options, Router, Scoring, Swiglu
 
 from .draw import FLOATS, SCALES
 from .products import groups_of_rows
@@ -27,8 +30,21 @@ def weight_format(draw, names=(*WEIGHT_FORMATS, *GGUF_FORMATS, "fp8")):
 
 def activation(draw, width):
     interleave = draw.choice([0, 0, *(run for run in (1, 2, 8, 24, 64, 128) if width % run == 0)])
+    if draw.chance(0.3):
+        return replace(draw.choice(ACTIVATIONS[:-1]), interleave=interleave)
     numbers = {"limit": [np.inf, 1.5, 7], "alpha": [1, 1.702], "beta": [0, 1]}
     return Swiglu(interleave=interleave, **{name: draw.choice(each) for name, each in numbers.items()})
+
+
+def form_and_activation(draw, width):
+    form, act = draw.choice(["joined", "joined", "joined", "apart", "ungated"]), activation(draw, width)
+    return form, {"joined": act, "apart": replace(act, interleave=0), "ungated": RELU2}[form]
+
+
+def assert_near(found, layer, settings):
+    expected, low, high = (layer.expected(**settings, nudge=nudge) for nudge in (1, 0.998, 1.002))
+    error, size, doubt = (np.linalg.norm(each, axis=1) for each in (found - expected, expected, high - low))
+    assert (error <= 0.012 * size + 2 * doubt).all(), (error / (size + 1e-30)).max()
 
 
 def linear(draw):
@@ -54,11 +70,19 @@ def linear(draw):
 def moe(draw):
     name, layouts, step = weight_format(draw)
     tokens, top_k, experts = draw.size(draw.choice([2, 16, 150])), draw.randint(1, 6), draw.size(12, least=1)
+    step = draw.choice([step, 128])
     model_width, width = draw.size(600, step, least=16), draw.size(300, step, least=16)
-    layer = Layer(draw.device, name, tokens, top_k, experts, model_width, width, draw.choice(FLOATS), layouts)
+    form, act = form_and_activation(draw, width)
+    storage = {"form": form, "scale_type": draw.choice(SCALES)}
+    layer = Layer(
+        draw.device, name, tokens, top_k, experts, model_width, width, draw.choice(FLOATS), layouts, **storage
+    )
+    layer.identities = draw.choice([0, 0, 0, 1])
+    if name != "fp4" and draw.chance(0.3):
+        layer.share(draw.choice([name, name, "bf16"]), width * draw.randint(1, 3), draw.chance(0.5), **storage)
     layer.ids = draw.hostile(layer.ids) + 2**32 * (draw.arrays.random(layer.ids.shape) < 0.02)
     biased = draw.chance(0.4)
-    settings = {"biased": biased, "activation": activation(draw, width), "power_of_two_scales": draw.chance(0.3)}
+    settings = {"biased": biased, "activation": act, "power_of_two_scales": draw.chance(0.3)}
     settings |= {
         "weights_before_down": not biased and draw.chance(0.4),
         "block_k": 32 * (name == "fp4" and draw.chance(0.5)),
@@ -67,10 +91,35 @@ def moe(draw):
     expert_map = None if table is None else integers(draw.device, table)
     found = layer.run(options=Options(**draw.options()), expert_map=expert_map and expert_map.tensor, **settings)
     if table is not None:
-        layer.ids = np.append(table, DEAD)[np.where((layer.ids >= 0) & (layer.ids < experts), layer.ids, -1)]
-    expected, low, high = (layer.expected(**settings, nudge=nudge) for nudge in (1, 0.998, 1.002))
-    error, size, doubt = (np.linalg.norm(each, axis=1) for each in (found - expected, expected, high - low))
-    assert (error <= 0.012 * size + 2 * doubt).all(), (error / (size + 1e-30)).max()
+        table = np.append(np.where((table >= 0) & (table < experts), table, DEAD), [experts, DEAD])
+        layer.ids = table[np.where((layer.ids >= 0) & (layer.ids <= experts), layer.ids, -1)]
+    assert_near(found, layer, settings)
+
+
+def mlp(draw):
+    name, layouts, step = weight_format(draw)
+    tokens, step = draw.size(draw.choice([2, 600])), draw.choice([step, 128])
+    model_width, width = draw.size(600, step, least=16), draw.size(1500, step, least=16)
+    form, act = form_and_activation(draw, width)
+    storage = {"form": form, "layouts": layouts, "scale_type": draw.choice(SCALES)}
+    layer = Mlp(draw.device, name, tokens, model_width, width, draw.choice(FLOATS), **storage)
+    settings = {"biased": draw.chance(0.4), "activation": act, "power_of_two_scales": draw.chance(0.3)}
+    assert_near(layer.run(options=Options(**draw.options()), **settings), layer, settings)
+
+
+def router(draw):
+    groups, tokens = draw.choice([1, 1, 2, 3, 8, 32]), draw.size(300)
+    experts, top_groups = groups * draw.size(draw.choice([256, 768]) // groups, least=2), draw.randint(1, groups)
+    shape, dtype = (tokens, draw.randint(1, min(experts // groups * top_groups, 12))), draw.choice(FLOATS)
+    settings = {"scoring": draw.choice(list(Scoring)), "groups": groups, "top_groups": top_groups}
+    settings |= {"renormalize": draw.chance(0.5), "scale": draw.choice([1, 2.5])}
+    logits, bias = rounded(2 * draw.arrays.normal(size=(tokens, experts)), dtype), draw.arrays.normal(size=experts) / 8
+    placed = floats(draw.device, logits, dtype, draw.layout()), floats(draw.device, bias, layout=draw.layout())
+    ids, weights = blank(draw.device, shape, draw.choice([DType.I32, DType.I64])), blank(draw.device, shape)
+    is_corrected = draw.chance(0.5)
+    given = Router(logits=placed[0].tensor, correction_bias=placed[1].tensor if is_corrected else None, **settings)
+    ferrogemm.choose_experts(None, given, ids.tensor, weights.tensor, options=Options(**draw.options()))
+    routers.verify(ids, weights, logits, correction_bias=bias if is_corrected else None, **settings)
 
 
 def gate_up(draw):

@@ -14,7 +14,8 @@ pub fn form_of(field: &FieldDeclaration) -> Form {
     let (c_type, bytes, packer) = match field.rust_type.replace(' ', "").as_str() {
         "Tensor" | "Option<Tensor>" => ("fg_tensor", 80, "tensor"),
         "Indices" | "Option<Indices>" => ("fg_tensor", 80, "indices"),
-        "Operand" => ("fg_operand", 192, "operand"),
+        "Router" | "Option<Router>" => ("fg_router", 464, "router"),
+        "Operand" | "Option<Operand>" => ("fg_operand", 192, "operand"),
         "Swiglu" => ("fg_swiglu", 32, "swiglu"),
         "u32" | "Reserved" | "GroupLayout" | "Option<GroupLayout>" => ("u32", 4, "count"),
         "bool" => ("u32", 4, "flag"),

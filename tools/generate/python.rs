@@ -45,6 +45,16 @@ class Packing(enum.IntEnum):
 
 {}
 
+class Activation(enum.IntEnum):
+    """The kinds of `Swiglu`."""
+
+{}
+
+class Scoring(enum.IntEnum):
+    """From a router's logits to its scores."""
+
+{}
+
 _BITS = {{
 {}}}
 
@@ -67,6 +77,8 @@ OPERATIONS = {{
         lines("FG_", "", true),
         of_dtypes(|dtype| Some(format!("    {dtype} = {}\n", dtype.row().code))),
         lines("FG_PACKING_", "    ", false),
+        lines("FG_ACTIVATION_", "    ", false),
+        lines("FG_SCORING_", "    ", false),
         of_dtypes(|dtype| Some(format!("    DType.{dtype}: {},\n", dtype.bits()))),
         of_dtypes(|dtype| dtype
             .row()

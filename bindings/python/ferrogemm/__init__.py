@@ -1,5 +1,6 @@
 """Block-scaled FP8, FP4 and 16-bit matrix products for LLM engines. Importing this touches no GPU."""
 
+from ._abi import Activation, Scoring
 from ._arrays import Tensor
 from ._casts import convert_scales, dequantize, explain_quantize, quantize, tma_aligned_size
 from ._context import Context, ContextInfo, device_count, device_info, kernel_names
@@ -20,8 +21,17 @@ from ._indexer import (
     paged_indexer_logits,
 )
 from ._library import version as _version
-from ._moe import activate, explain_moe, explain_moe_gate_up, moe, moe_combine, moe_gate_up, moe_route
-from ._options import Explanation, Options, Swiglu
+from ._moe import explain_mlp, explain_moe, mlp, moe
+from ._moe_stages import (
+    activate,
+    choose_experts,
+    explain_choose_experts,
+    explain_moe_gate_up,
+    moe_combine,
+    moe_gate_up,
+    moe_route,
+)
+from ._options import Explanation, Options, Router, Swiglu
 from ._prenorm import explain_prenorm_gemm, prenorm_gemm
 from ._products import (
     explain_gemm,
@@ -43,6 +53,7 @@ __version__ = _version()
 
 __all__ = [
     "CPU",
+    "Activation",
     "Context",
     "ContextInfo",
     "DType",
@@ -55,21 +66,26 @@ __all__ = [
     "Operand",
     "Options",
     "Packing",
+    "Router",
+    "Scoring",
     "Swiglu",
     "Tensor",
     "UnsupportedError",
     "WorkspaceError",
     "activate",
+    "choose_experts",
     "convert_scales",
     "dequantize",
     "device_count",
     "device_info",
+    "explain_choose_experts",
     "explain_gemm",
     "explain_grouped_gemm",
     "explain_indexer_logits",
     "explain_k_grouped_gemm",
     "explain_linear",
     "explain_masked_gemm",
+    "explain_mlp",
     "explain_moe",
     "explain_moe_gate_up",
     "explain_paged_indexer_logits",
@@ -83,6 +99,7 @@ __all__ = [
     "kernel_names",
     "linear",
     "masked_gemm",
+    "mlp",
     "moe",
     "moe_combine",
     "moe_gate_up",

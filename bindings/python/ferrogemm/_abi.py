@@ -29,6 +29,7 @@ FG_I64 = 9
 FG_GGUF_Q8_0 = 10
 FG_GGUF_MXFP4 = 11
 FG_GGUF_Q4_0 = 12
+FG_BOOL = 13
 FG_PACKING_PLAIN = 0
 FG_PACKING_BY_GROUPS = 1
 FG_PACKING_FP4_V1 = 2
@@ -43,6 +44,15 @@ FG_BATCH_INVARIANT = 2
 FG_CONSTANT_WEIGHTS = 4
 FG_TRUST_POINTERS = 8
 FG_UNSPLIT_K = 16
+FG_ACTIVATION_SILU = 0
+FG_ACTIVATION_SILU_THEN_CLAMP = 1
+FG_ACTIVATION_GELU = 2
+FG_ACTIVATION_GELU_TANH = 3
+FG_ACTIVATION_SITU = 4
+FG_ACTIVATION_RELU2 = 5
+FG_SCORING_SOFTMAX = 0
+FG_SCORING_SIGMOID = 1
+FG_SCORING_SQRT_SOFTPLUS = 2
 
 
 class DType(enum.IntEnum):
@@ -60,6 +70,7 @@ class DType(enum.IntEnum):
     GGUF_Q8_0 = 10
     GGUF_MXFP4 = 11
     GGUF_Q4_0 = 12
+    BOOL = 13
 
     @property
     def bits(self) -> int:
@@ -77,6 +88,25 @@ class Packing(enum.IntEnum):
     SCALES_BY_GROUPS = 4
 
 
+class Activation(enum.IntEnum):
+    """The kinds of `Swiglu`."""
+
+    SILU = 0
+    SILU_THEN_CLAMP = 1
+    GELU = 2
+    GELU_TANH = 3
+    SITU = 4
+    RELU2 = 5
+
+
+class Scoring(enum.IntEnum):
+    """From a router's logits to its scores."""
+
+    SOFTMAX = 0
+    SIGMOID = 1
+    SQRT_SOFTPLUS = 2
+
+
 _BITS = {
     DType.F32: 32,
     DType.BF16: 16,
@@ -90,6 +120,7 @@ _BITS = {
     DType.GGUF_Q8_0: 8,
     DType.GGUF_MXFP4: 4,
     DType.GGUF_Q4_0: 4,
+    DType.BOOL: 8,
 }
 
 #: For the types that arrays hold as bytes: the values in a block, and its bytes.
@@ -155,7 +186,21 @@ STRUCTS = {
         "limit": "f",
         "alpha": "f",
         "beta": "f",
-        "reserved": "4I",
+        "kind": "I",
+        "reserved": "3I",
+    },
+    "fg_router": {
+        "weights": "fg_tensor",
+        "bias": "fg_tensor",
+        "logits": "fg_tensor",
+        "correction_bias": "fg_tensor",
+        "is_padding": "fg_tensor",
+        "scoring": "I",
+        "groups": "I",
+        "top_groups": "I",
+        "renormalize": "I",
+        "scale": "f",
+        "reserved": "11I",
     },
 }
 
@@ -183,8 +228,12 @@ FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "fg_k_grouped_gemm_query": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_linear": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_linear_query": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
+    "fg_mlp": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
+    "fg_mlp_query": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_moe": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_moe_query": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
+    "fg_choose_experts": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
+    "fg_choose_experts_query": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_moe_route": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_moe_gate_up": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_moe_gate_up_query": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
@@ -263,6 +312,18 @@ OPERATIONS = {
         ("alpha", "number", False),
         ("has_alpha", "flag", False),
     ],
+    "fg_mlp": [
+        ("tokens", "operand", False),
+        ("gate_up", "operand", False),
+        ("down", "operand", False),
+        ("output", "tensor", True),
+        ("up", "operand", False),
+        ("gate_up_bias", "tensor", False),
+        ("down_bias", "tensor", False),
+        ("activation", "swiglu", False),
+        ("block_k", "count", False),
+        ("power_of_two_scales", "flag", False),
+    ],
     "fg_moe": [
         ("tokens", "operand", False),
         ("ids", "indices", False),
@@ -277,7 +338,19 @@ OPERATIONS = {
         ("block_k", "count", False),
         ("power_of_two_scales", "flag", False),
         ("weights_before_down", "flag", False),
-        ("reserved", "count", False),
+        ("identity_experts", "count", False),
+        ("up", "operand", False),
+        ("router", "router", False),
+        ("shared_gate_up", "operand", False),
+        ("shared_down", "operand", False),
+        ("shared_up", "operand", False),
+        ("shared_gate", "tensor", False),
+    ],
+    "fg_choose_experts": [
+        ("router", "router", False),
+        ("ids", "indices", True),
+        ("weights", "tensor", True),
+        ("tokens", "tensor", False),
     ],
     "fg_moe_route": [
         ("ids", "indices", False),
@@ -298,7 +371,8 @@ OPERATIONS = {
         ("row_weights", "tensor", False),
         ("activation", "swiglu", False),
         ("power_of_two_scales", "flag", False),
-        ("reserved", "count", False),
+        ("expected_rows", "count", False),
+        ("up", "operand", False),
     ],
     "fg_activate": [
         ("gate_up", "tensor", False),

@@ -23,6 +23,7 @@ _DTYPES_BY_NAME = {
     "int32": DType.UE8M0X4,
     "uint32": DType.UE8M0X4,
     "int64": DType.I64,
+    "bool": DType.BOOL,
     "int8": DType.E2M1,
     "float4_e2m1fn_x2": DType.E2M1,
 }

@@ -24,13 +24,14 @@ Output = TypeVar("Output")
 
 _SIZE, _WORKSPACE = struct.Struct("Q"), struct.Struct("QQ")
 _WORKSPACE_AT = _SIZE.size + OPTIONS.offset_of("workspace")
+_ASKED = _WORKSPACE.pack(0, 2**64 - 1)
 _FIELDS = {name: [(field, PACKERS[kind]) for field, kind, _ in fields] for name, fields in OPERATIONS.items()}
 _OUTPUTS = {
     name: [(field, kind) for field, kind, is_output in fields if is_output] for name, fields in OPERATIONS.items()
 }
 
 
-def run(name: str, arguments: dict[str, Any]) -> None:
+def run(name: str, arguments: dict[str, Any], *also_written: str) -> None:
     """`arguments` has each field of the function's struct by its name, and `options`, `stream` and `context`."""
     outputs, context, options = {}, arguments["context"], arguments["options"]
     for field, kind in _OUTPUTS[name]:
@@ -40,6 +41,8 @@ def run(name: str, arguments: dict[str, Any]) -> None:
             outputs[f"{field}.data"], outputs[f"{field}.scales"] = parts[:2]
         else:
             outputs[field] = output
+    for field in also_written:
+        outputs[field] = arguments[field]
     call, arguments["reserved"] = Call(arguments["stream"], outputs), 0
     fields = b"".join([pack(field, arguments[field], call) for field, pack in _FIELDS[name]])
     if options.trust_pointers and any(each.device != call.device for each in call.described):
@@ -62,11 +65,12 @@ def _launch(function: Callable[..., int], context: int | None, args: bytes, call
     strangers = [] if on_torch_stream or call.device == CPU else _on_other_streams(torch, tensors, call)
     if tensors:
         note_writes(_torch_tensors(torch, list(call.outputs.values())), tensors)
+    # Torch's allocator is safe on its current stream.
+    can_allocate = on_torch_stream and "workspace" not in call.outputs
     try:
-        check(function(context, args, call.stream))
+        check(function(context, _with_workspace_fields(args, _ASKED) if can_allocate else args, call.stream))
     except WorkspaceError as error:
-        # Torch's allocator is safe on its current stream.
-        if not on_torch_stream or "workspace" in call.outputs:
+        if not can_allocate:
             raise
         workspace = output.new_empty(-(-error.needed_bytes // output.element_size()))
         check(function(context, _with_workspace(args, workspace, call), call.stream))
@@ -148,5 +152,8 @@ def _with_workspace(args: bytes, workspace: Any, call: Call) -> bytes:
     tensor = describe_for(call, "workspace", workspace)
     if list(tensor.element_strides()) != [1]:
         raise InvalidArgumentError("workspace must be a writable, contiguous array with one axis")
-    fields = _WORKSPACE.pack(tensor.address, tensor.shape[0] * tensor.dtype.bits // 8)
+    return _with_workspace_fields(args, _WORKSPACE.pack(tensor.address, tensor.shape[0] * tensor.dtype.bits // 8))
+
+
+def _with_workspace_fields(args: bytes, fields: bytes) -> bytes:
     return args[:_WORKSPACE_AT] + fields + args[_WORKSPACE_AT + len(fields) :]

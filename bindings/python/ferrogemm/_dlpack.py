@@ -11,8 +11,9 @@ _CUDA_DEVICES = {2, 13}  # ordinary and managed
 LEGACY_DEFAULT_STREAM = 1
 _VERSION = (1, 0)
 _READ_ONLY, _IS_COPIED = 1, 2
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_SMALL_FLOATS = {
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_NAMED = {
+    6: "bool",
     10: "float8_e4m3fn",
     11: "float8_e4m3fnuz",
     12: "float8_e5m2",
@@ -89,7 +90,7 @@ def read(name: str, capsule: Any) -> Export:
         found, writable = whole.tensor, not whole.flags & (_READ_ONLY | _IS_COPIED)
     else:
         found, writable = _DLTensor.from_address(_open(capsule, b"dltensor")), None
-    scalar = _SMALL_FLOATS.get(found.code) or f"{_KINDS.get(found.code, f'code{found.code}_')}{found.bits}"
+    scalar = _NAMED.get(found.code) or f"{_KINDS.get(found.code, f'code{found.code}_')}{found.bits}"
     type_name = scalar if found.lanes == 1 else f"{scalar}_x{found.lanes}"
     layout = found.shape[: found.ndim], found.strides[: found.ndim] if found.strides else None
     return Export(capsule, found.data + found.byte_offset, type_name, found.bits * found.lanes, *layout, writable)

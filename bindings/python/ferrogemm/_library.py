@@ -52,10 +52,15 @@ library = _load()
 
 def check(status: int) -> None:
     if status:
-        error = BY_STATUS.get(status, InternalError)(text(library.fg_last_error()))
-        if isinstance(error, WorkspaceError):
-            error.needed_bytes = library.fg_last_needed_workspace()
-        raise error
+        # In a variable here, the error would make a cycle, which keeps every caller's tensors until it is collected.
+        raise _last_error(status)
+
+
+def _last_error(status: int) -> Exception:
+    error = BY_STATUS.get(status, InternalError)(text(library.fg_last_error()))
+    if isinstance(error, WorkspaceError):
+        error.needed_bytes = library.fg_last_needed_workspace()
+    return error
 
 
 def text(field: bytes) -> str:

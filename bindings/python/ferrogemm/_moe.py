@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer and its stages.
+"""A mixture-of-experts layer, and a dense MLP.
 
 T is the tokens, E the experts here, H the model's width, I an expert's, and R the rows sorted by expert.
 """
@@ -7,7 +7,7 @@ from typing import Any
 
 from ._call import Output, explaining, run
 from ._context import Context
-from ._options import DEFAULT_OPTIONS, SILU, Options, Swiglu
+from ._options import DEFAULT_OPTIONS, SILU, Options, Router, Swiglu
 
 
 def moe(
@@ -18,9 +18,16 @@ def moe(
     down: Any,
     output: Output,
     *,
+    up: Any = None,
     gate_up_bias: Any = None,
     down_bias: Any = None,
     expert_map: Any = None,
+    identity_experts: int = 0,
+    router: Router | None = None,
+    shared_gate_up: Any = None,
+    shared_up: Any = None,
+    shared_down: Any = None,
+    shared_gate: Any = None,
     activation: Swiglu = SILU,
     block_k: int = 0,
     power_of_two_scales: bool = False,
@@ -36,99 +43,44 @@ def moe(
     is skipped. `gate_up` [E, 2I, H] and `down` [E, H, I] are as `b` of `gemm`. The layer also takes:
 
     - `gate_up_bias` [E, 2I], `down_bias` [E, H], and `activation`, a `Swiglu`;
+    - `up` [E, I, H], if `gate_up` has the gate's weights alone;
     - `expert_map`: for each id, the expert here or -1;
+    - `identity_experts`: so many ids after the experts' choose the token itself;
+    - `router`, a `Router`, which first writes `ids` and `weights`;
+    - shared experts as the weights of `mlp`, whose result counts for sigmoid(token · `shared_gate` [H]), or else for 1;
     - `block_k` and `power_of_two_scales`, as for `linear`, for what the layer itself quantises;
     - `weights_before_down`: the weights multiply the activation before it is quantised.
     """
-    run("fg_moe", locals())
+    run("fg_moe", locals(), *(() if router is None else ("ids", "weights")))
     return output
 
 
 explain_moe = explaining(moe)
 
 
-def moe_route(
-    ids: Any,
-    offsets: Any,
-    sources: Any,
-    places: Any,
-    *,
-    expert_map: Any = None,
-    weights: Any = None,
-    row_weights: Any = None,
-    options: Options = DEFAULT_OPTIONS,
-    stream: Any = None,
-    context: Context | None = None,
-) -> None:
-    """Sorts the choices in `ids` [T, top_k] into rows by expert, with no padding.
-
-    It writes the integers `offsets` [E + 1]; `sources` [T * top_k], each row's token; and `places` [T, top_k], each
-    choice's row. Spare rows and skipped choices get -1. It sorts any `weights` into `row_weights` [T * top_k].
-    """
-    run("fg_moe_route", locals())
-
-
-def moe_gate_up(
+def mlp(
     tokens: Any,
     gate_up: Any,
-    offsets: Any,
-    hidden: Output,
+    down: Any,
+    output: Output,
     *,
-    sources: Any = None,
+    up: Any = None,
     gate_up_bias: Any = None,
-    row_weights: Any = None,
+    down_bias: Any = None,
     activation: Swiglu = SILU,
+    block_k: int = 0,
     power_of_two_scales: bool = False,
     workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
     context: Context | None = None,
 ) -> Output:
-    """Writes the activation of each expert's rows into `hidden` [R, I], a 16-bit array or an E4M3 pair, and returns it.
+    """Writes down(activation(gate_up(token))) for each token, and returns `output` [T, H].
 
-    `tokens` is as `a` of `gemm`. The stage also takes:
-
-    - `sources` [R]: row i takes token `sources[i]`, or without them token i;
-    - `row_weights` [R], which multiply the activation;
-    - `gate_up_bias`, `activation` and `power_of_two_scales`, as for `moe`.
+    The arguments are those of `moe`, with no axis of experts: `gate_up` is [2I, H], and `down` [H, I].
     """
-    run("fg_moe_gate_up", locals())
-    return hidden
-
-
-explain_moe_gate_up = explaining(moe_gate_up)
-
-
-def activate(
-    gate_up: Any,
-    hidden: Output,
-    *,
-    offsets: Any = None,
-    row_weights: Any = None,
-    activation: Swiglu = SILU,
-    power_of_two_scales: bool = False,
-    options: Options = DEFAULT_OPTIONS,
-    stream: Any = None,
-    context: Context | None = None,
-) -> Output:
-    """Writes the activation of `gate_up` [R, 2I] into `hidden`, as `moe_gate_up` does after its product, and returns it.
-
-    With `offsets` [E + 1], rows outside the experts' are neither read nor written.
-    """
-    run("fg_activate", locals())
-    return hidden
-
-
-def moe_combine(
-    rows: Any,
-    places: Any,
-    output: Output,
-    *,
-    weights: Any = None,
-    options: Options = DEFAULT_OPTIONS,
-    stream: Any = None,
-    context: Context | None = None,
-) -> Output:
-    """Writes each token's weighted sum of its `places` [T, top_k] in `rows` [R, H], and returns `output` [T, H]."""
-    run("fg_moe_combine", locals())
+    run("fg_mlp", locals())
     return output
+
+
+explain_mlp = explaining(mlp)

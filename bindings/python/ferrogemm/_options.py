@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import _abi
+from ._abi import Activation, Scoring
 from ._errors import InvalidArgumentError
 from ._library import Layout
 
@@ -52,8 +53,9 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class Swiglu:
-    """g · sigmoid(alpha · g) · (u + beta), where g = min(gate, limit) and u is up clamped to ±limit.
+    """An activation: by default g · sigmoid(alpha · g) · (u + beta), where g = min(gate, limit) and u is up in ±limit.
 
+    `kind` picks another, as docs/moe.md lists them.
     Gate and up rows take turns in runs of `interleave`, gate first; with 0, all gate rows come first. gpt-oss has
     `Swiglu(interleave=1, limit=7, alpha=1.702, beta=1)`.
     """
@@ -62,6 +64,28 @@ class Swiglu:
     limit: float = math.inf
     alpha: float = 1.0
     beta: float = 0.0
+    kind: Activation = Activation.SILU
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router:
+    """Chooses each token's experts, from its product with `weights` [E, H] and any `bias` [E], or from `logits` [T, E].
+
+    `correction_bias`, [E] or [T, E], is added to the scores for choosing, and not for weighing. With `groups`, a token
+    chooses within the best `top_groups`. The chosen scores are divided by their sum if `renormalize`, and then
+    multiplied by `scale`. Tokens for which `is_padding` [T] is true get ids of -1 and weights of 0.
+    """
+
+    weights: Any = None
+    bias: Any = None
+    logits: Any = None
+    correction_bias: Any = None
+    is_padding: Any = None
+    scoring: Scoring = Scoring.SOFTMAX
+    groups: int = 0
+    top_groups: int = 0
+    renormalize: bool = False
+    scale: float = 1.0
 
 
 DEFAULT_OPTIONS, SILU = Options(), Swiglu()

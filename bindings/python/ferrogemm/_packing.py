@@ -9,10 +9,11 @@ from . import _abi
 from ._arrays import Tensor, current_stream, describe, device_of, is_torch
 from ._errors import InvalidArgumentError
 from ._library import Layout
-from ._options import Swiglu
+from ._options import Router, Swiglu
 from ._tensors import CPU, DType, Operand, Packing
 
-_TENSOR, _OPERAND_TAIL, _SWIGLU = map(Layout, ("fg_tensor", "fg_operand", "fg_swiglu"))
+_TENSOR, _OPERAND_TAIL, _SWIGLU, _ROUTER_TAIL = map(Layout, ("fg_tensor", "fg_operand", "fg_swiglu", "fg_router"))
+_ROUTER_TENSORS = [member for member, code in _abi.STRUCTS["fg_router"].items() if code == "fg_tensor"]
 _DTYPE_AT, _PACKING_AT, _AXES = _TENSOR.offset_of("dtype"), _OPERAND_TAIL.offset_of("packing"), _TENSOR.codes["shape"]
 _MAX_RANK = int(_AXES[:-1])
 _BY_RANK = [
@@ -21,6 +22,7 @@ _BY_RANK = [
 ]
 _ABSENT, _DEFAULT_TAIL, _COUNT = bytes(_TENSOR.size), bytes(_OPERAND_TAIL.size), struct.Struct("I").pack
 _LAYOUT_KINDS = _abi.FG_LAYOUT_IDS, _abi.FG_LAYOUT_ENDS, _abi.FG_LAYOUT_OFFSETS, _abi.FG_LAYOUT_SIZES
+_NO_OPERAND, _NO_ROUTER = 2 * _ABSENT + _DEFAULT_TAIL, len(_ROUTER_TENSORS) * _ABSENT + bytes(_ROUTER_TAIL.size)
 _OFF, _ON = _COUNT(0), _COUNT(1)
 
 # Filled as torch's tensor classes and element types are met.
@@ -63,6 +65,8 @@ def _pack_indices(name: str, array: Any, call: Call) -> bytes:
 
 
 def _pack_operand(name: str, operand: Any, call: Call) -> bytes:
+    if operand is None:
+        return _NO_OPERAND
     if isinstance(operand, Operand):
         try:
             tail = _OPERAND_TAIL.pack(operand.block_rows, operand.block_k, operand.packing)
@@ -110,11 +114,30 @@ def _pack_swiglu(name: str, swiglu: Swiglu, _: Call) -> bytes:
     try:
         packed = _SWIGLU.of(**vars(swiglu))
     except (struct.error, OverflowError):
-        raise InvalidArgumentError(f"{name} is {swiglu}, but needs a count and three FP32 numbers") from None
+        raise InvalidArgumentError(
+            f"{name} is {swiglu}, but needs a count, three FP32 numbers and an Activation"
+        ) from None
     # To the C library, 0 means the default.
     if not (ctypes.c_float(swiglu.limit).value and ctypes.c_float(swiglu.alpha).value):
         raise InvalidArgumentError(f"{name} is {swiglu}, but its limit and alpha cannot be 0")
     return packed
+
+
+def _pack_router(name: str, router: Router | None, call: Call) -> bytes:
+    if router is None:
+        return _NO_ROUTER
+    if not isinstance(router, Router) or (router.weights is None and router.logits is None):
+        raise InvalidArgumentError(f"{name} must be a ferrogemm.Router with weights or logits")
+    try:
+        tail = _ROUTER_TAIL.pack(
+            router.scoring, router.groups, router.top_groups, bool(router.renormalize), router.scale
+        )
+    except (struct.error, OverflowError):
+        raise InvalidArgumentError(f"{name} needs a Scoring, two counts of groups and an FP32 scale") from None
+    # To the C library, 0 means the default.
+    if not ctypes.c_float(router.scale).value:
+        raise InvalidArgumentError(f"{name}.scale cannot be 0")
+    return b"".join([_pack_tensor(f"{name}.{each}", getattr(router, each), call) for each in _ROUTER_TENSORS]) + tail
 
 
 #: By the names that tools/generate/fields.rs gives them.
@@ -127,6 +150,7 @@ PACKERS: dict[str, Callable[[str, Any, Call], bytes]] = {
     "number": _pack_number,
     "heads": _pack_heads,
     "swiglu": _pack_swiglu,
+    "router": _pack_router,
 }
 
 

@@ -9,8 +9,9 @@ import torch.distributed as dist
 
 from ._autograd import note_writes
 from ._context import Context
-from ._errors import InvalidArgumentError
-from ._moe import explain_moe, moe, moe_combine
+from ._errors import InvalidArgumentError, UnsupportedError
+from ._moe import explain_moe, moe
+from ._moe_stages import moe_combine
 from ._options import DEFAULT_OPTIONS, Options
 from ._tensors import Operand
 
@@ -46,6 +47,10 @@ def expert_parallel_moe(
     with _refusing_together(group):
         if layer.get("expert_map") is not None:
             raise InvalidArgumentError("expert_map is given, but each rank's experts follow those of the rank before")
+        if layer.get("identity_experts") or any(layer.get(name) is not None for name in ("router", "shared_down")):
+            raise UnsupportedError(
+                "the layer has a router, shared experts or identities; apply those on each token's own rank"
+            )
         tokens = Operand(*tokens) if isinstance(tokens, (tuple, list)) else Operand(tokens, None)
         _check_torch(
             tokens=tokens.data, scales=tokens.scales, ids=ids, weights=weights, output=output, expert_loads=expert_loads

@@ -28,7 +28,8 @@ struct GatedStore {
     DEVICE void operator()(const Tile& tile, const float* sums) {
         const int rows = uniform(tile.rows), lane = rematerialized_lane();
         const int first_slot = warp * AT_ONCE * splits();
-        HiddenStore hidden(params.activation, params.epilogue.d, tile.m0 + first_slot + rank(), tile.n0 / 2 + 4 * lane);
+        const int column = (tile.n0 >> has_gate(params.activation)) + 4 * lane;
+        HiddenStore hidden(params.activation, params.epilogue.d, tile.m0 + first_slot + rank(), column);
 #pragma unroll 1
         for (int top = 0; top < rows; top += ROUND, parity ^= 1, hidden.skip(ROUND)) {
             const int live = smaller(rows - top, ROUND);
@@ -80,7 +81,7 @@ struct GatedStore {
     }
 
     // Two quads of the tile's columns hold the gate and up values of a lane's four hidden ones.
-    DEVICE void finish(const Tile& tile, const HiddenStore& hidden, int slot, int live, int lane) const {
+    DEVICE void finish(const Tile& tile, HiddenStore hidden, int slot, int live, int lane) const {
         const Activation& activation = params.activation;
         const int run = activation.apart ? Shape::COLUMNS / 2 : activation.run.value, distance = larger(run, 4);
         const int first = 4 * lane + (4 * lane & -distance);
@@ -101,7 +102,14 @@ struct GatedStore {
                 b[i] = run == 1 ? float4{p.y, p.w, q.y, q.w} : float4{p.z, p.w, q.z, q.w};
             }
         }
-        hidden(a, b, live);
+        // Without a gate, the second half of the tile has hidden values of its own.
+#pragma unroll 1
+        for (bool is_last = has_gate(activation);; is_last = true, hidden.move_right()) {
+            hidden(a, b, live);
+            if (is_last) break;
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; ++i) a[i] = b[i];
+        }
     }
 
     DEVICE void apply(float4 (&quads)[AT_ONCE], const Tile& tile, int column) const {

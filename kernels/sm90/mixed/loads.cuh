@@ -21,9 +21,11 @@ struct MixedLoads {
         }
 #pragma unroll
         for (int half = 0; half < HALVES; ++half) {
-            const int offset = Shape::A_BYTES + half * Rows::HALF * BLOCK_K, row = rows.of_column(half * Rows::HALF);
+            const int offset = Shape::A_BYTES + half * Rows::HALF * BLOCK_K,
+                      row = rows.in_tensor(params, half * Rows::HALF);
             const Part part = {&maps.b, s.b, s.weight_policy, offset, row, tile.group, rows.live[half], early_end};
             loads[half] = part.load(0), bytes += part.rows_loaded(0) * BLOCK_K;
+            if (Rows::is_in_up_tensor(params, half * Rows::HALF)) loads[half].map = &maps.b.short_box;
         }
     }
 

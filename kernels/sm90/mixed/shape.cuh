@@ -1,6 +1,7 @@
 // A mixed-input kernel's tile and stages.
 #pragma once
 #include "sm90/pipeline.cuh"
+#include "sm90/weight_rows.cuh"
 
 template <class Format_, int ROWS_, int COLUMNS_, int CONSUMER_WARPS_, bool GATED_>
 struct MixedShape {
@@ -28,28 +29,9 @@ struct MixedShape {
     static constexpr int WEIGHT_SCALES = Format::PARTS * ROWS * sizeof(float), FOLDING = WEIGHT_SCALES + 16 * COLUMNS;
     static constexpr int SCALE_BYTES =
         Format::FP4 ? FOLDING + 16 : WEIGHT_SCALES + Format::PARTS * SCALE_RUNS * sizeof(float);
-};
 
-// The rows of B behind a tile's columns: two halves, which in a gated tile may be its gate rows and its up rows.
-template <class Shape>
-struct WeightRows {
-    static constexpr int HALF = 128;
-    int first, gap = 0;  // the second half starts `gap` rows after the first one's end
-    int live[2];
-
-    DEVICE WeightRows(const Params& params, const Tile& tile) : first(tile.n0) {
-        const Activation& activation = params.activation;
-        live[0] = params.tiling.n - first, live[1] = live[0] - HALF;
-        if (!Shape::GATED || !activation.apart) return;
-        const int hidden = tile.n0 / 2;
-        first = hidden + activation.run.quotient(hidden) * activation.run.value, gap = activation.run.value - HALF;
-        live[0] = live[1] = activation.width - hidden;
-    }
-
-    DEVICE int of_column(int column) const { return first + column + (Shape::GATED && column >= HALF ? gap : 0); }
-    DEVICE int existing(const Params& params, int column) const {
-        return smaller(of_column(column), params.tiling.n - 1);
-    }
+    // The operand warp, and one producer.
+    static DEVICE int stage_arrivals(const Params&) { return 2; }
 };
 
 // Of eight swizzled rows, the one that a quad of lanes takes when each lane moves 16 bytes. Two neighbouring quads are

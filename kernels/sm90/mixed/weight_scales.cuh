@@ -4,10 +4,6 @@
 #include "quantize/formats.cuh"
 #include "sm90/mixed/shape.cuh"
 
-DEVICE u32 load_scale_bits(ElementType type, const char* from) {
-    return type == FP32 ? load_and_fetch_ahead<4>(from).x : load_short_scale_if(true, type, from);
-}
-
 template <class Shape, bool FP4 = Shape::Format::FP4>
 struct WeightScaleProducer {
     static constexpr int PARTS = Shape::Format::PARTS;
@@ -16,7 +12,7 @@ struct WeightScaleProducer {
 
     DEVICE WeightScaleProducer(const Params& params, const Tile& tile, const int& lane) : lane(lane) {
         const int column = lane % Shape::SCALE_RUNS * Shape::SCALE_RUN;
-        row = scale_row(params.b_scales, tile.group, WeightRows<Shape>(params, tile).existing(params, column));
+        row = WeightRows<Shape>(params, tile).scales(params, tile.group, column);
     }
 
     DEVICE void prefetch(const Params& params, int k_block) const {
@@ -39,7 +35,6 @@ struct WeightScaleProducer {
     DEVICE void store(const Params& params, u32 scales, Read read) const {
         const ElementType type = params.b_scales.dtype;
         if (lane < PARTS * Shape::SCALE_RUNS)
-            store_shared(scales + Shape::WEIGHT_SCALES + lane * sizeof(float),
-                         type == FP32 ? __uint_as_float(read.bits) : widen_short_scale(type, read.bits));
+            store_shared(scales + Shape::WEIGHT_SCALES + lane * sizeof(float), widen_scale(type, read.bits));
     }
 };

@@ -64,6 +64,7 @@ pub(super) fn cut_up(step: &Cast, options: &Options, gpu: &Gpu) -> Result<(&'sta
         per_batch: Divisor::new(per_batch),
         per_row: Divisor::new(per_row),
         work,
+        precedes_product: (step.precedes_product && gpu.has_all_sms(options.sm_budget)).into(),
         power_of_two: rule.power_of_two.into(),
         least_magnitude: rule.least_magnitude,
         scale_by_reciprocal: rule.by_reciprocal.into(),

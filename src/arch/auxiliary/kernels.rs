@@ -1,10 +1,13 @@
 //! The list of the auxiliary kernels.
 
+use crate::spec::params::gemv::GEMV_WARPS;
 use crate::spec::params::view::AUXILIARY_THREADS;
 use crate::spec::target::Needs::{self, Any, Fp8IfPresent, Sm90};
 
 /// Of a card's shared memory, those with a dynamic part leave this much to their static one.
 pub const AUXILIARY_STATIC_BYTES: u32 = 1024;
+/// What a lane holds, in the kernels for routers of up to 256 experts.
+pub const FEW_LANE_EXPERTS: u32 = 8;
 /// Of all the queries that the portable indexer takes at once.
 pub const PORTABLE_HEADS: u32 = 256;
 
@@ -56,8 +59,16 @@ const fn logits(name: &'static str, function: &'static str, columns: u32) -> Aux
     Auxiliary { function, types, threads, resident, shared_bytes, ..plain }
 }
 
+const fn gemv(name: &'static str, function: &'static str, plain: Auxiliary) -> Auxiliary {
+    Auxiliary { name, function, threads: 32 * GEMV_WARPS, resident: Some(2), ..plain }
+}
+
+const GATE_UP: Auxiliary =
+    kernel("", "gemv/gate_up", "GemvGateUp", Sm90, "It streams the gate and up weights past one token.");
+const DOWN: Auxiliary = kernel("", "gemv/down", "GemvDown", Sm90, "It streams the down weights, and sums the results.");
 const ONE_PASS: &str = "It quantises, and reads each value once.";
 const SCORES: &str = "It scores the keys for a few queries at a time.";
+const CHOOSES: &str = "It chooses each token's experts.";
 const COMBINES: &str = "It combines each token's rows.";
 
 macro_rules! kernels {
@@ -88,7 +99,7 @@ kernels! {
         ..kernel("quantize_groups", "quantize/quantize_groups", "GroupCast", Fp8IfPresent, ONE_PASS)
     };
     FIT_ROWS = kernel("fit_rows", "quantize/fit_rows", "Cast", Any, "It scales each row that would not fit FP16.");
-    ROUND_TOKENS = kernel("round_tokens", "quantize/round_tokens", "Cast", Any, "It rounds the tokens to BF16.");
+    ROUND_TOKENS = kernel("round_tokens", "quantize/round_tokens", "Cast", Any, "It rounds the tokens to 16 bits.");
     DEQUANTIZE = kernel("dequantize", "quantize/dequantize", "Cast", Fp8IfPresent, "It multiplies codes by scales.");
     CONVERT_SCALES = kernel("convert_scales", "quantize/convert_scales", "Cast", Any, "It copies scales.");
     REPACK_FP4 = kernel("repack_fp4", "quantize/repack_fp4", "Cast", Any, "It reorders FP4 codes.");
@@ -110,15 +121,22 @@ kernels! {
         does: "It reads single elements: wide loads take contiguous, aligned rows and K a multiple of 8.",
         ..PRENORM
     };
+    CHOOSE = Auxiliary { function: "choose<8>", ..kernel("choose", "moe/choose", "Choose", Any, CHOOSES) };
+    CHOOSE_OF_MANY = Auxiliary { name: "choose_of_many", function: "choose<32>", resident: Some(1), ..CHOOSE };
     ROUTE = Auxiliary {
         shared_bytes: u32::MAX,
         ..kernel("route", "moe/route", "Route", Fp8IfPresent, "It routes the choices to rows.")
     };
     GATHER = kernel("gather", "moe/gather", "Gather", Any, "It gathers each row's token.");
     ACTIVATE = kernel("activate", "moe/activate", "Activate", Fp8IfPresent, "It applies the activation.");
-    COMBINE = Auxiliary { function: "combine<false>", ..kernel("combine", "moe/combine", "Combine", Any, COMBINES) };
+    COMBINE = Auxiliary { function: "combine<false, false>", ..kernel("combine", "moe/combine", "Combine", Any, COMBINES) };
+    COMBINE_WITH_OTHERS = Auxiliary { name: "combine_with_others", function: "combine<false, true>", resident: Some(4), ..COMBINE };
     RESCALE_AND_COMBINE =
-        Auxiliary { name: "rescale_and_combine", function: "combine<true>", resident: Some(2), ..COMBINE };
+        Auxiliary { name: "rescale_and_combine", function: "combine<true, true>", resident: Some(2), ..COMBINE };
+    GEMV_GATE_UP = gemv("gemv_gate_up", "gemv_gate_up<GemvE4m3>", GATE_UP);
+    GEMV_GATE_UP_BF16 = gemv("gemv_gate_up_bf16", "gemv_gate_up<GemvBf16>", GATE_UP);
+    GEMV_DOWN = gemv("gemv_down", "gemv_down<GemvE4m3>", DOWN);
+    GEMV_DOWN_BF16 = gemv("gemv_down_bf16", "gemv_down<GemvBf16>", DOWN);
     CUT_REQUESTS = kernel("cut_requests", "indexer/cut_requests", "IndexerCuts", Any, "It shares out the keys.");
     PORTABLE_LOGITS = Auxiliary {
         resident: Some(2),

@@ -2,6 +2,7 @@
 //! and entry.rs, which is only for it.
 
 pub(super) mod cast;
+pub(super) mod gemv;
 pub(super) mod indexer;
 pub(super) mod kernels;
 mod launch;

@@ -7,13 +7,22 @@ use crate::arch::launch::{Grid, Launch};
 use crate::spec::params::moe as params;
 use crate::spec::params::view::{AUXILIARY_THREADS, Divisor};
 use crate::steps::cast::{Cast, CastKind};
-use crate::steps::moe::{Activate, Combine, Gather, Rescaling, Route};
+use crate::steps::moe::{Activate, Combine, Gather, Identities, Rescaling, Route, SharedGate};
+use crate::steps::router::Choose;
 use crate::steps::view::param;
 use crate::types::{Gpu, Options, Result, unsupported};
 
 /// Then the routing kernel's spare blocks quantise the tokens, which saves a launch.
 pub(crate) fn routing_can_quantize(cast: &Cast, options: &Options, gpu: &Gpu) -> bool {
     matches!(cast.kind, CastKind::Quantize(_)) && has_aligned_runs(cast) && gpu.has_all_sms(options.sm_budget)
+}
+
+pub(in crate::arch) fn choose(step: &Choose, options: &Options, gpu: &Gpu) -> Launch {
+    let blocks = step.ids.sizes()[1].div_ceil(AUXILIARY_THREADS / 32);
+    let params = step.param();
+    let kernel =
+        if params.lane_experts <= kernels::FEW_LANE_EXPERTS { kernels::CHOOSE } else { kernels::CHOOSE_OF_MANY };
+    kernel.launch(blocks.min(most_blocks(options, gpu)), options, params)
 }
 
 pub(in crate::arch) fn route(step: &Route, options: &Options, gpu: &Gpu) -> Result<Launch> {
@@ -49,6 +58,7 @@ pub(in crate::arch) fn route(step: &Route, options: &Options, gpu: &Gpu) -> Resu
         blocks,
         chunk,
         in_layer: step.in_layer.into(),
+        packed_ids: (step.ids.is_packed() && step.ids.address.is_multiple_of(16)).into(),
         top_k: Divisor::new(top_k.max(1)),
         tokens,
     };
@@ -72,7 +82,8 @@ pub(in crate::arch) fn activate(step: &Activate, options: &Options, gpu: &Gpu) -
     let hidden = step.activation.hidden.data;
     let (per_row, rows) = (hidden.sizes()[2].div_ceil(128), hidden.sizes()[1]);
     let experts = step.offsets.map_or(0, |offsets| offsets.sizes()[2] - 1);
-    let (work, per_row) = (count_work([1, rows, per_row], hidden.sizes())?, Divisor::new(per_row));
+    let (work, per_row) =
+        (count_work([1, rows.div_ceil(params::ACTIVATED_ROWS), per_row], hidden.sizes())?, Divisor::new(per_row));
     let (activation, sums, hidden, offsets) =
         (step.activation.param(), param(step.gate_up), param(hidden), param(step.offsets));
     // Each warp first reads all the offsets, so there are fewer blocks.
@@ -101,6 +112,7 @@ pub(in crate::arch) fn combine(step: &Combine, options: &Options, gpu: &Gpu) -> 
         width,
         vector: (step.rows.has_aligned_quads() && step.output.has_aligned_quads()).into(),
         experts: step.places_are_ids_of,
+        discards_rows: (step.consumes_rows && step.rows.rows_are_aligned(128) && width.is_multiple_of(64)).into(),
         written_early: step.is_written_early.into(),
         work,
         per_token: Divisor::new(per_token),
@@ -108,7 +120,33 @@ pub(in crate::arch) fn combine(step: &Combine, options: &Options, gpu: &Gpu) -> 
         bias,
         ids,
         expert_map,
+        others: params::OtherTerms {
+            shared: param(step.shared.map(|shared| shared.results)),
+            shared_scales: param(step.shared.and_then(|shared| shared.row_scales)),
+            shared_bias: param(step.shared.and_then(|shared| shared.bias)),
+            ..other_terms(step.identities, step.shared.and_then(|shared| shared.gate))
+        },
     };
-    let kernel = if step.rescaling.is_some() { kernels::RESCALE_AND_COMBINE } else { kernels::COMBINE };
+    let kernel = match (step.rescaling, step.identities.is_some() || step.shared.is_some()) {
+        (Some(_), _) => kernels::RESCALE_AND_COMBINE,
+        (None, true) => kernels::COMBINE_WITH_OTHERS,
+        (None, false) => kernels::COMBINE,
+    };
     Ok(kernel.launch(work.min(most_blocks(options, gpu)), options, params))
+}
+
+/// But for the shared experts' results.
+pub(super) fn other_terms(identities: Option<Identities>, gate: Option<SharedGate>) -> params::OtherTerms {
+    let (tokens, shared_gate) =
+        (identities.map(|them| them.tokens).or(gate.map(|gate| gate.tokens)), gate.map(|gate| gate.weights));
+    params::OtherTerms {
+        identities: identities.map_or(0, |them| them.count),
+        first_identity: identities.map_or(0, |them| them.first_id),
+        tokens: param(tokens),
+        ids: param(identities.map(|them| them.ids)),
+        weights: param(identities.map(|them| them.weights)),
+        shared_gate: param(shared_gate),
+        vector: tokens.iter().chain(&shared_gate).all(|view| view.has_aligned_quads()).into(),
+        ..Default::default()
+    }
 }

@@ -3,6 +3,7 @@
 use super::kernels::{Family, Kernel, MAX_STAGES};
 use super::memory::weights_stay_in_l2;
 use crate::arch::forced::Settings;
+use crate::arch::kernel::ProductKernel;
 use crate::arch::plan::{Cluster, Plan, SharedLayout, Spread, shared_room};
 use crate::arch::request::Request;
 use crate::steps::shape::Shape;
@@ -41,7 +42,8 @@ fn can_cooperate(kernel: &Kernel, cluster: Cluster, request: &Request) -> bool {
         Cluster::Alone => true,
         _ if cluster.size() > request.largest_cluster => false,
         Cluster::ShareWeights | Cluster::ShareTokens | Cluster::ShareEither => {
-            kernel.family == Family::Wide && (cluster == Cluster::ShareEither) == request.shape.grouping.is_some()
+            let can_share = kernel.family == Family::Wide || (kernel.is_wide() && cluster != Cluster::ShareTokens);
+            can_share && (cluster == Cluster::ShareEither) == request.shape.grouping.is_some()
         }
         Cluster::Split(splits) => {
             let least_k_blocks = if kernel.family == Family::Wide { 2 * splits } else { splits };
@@ -104,7 +106,7 @@ impl Arrangement<'_> {
     /// The loads of a deeper ring only queue up in front of others: those of other SMs, or of a long stream's producers.
     fn most_useful_stages(&self, steps: u32) -> u32 {
         match self.kernel.family {
-            Family::Wide => 8,
+            Family::Wide | Family::WideGated => 8,
             Family::Narrow => 10,
             _ if steps > 40 => 8,
             _ => MAX_STAGES,
@@ -121,9 +123,6 @@ impl Arrangement<'_> {
         let is_short = all_weights < 4.0;
         if shape.is_written_early && self.spread.cluster == Cluster::Alone {
             (stages, false)
-        } else if self.kernel.family == Family::Gated {
-            // The second product then asks for its weights as these run out.
-            (0, true)
         } else if !request.dependent_launch
             || self.spread.grid.0 > 2
             || shape.grouping.is_some()
@@ -147,6 +146,8 @@ impl Arrangement<'_> {
         let (shape, Spread { cluster, grid, per_sm, .. }) = (&self.request.shape, self.spread);
         let (early, late_trigger) = self.head_start(blocks, stages);
         let early = self.forced.early.filter(|_| shape.grouping.is_none()).unwrap_or(early);
+        // After a gated kernel, the second product asks for its weights as these run out.
+        let late_trigger = late_trigger || self.kernel.is_gated();
         let raster_group =
             if weights_stay_in_l2(shape) { 1 } else { RASTER_ROWS / (self.kernel.rows.max(64) * cluster.tiles().0) };
         Plan { cluster, grid, blocks, per_sm, stages, shared, raster_group, early, late_trigger }

@@ -55,6 +55,7 @@ constants! {
         /// Against the stores of a wide E4M3 tile in one piece, with plain output.
         second_piece_store = 0.401,
         sixteen_bit_store = 0.0657,
+        gated_store = 1.3,
         staged_store = 0.847,
         /// Added to the last for the share of a tile that its staging cannot hold.
         cramped_store = 1.84,

@@ -65,7 +65,7 @@ impl<'a> Load<'a> {
     }
 
     fn microseconds(&self, c: &Constants) -> f64 {
-        let (shape, is_wide) = (&self.request.shape, self.kernel.family == Family::Wide);
+        let (shape, is_wide) = (&self.request.shape, self.kernel.is_wide());
         let ([batches, m, n], k) = ([shape.matrices(), shape.typical_rows(), shape.n].map(f64::from), shape.k_bytes());
         let output = m * n * shape.output.dtype.bytes() as f64;
         let weights = n * k * if self.rereads_weights() { 1.0 + c.reread } else { 1.0 };
@@ -98,6 +98,7 @@ impl<'a> Load<'a> {
         let (kernel, output) = (self.kernel, &self.request.shape.output);
         let bytes = output.dtype.bytes() as u32;
         match kernel.store_kind(self.plan, &self.request.shape) {
+            _ if kernel.family == Family::WideGated => c.gated_store,
             StoreKind::Overlapped if kernel.format == Format::SixteenBit => c.sixteen_bit_store,
             StoreKind::Overlapped if kernel.pieces() > 1 => c.second_piece_store,
             StoreKind::Overlapped => 1.0,
@@ -155,17 +156,17 @@ impl<'a> Load<'a> {
         let tensor = runs * (mma + scaling) * if is_lone { c.lone_warpgroup } else { 1.0 };
         let (latency, promotion) = match kernel.family {
             _ if parts == 0.0 => (c.sixteen_bit_latency, 0.0),
-            Family::Wide => (c.wide_latency, c.wide_promotion),
+            Family::Wide | Family::WideGated => (c.wide_latency, c.wide_promotion),
             _ => (c.narrow_latency, c.narrow_promotion),
         };
-        let waits = if kernel.family == Family::Wide { parts.max(1.0) } else { 1.0 };
+        let waits = if kernel.is_wide() { parts.max(1.0) } else { 1.0 };
         [tensor, pieces * (mma + waits * latency + parts * promotion * width)]
     }
 
     /// What no other work hides: the launch, the first loads, and the sum of a split.
     fn ends(&self, c: &Constants) -> f64 {
         let (plan, kernel) = (self.plan, self.kernel);
-        let (is_wide, cost_if) = (kernel.family == Family::Wide, |applies, cost| if applies { cost } else { 0.0 });
+        let (is_wide, cost_if) = (kernel.is_wide(), |applies, cost| if applies { cost } else { 0.0 });
         let launch = if is_wide { c.wide_launch } else { c.narrow_launch }
             + c.launch_per_warp * f64::from(kernel.threads() / 32 * plan.per_sm);
         let set_up = cost_if(self.blocks_that_fit() <= plan.per_sm, c.exposed_set_up)
@@ -190,7 +191,7 @@ impl<'a> Load<'a> {
     /// A group's last tile has dead rows, and takes less time.
     fn live_share(&self, c: &Constants) -> f64 {
         let (shape, rows) = (&self.request.shape, self.kernel.rows);
-        if shape.grouping.is_none() || self.kernel.family != Family::Wide {
+        if shape.grouping.is_none() || !self.kernel.is_wide() {
             return 1.0;
         }
         let dead = 1.0 - shape.row_tiles(64) / (shape.row_tiles(rows) * self.live_warpgroups());
@@ -205,7 +206,7 @@ impl<'a> Load<'a> {
     /// In the busiest tile.
     fn live_warpgroups(&self) -> f64 {
         let all = f64::from(self.kernel.warpgroups());
-        let skips_dead_rows = self.kernel.family == Family::Wide && self.plan.cluster.splits() == 1;
+        let skips_dead_rows = self.kernel.is_wide() && self.plan.cluster.splits() == 1;
         if skips_dead_rows { all.min(self.request.shape.row_tiles(64)) } else { all }
     }
 

@@ -51,6 +51,10 @@ fn prelude(kernel: &Kernel) -> String {
         }
         Family::Mixed => (&["mixed/mixed", "mixed/product_store"], mixed("ProductStore", false)),
         Family::Gated => (&["mixed/mixed", "mixed/gated_store"], mixed("GatedStore", true)),
+        Family::WideGated => {
+            let mainloop = format!("WideGated<{format}, {consumer}, {producer}>");
+            (&["wide_gated/wide_gated"], (mainloop, "Mainloop::Store::BYTES".to_owned()))
+        }
     };
     let includes: String = headers.iter().map(|header| format!("#include \"sm90/{header}.cuh\"\n")).collect();
     format!(
@@ -67,6 +71,7 @@ fn prelude(kernel: &Kernel) -> String {
 /// Registers for each consumer and each producer thread of a wide kernel; zeros where an equal share is enough.
 fn register_split(kernel: &Kernel) -> (u32, u32) {
     match kernel.warpgroups() {
+        2 if kernel.format == Format::SixteenBit && kernel.family == Family::WideGated => (216, 72),
         // These have no products to hold beside their accumulator, but more ways to load.
         2 if kernel.format == Format::SixteenBit && (129..=192).contains(&kernel.columns) => (216, 72),
         3 if kernel.format == Format::SixteenBit => (144, 80),

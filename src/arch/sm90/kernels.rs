@@ -20,8 +20,10 @@ pub enum Family {
     Narrow,
     /// As narrow, but producer warps put the tokens into the stages: it takes FP4 weights, and can quantise a few tokens.
     Mixed,
-    /// A mixed-input kernel that gathers its tokens, and turns an expert's gate and up sums into hidden values.
+    /// A mixed-input kernel that gathers its tokens, and turns gate and up sums into hidden values.
     Gated,
+    /// A wide kernel that does the same.
+    WideGated,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +57,8 @@ const fn mixed(rows: u32, columns: u32, resident: u32) -> Kernel {
 const fn gated(rows: u32, resident: u32) -> Kernel {
     Kernel { family: Family::Gated, ..wide(rows, 256, resident) }
 }
+
+const WIDE_GATED: Kernel = Kernel { family: Family::WideGated, ..wide(128, 256, 1) };
 
 pub static KERNELS: &[Kernel] = &[
     narrow(8, 64, 4),
@@ -147,6 +151,8 @@ pub static KERNELS: &[Kernel] = &[
     gated(32, 1).of(Fp4),
     gated(80, 1).of(Fp4),
     gated(32, 1).of(Fp4By32),
+    WIDE_GATED,
+    WIDE_GATED.of(SixteenBit),
 ];
 
 /// For the driver's queries about clusters: a kernel's name, and its threads.
@@ -163,6 +169,10 @@ impl Kernel {
         matches!(self.family, Family::Mixed | Family::Gated)
     }
 
+    pub fn is_wide(&self) -> bool {
+        matches!(self.family, Family::Wide | Family::WideGated)
+    }
+
     /// As `REORDERS` in kernels/sm90/mixed/shape.cuh.
     pub fn reorders(&self) -> bool {
         self.format == Fp4 && self.rows <= 32
@@ -173,13 +183,13 @@ impl Kernel {
         match self.family {
             Family::Wide | Family::Narrow => true,
             Family::Mixed => self.rows > MOST_QUANTIZED_ROWS && !self.reorders(),
-            Family::Gated => false,
+            Family::Gated | Family::WideGated => false,
         }
     }
 
     /// Adding up the largest wide tile across a cluster takes longer than a split can save.
     pub fn may_split(&self) -> bool {
-        self.family != Family::Wide || self.rows * self.columns < 128 * 256
+        !self.is_wide() || self.rows * self.columns < 128 * 256
     }
 
     /// Those that multiply.
@@ -189,7 +199,7 @@ impl Kernel {
             Family::Mixed | Family::Gated => {
                 (self.columns / 64).min(if self.is_fp4() && self.rows <= 32 { 4 } else { 2 })
             }
-            Family::Wide => self.rows / 64,
+            Family::Wide | Family::WideGated => self.rows / 64,
             Family::Narrow => self.columns / 64,
         }
     }
@@ -241,6 +251,7 @@ impl Kernel {
         let fragments = self.rows * self.columns / (16 * 8);
         match (self.family, splits) {
             (Family::Wide, 1) => self.rows * self.mma_width() * 2,
+            (Family::WideGated, _) => self.rows * (128 + 16),
             (Family::Mixed, 1) => fragments.min(8 * self.warpgroups()) * FRAGMENT_BYTES,
             (Family::Gated, _) => (if self.rows <= 32 { 4 * self.warpgroups() } else { 16 }) * (4 * self.columns + 16),
             _ => fragments.next_multiple_of(splits) * FRAGMENT_BYTES,
@@ -289,7 +300,7 @@ impl fmt::Display for Kernel {
             Family::Wide => "wide",
             Family::Narrow => "narrow",
             Family::Mixed => "mixed",
-            Family::Gated => "gated",
+            Family::Gated | Family::WideGated => "gated",
         };
         write!(f, "{family}_{}", self.tile)
     }

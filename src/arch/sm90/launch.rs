@@ -7,6 +7,7 @@ use crate::arch::plan::Plan;
 use crate::arch::request::Request;
 use crate::spec::formats::{BLOCK_BYTES, Format};
 use crate::spec::params::activation::Activation;
+use crate::spec::params::groups::GroupKind;
 use crate::spec::params::product::{Boxes, Epilogue, Mixed, Params, Pipeline, StoreKind};
 use crate::spec::program::{EVICT_FIRST, EVICT_NORMAL};
 use crate::steps::epilogue::Output;
@@ -30,10 +31,16 @@ pub(super) fn of(kernel: &Kernel, plan: &Plan, request: &Request, product: &Prod
         activation,
         ..common
     };
-    let maps_of =
-        |operand: &ScaledView, boxes| operand_maps(operand.data, boxes, product.k_groups().is_some(), shape).map(Some);
-    let [a_full, a_short] = if kernel.has_token_map() { maps_of(&product.a, params.pipeline.a) } else { [None; 2] };
+    let maps_of = |operand: &ScaledView, boxes| {
+        operand_maps(kernel, operand.data, boxes, product.k_groups().is_some(), shape).map(Some)
+    };
+    let (sources, up) =
+        if let Fused::Gating { sources, up, .. } = product.fused { (sources, up) } else { (None, None) };
+    let reads_rows = kernel.family == Family::WideGated && sources.is_none();
+    let [a_full, a_short] =
+        if kernel.has_token_map() || reads_rows { maps_of(&product.a, params.pipeline.a) } else { [None; 2] };
     let [b_full, b_short] = maps_of(&product.b, params.pipeline.b);
+    let b_short = up.map_or(b_short, |up| maps_of(&up, params.pipeline.b)[0]);
     let (is_fp32, d) = (shape.output.dtype == DType::F32, product.epilogue.d);
     let columns = kernel.store_box_columns(is_fp32);
     let d =
@@ -70,12 +77,16 @@ pub(super) fn early_blocks(plan: &Plan, request: &Request) -> u32 {
 fn pipeline(kernel: &Kernel, plan: &Plan, request: &Request, product: &Product, common: Pipeline) -> Pipeline {
     let (shape, epilogue) = (&request.shape, &product.epilogue);
     let [a, b] = kernel.boxes(plan, shape);
+    let b = if matches!(product.fused, Fused::Gating { up: Some(_), .. }) { Boxes { short_rows: 0, ..b } } else { b };
     let outputs = u64::from(shape.matrices()) * u64::from(shape.typical_rows()) * u64::from(shape.n);
     // What is used once, or cannot stay anyway, should not push the rest out of L2.
     let policy = |passes_through: bool| if passes_through { EVICT_FIRST } else { EVICT_NORMAL };
+    // Real routing is uneven, so popular experts take several small tiles.
+    let is_routed = product.rows.is_some_and(|(groups, _)| groups.kind == GroupKind::Offsets);
+    let may_reread = is_routed && !kernel.is_wide() && 3 * shape.typical_rows() > kernel.rows;
     Pipeline {
         token_policy: policy(plan.raster_group == 1 && shape.batches == 1 && weights_stay_in_l2(shape)),
-        weight_policy: policy(plan.grid.0 == 1),
+        weight_policy: policy(plan.grid.0 == 1 && !may_reread),
         output_policy: policy(outputs * shape.output.dtype.bytes() as u64 > L2_SHARE_BYTES),
         ring_offset: plan.shared.ring_offset,
         scratch_offset: plan.shared.scratch_offset,
@@ -109,9 +120,15 @@ fn fusion(product: &Product) -> (Mixed, Activation) {
         &Fused::Quantizer { power_of_two_scales } => {
             (Mixed { power_of_two: power_of_two_scales.into(), ..mixed }, Activation::default())
         }
-        Fused::Gating { sources, activation, apart } => {
+        Fused::Gating { sources, up, activation, apart } => {
             let (sources, tokens) = (param(*sources), product.a.data.sizes()[1]);
-            let activation = Activation { apart: (*apart).into(), ..activation.param() };
+            let scales_at = |weights: &ScaledView| weights.scales.map_or(0, |scales| scales.address as i64);
+            let activation = Activation {
+                apart: (*apart).into(),
+                has_up_tensor: up.is_some().into(),
+                up_scales_offset: up.map_or(0, |up| scales_at(&up).wrapping_sub(scales_at(&product.b))),
+                ..activation.param()
+            };
             (Mixed { sources, tokens, power_of_two: activation.power_of_two, ..mixed }, activation)
         }
     }
@@ -139,9 +156,13 @@ fn has_scale_quads(operand: &ScaledView) -> bool {
 }
 
 /// With the full box, and with the short one.
-fn operand_maps(view: View, boxes: Boxes, has_k_groups: bool, shape: &Shape) -> [MapSpec; 2] {
-    // Fetching ahead into L2 hides latency from the shallow rings of large tiles, but slows a stream of weights.
-    let fetches_ahead = shape.typical_rows() > if shape.grouping.is_some() { 64 } else { 128 };
+fn operand_maps(kernel: &Kernel, view: View, boxes: Boxes, has_k_groups: bool, shape: &Shape) -> [MapSpec; 2] {
+    // Fetching ahead into L2 hides latency from the shallow rings of large tiles, and helps experts' weights, which come in
+    // many short runs. It slows the wide kernels where they stream weights.
+    let is_large = shape.typical_rows() > if shape.grouping.is_some() { 64 } else { 128 };
+    let fetches_ahead = is_large
+        || matches!(kernel.family, Family::Gated | Family::WideGated)
+        || (shape.grouping.is_some() && !kernel.is_wide());
     let map = |view, size| MapSpec { view, size, is_swizzled: true, fetches_ahead };
     if boxes.transposed != 0 {
         let mut across = view.transposed();
@@ -154,8 +175,8 @@ fn operand_maps(view: View, boxes: Boxes, has_k_groups: bool, shape: &Shape) -> 
     }
     // The kernel prefetches the full box's map even where it has no use for it.
     let heights = match (view.extents[1] < boxes.rows.into(), boxes.short_rows) {
+        (_, 0) => [boxes.rows; 2],
         (true, short_rows) => [short_rows; 2],
-        (false, 0) => [boxes.rows; 2],
         (false, short_rows) => [boxes.rows, short_rows],
     };
     heights.map(|rows| map(view, [rows, BLOCK_BYTES / view.dtype.bytes() as u32]))

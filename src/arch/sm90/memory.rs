@@ -60,6 +60,9 @@ impl Kernel {
 
     /// Of A and of B: a tile's extent, or half of it where the operand may be shared.
     pub(super) fn box_rows(&self, cluster: Cluster) -> [u32; 2] {
+        if self.family == Family::WideGated {
+            return [self.rows, 64];
+        }
         let (down, across) = if cluster == Cluster::ShareEither { (2, 2) } else { cluster.tiles() };
         [self.rows / across, if self.is_mixed() { self.columns.min(128) } else { self.columns / down }]
     }
@@ -85,8 +88,11 @@ impl Kernel {
         } else {
             shape.m % tokens
         };
-        let run_of_weights =
-            if matches!(shape.fusion, Fusion::Gating { apart: true, .. }) { shape.n / 2 } else { shape.n };
+        let run_of_weights = match shape.fusion {
+            _ if self.family == Family::WideGated => 0,
+            Fusion::Gating { apart: true, .. } => shape.n / 2,
+            _ => shape.n,
+        };
         [(tokens, tail, shape.transposed[0]), (weights, run_of_weights % weights, shape.transposed[1])].map(
             |(rows, short_rows, transposed)| Boxes {
                 rows,

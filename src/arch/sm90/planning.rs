@@ -25,13 +25,16 @@ impl ProductKernel for Kernel {
     }
 
     fn is_gated(&self) -> bool {
-        self.family == Family::Gated
+        matches!(self.family, Family::Gated | Family::WideGated)
     }
 
     fn refusal(&self, Request { shape, batch_invariant, .. }: &Request) -> Option<Refusal> {
         let does_the_job = match shape.fusion {
-            Fusion::None => self.family != Family::Gated,
+            Fusion::None => !self.is_gated(),
             Fusion::Quantizer { .. } => self.family == Family::Mixed && self.rows.max(shape.m) <= MOST_QUANTIZED_ROWS,
+            Fusion::Gating { quantizes, suits_wide, .. } if self.family == Family::WideGated => {
+                suits_wide && !quantizes
+            }
             Fusion::Gating { quantizes, .. } => self.family == Family::Gated && (!quantizes || self.rows <= 32),
         };
         // With FP4, the order within a block shows in the bits, and so does which rows take the exact route together.
@@ -39,7 +42,7 @@ impl ProductKernel for Kernel {
             self.format != Format::Fp4 || (!self.reorders() && (self.family != Family::Mixed || self.columns == 128));
         let is_ruled_out =
             (*batch_invariant && !has_the_usual_bits) || (shape.output.signals && self.family == Family::Narrow);
-        let obstacle = shape.obstacle.or(shape.mixed_obstacle.filter(|_| self.is_mixed()));
+        let obstacle = shape.obstacle.or(shape.mixed_obstacle.filter(|_| self.is_mixed() || self.is_gated()));
         (!does_the_job)
             .then_some(Refusal::Job)
             .or(obstacle.map(Refusal::Obstacle))
@@ -52,10 +55,10 @@ impl ProductKernel for Kernel {
         let is_too_low = self.family == Family::Narrow && self.rows == 8 && shape.m > 8;
         // One group with far more rows than expected would read its weights too often in a very low tile.
         let is_high_enough = shape.grouping.is_none() || self.rows >= shape.m.min(32);
-        self.is_mixed() == needs_mixed
+        (self.is_mixed() || self.is_gated()) == needs_mixed
             && !is_too_low
             && is_high_enough
-            && !(streams_groups(shape) && self.family == Family::Wide)
+            && !(streams_groups(shape) && self.is_wide())
     }
 
     fn for_each_plan(&self, request: &Request, gpu: &Gpu, forced: &Settings, visit: &mut dyn FnMut(Plan)) {

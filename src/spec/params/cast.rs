@@ -18,6 +18,8 @@ pub struct Cast {
     pub per_batch: Divisor,
     pub per_row: Divisor,
     pub work: u32,
+    /// It makes the tokens of the same call's product, which may then ask for its weights meanwhile.
+    pub precedes_product: Int,
     pub power_of_two: Int,
     pub vector: Int,
     pub tile_columns: Int,

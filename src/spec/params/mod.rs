@@ -2,11 +2,13 @@
 
 pub mod activation;
 pub mod cast;
+pub mod gemv;
 pub mod groups;
 pub mod indexer;
 pub mod moe;
 pub mod prenorm;
 pub mod product;
+pub mod router;
 pub mod staging;
 pub mod view;
 

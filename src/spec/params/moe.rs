@@ -26,8 +26,29 @@ pub struct Route {
     pub chunk: Int,
     /// The next kernel is the layer's own.
     pub in_layer: Int,
+    /// The ids lie side by side, aligned to 16 bytes.
+    pub packed_ids: Int,
     pub top_k: Divisor,
     pub tokens: Cast,
+}
+
+/// What a token's sum has besides its experts' rows.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct OtherTerms {
+    /// So many ids, from the first, choose the token itself.
+    pub identities: u32,
+    pub first_identity: u32,
+    pub tokens: View,
+    pub ids: View,
+    pub weights: View,
+    /// The shared experts' results, with the scales and the bias of rows that were fitted to FP16.
+    pub shared: View,
+    pub shared_scales: View,
+    pub shared_bias: View,
+    pub shared_gate: View,
+    /// Four neighbouring values of the tokens and of the gate are one aligned load.
+    pub vector: Int,
 }
 
 /// A piece of work is a quad of columns for each of a block's threads.
@@ -46,6 +67,8 @@ pub struct Combine {
     pub experts: Int,
     /// Only the rows can come from a kernel that may still run.
     pub written_early: Int,
+    /// L2 may drop the 16-bit rows once they are read, and so never writes them to memory.
+    pub discards_rows: Int,
     pub work: u32,
     pub per_token: Divisor,
     /// This and the rest are only for hidden rows that were scaled to fit FP16. The bias comes after that.
@@ -53,6 +76,7 @@ pub struct Combine {
     pub bias: View,
     pub ids: View,
     pub expert_map: View,
+    pub others: OtherTerms,
 }
 
 #[repr(C)]
@@ -70,7 +94,9 @@ pub struct Gather {
     pub vector: Int,
 }
 
-/// A piece of work is 128 hidden values.
+pub const ACTIVATED_ROWS: Int = 4;
+
+/// A piece of work is 128 hidden values of each of so many rows.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Activate {

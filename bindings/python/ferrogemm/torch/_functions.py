@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from .._errors import InvalidArgumentError
-from .._options import DEFAULT_OPTIONS, SILU, Options, Swiglu
+from .._options import DEFAULT_OPTIONS, SILU, Options, Router, Swiglu
 from .._tensors import Operand, Packing
 from . import _ops
-from ._ops import operand_pieces, option_pieces
+from ._ops import activation_pieces, operand_pieces, option_pieces
 
 
 def quantize(
@@ -35,10 +35,17 @@ def quantize(
 
 
 def gemm(
-    a: Any, b: Any, *, c: Any = None, bias: Any = None, dtype: Any = None, options: Options = DEFAULT_OPTIONS
+    a: Any,
+    b: Any,
+    *,
+    c: Any = None,
+    bias: Any = None,
+    alpha: float = 1.0,
+    dtype: Any = None,
+    options: Options = DEFAULT_OPTIONS,
 ) -> Any:
-    """A·Bᵀ + bias + C."""
-    return _ops.gemm(*_product_pieces(dtype, a, b), c, bias, *option_pieces(options))
+    """alpha · A·Bᵀ + bias + C."""
+    return _ops.gemm(*_product_pieces(dtype, a, b), c, bias, float(alpha), *option_pieces(options))
 
 
 def linear(
@@ -47,16 +54,19 @@ def linear(
     *,
     c: Any = None,
     bias: Any = None,
+    alpha: float = 1.0,
     block_k: int = 0,
     power_of_two_scales: bool = False,
     dtype: Any = None,
     options: Options = DEFAULT_OPTIONS,
 ) -> Any:
-    """quantise(A)·Bᵀ + bias + C. Unless `b` has a batch axis, `a` may have any axes before K, and `c` the same."""
+    """alpha · quantise(A)·Bᵀ + bias + C. Unless `b` has a batch axis, `a` and `c` may have any axes in front."""
     weights, front = _matrix_pieces("b", b), a.shape[:-1]
     if flattens := a.dim() != 2 and weights[0].dim() == 2:
         a, c = as_rows(a), None if c is None else as_rows(c.expand(*front, -1))
-    d = _ops.linear(dtype or a.dtype, a, *weights, c, bias, block_k, power_of_two_scales, *option_pieces(options))
+    d = _ops.linear(
+        dtype or a.dtype, a, *weights, c, bias, float(alpha), block_k, power_of_two_scales, *option_pieces(options)
+    )
     return d.view(*front, d.shape[-1]) if flattens else d
 
 
@@ -102,28 +112,57 @@ def moe(
     activation: Swiglu = SILU,
     gate_up_bias: Any = None,
     down_bias: Any = None,
+    up: Any = None,
     expert_map: Any = None,
+    identity_experts: int = 0,
+    shared_gate_up: Any = None,
+    shared_up: Any = None,
+    shared_down: Any = None,
+    shared_gate: Any = None,
     block_k: int = 0,
     power_of_two_scales: bool = False,
     weights_before_down: bool = False,
     dtype: Any = None,
     options: Options = DEFAULT_OPTIONS,
 ) -> Any:
-    """[T, H]."""
-    swiglu = activation.interleave, [float(activation.limit), float(activation.alpha), float(activation.beta)]
-    layer = gate_up_bias, down_bias, expert_map, block_k, power_of_two_scales, weights_before_down
-    experts = *operand_pieces(gate_up), *operand_pieces(down)
-    token_pieces = operand_pieces(tokens)
-    return _ops.moe(
-        dtype or _output_type(*token_pieces[:2]),
-        *token_pieces,
-        *experts,
-        ids,
-        weights,
-        *swiglu,
-        *layer,
-        *option_pieces(options),
-    )
+    """[T, H]. `choose_experts` is its router."""
+    block = _block_pieces(dtype, (tokens, gate_up, down, up), activation)
+    shared = *operand_pieces(shared_gate_up), *operand_pieces(shared_up), *operand_pieces(shared_down), shared_gate
+    layer = gate_up_bias, down_bias, block_k, power_of_two_scales, *shared, expert_map, identity_experts
+    return _ops.moe(*block, *layer, weights_before_down, ids, weights, *option_pieces(options))
+
+
+def mlp(
+    tokens: Any,
+    gate_up: Any,
+    down: Any,
+    *,
+    up: Any = None,
+    activation: Swiglu = SILU,
+    gate_up_bias: Any = None,
+    down_bias: Any = None,
+    block_k: int = 0,
+    power_of_two_scales: bool = False,
+    dtype: Any = None,
+    options: Options = DEFAULT_OPTIONS,
+) -> Any:
+    """Tokens that are not quantised may have any axes before H."""
+    flattens = isinstance(tokens, torch.Tensor) and tokens.dim() != 2
+    block = _block_pieces(dtype, (as_rows(tokens) if flattens else tokens, gate_up, down, up), activation)
+    output = _ops.mlp(*block, gate_up_bias, down_bias, block_k, power_of_two_scales, *option_pieces(options))
+    return output.view(tokens.shape) if flattens else output
+
+
+def choose_experts(tokens: Any, router: Router, top_k: int, *, options: Options = DEFAULT_OPTIONS) -> tuple[Any, Any]:
+    """The ids in int32 and the weights in FP32, both [T, top_k]."""
+    if not isinstance(tokens if router.logits is None else router.logits, torch.Tensor) or top_k < 0:
+        raise InvalidArgumentError(
+            f"it takes tokens or the router's logits as a torch tensor, and a count for top_k, which is {top_k}"
+        )
+    tensors = router.weights, router.bias, router.logits, router.correction_bias, router.is_padding
+    settings = int(router.scoring), router.groups, router.top_groups, router.renormalize, float(router.scale)
+    ids, weights = _ops.choose_experts(top_k, tokens, *tensors, *settings, *option_pieces(options))
+    return ids, weights
 
 
 def as_rows(tensor: Any) -> Any:
@@ -141,6 +180,11 @@ def _matrix_pieces(name: str, operand: Any) -> tuple[Any, Any, list[int]]:
 def _product_pieces(dtype: Any, a: Any, b: Any) -> tuple[Any, ...]:
     pieces = *_matrix_pieces("a", a), *_matrix_pieces("b", b)
     return dtype or _output_type(*pieces[:2]), *pieces
+
+
+def _block_pieces(dtype: Any, operands: tuple[Any, ...], activation: Swiglu) -> tuple[Any, ...]:
+    pieces = [piece for operand in operands for piece in operand_pieces(operand)]
+    return dtype or _output_type(*pieces[:2]), *pieces, *activation_pieces(activation)
 
 
 def _output_type(data: Any, scales: Any) -> Any:

@@ -1,16 +1,18 @@
 """The operators in `torch.ops.ferrogemm`. A schema has no structs, so operands and options come in pieces."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 import ferrogemm
 
+from .._abi import Activation, Scoring
 from .._autograd import raise_no_gradient, refuse_tangents
 from .._errors import InvalidArgumentError
-from .._options import SWITCHES, Options, Swiglu
+from .._options import SWITCHES, Options, Router, Swiglu
 from .._tensors import Operand, Packing
 
 _OPTIONS = "int[] options, str? kernel"
@@ -28,8 +30,17 @@ def option_pieces(options: Options) -> tuple[list[int], str | None]:
     return [options.sm_budget, *(int(getattr(options, switch)) for switch in SWITCHES)], options.kernel
 
 
-def _operand(data: Any, scales: Any, form: list[int]) -> Operand:
-    return Operand(data, scales, form[0], form[1], Packing(form[2]))
+def activation_pieces(activation: Swiglu) -> tuple[list[int], list[float]]:
+    numbers = activation.limit, activation.alpha, activation.beta
+    return [int(activation.kind), activation.interleave], [float(number) for number in numbers]
+
+
+def activation_from(form: list[int], numbers: list[float]) -> Swiglu:
+    return Swiglu(kind=Activation(form[0]), interleave=form[1], limit=numbers[0], alpha=numbers[1], beta=numbers[2])
+
+
+def _operand(data: Any, scales: Any, form: list[int]) -> Operand | None:
+    return None if data is None else Operand(data, scales, form[0], form[1], Packing(form[2]))
 
 
 @functools.lru_cache(256)
@@ -64,7 +75,7 @@ def _refuse_backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
 
 
 def _operands(*names: str) -> str:
-    return ", ".join(f"Tensor {name}, Tensor? {name}_scales, int[] {name}_form" for name in names)
+    return ", ".join(f"Tensor? {name}, Tensor? {name}_scales, int[] {name}_form" for name in names)
 
 
 def _operator(
@@ -127,18 +138,19 @@ def quantize(output: Any, options: Options, values: Any, block_rows: int, block_
     )
 
 
-@_operator(f"ScalarType dtype, {_operands('a', 'b')}, Tensor? c, Tensor? bias", _new_product)
+@_operator(f"ScalarType dtype, {_operands('a', 'b')}, Tensor? c, Tensor? bias, float alpha", _new_product)
 def gemm(d: Any, options: Options, _dtype: Any, *pieces: Any) -> None:
-    c, bias = pieces[6:]
-    ferrogemm.gemm(_operand(*pieces[:3]), _operand(*pieces[3:6]), d, c=c, bias=bias, options=options)
+    c, bias, alpha = pieces[6:]
+    ferrogemm.gemm(_operand(*pieces[:3]), _operand(*pieces[3:6]), d, c=c, bias=bias, alpha=alpha, options=options)
 
 
 @_operator(
-    f"ScalarType dtype, Tensor a, {_operands('b')}, Tensor? c, Tensor? bias, int block_k, bool power_of_two_scales",
+    f"ScalarType dtype, Tensor a, {_operands('b')}, Tensor? c, Tensor? bias, float alpha, int block_k, "
+    "bool power_of_two_scales",
     lambda dtype, a, b, *_: _new_product(dtype, a, None, None, b),
 )
 def linear(d: Any, options: Options, _dtype: Any, a: Any, *pieces: Any) -> None:
-    keywords = dict(zip(("c", "bias", "block_k", "power_of_two_scales"), pieces[3:], strict=True))
+    keywords = dict(zip(("c", "bias", "alpha", "block_k", "power_of_two_scales"), pieces[3:], strict=True))
     ferrogemm.linear(a, _operand(*pieces[:3]), d, options=options, **keywords)
 
 
@@ -159,16 +171,58 @@ def masked_gemm(d: Any, options: Options, _dtype: Any, *pieces: Any) -> None:
     ferrogemm.masked_gemm(_operand(*pieces[:3]), _operand(*pieces[3:6]), d, counts, expected_rows=rows, options=options)
 
 
-@_operator(
-    f"ScalarType dtype, {_operands('tokens', 'gate_up', 'down')}, Tensor ids, Tensor weights, int interleave, "
-    "float[] swiglu, Tensor? gate_up_bias, Tensor? down_bias, Tensor? expert_map, int block_k, "
-    "bool power_of_two_scales, bool weights_before_down",
-    lambda dtype, tokens, *_: tokens.new_empty(tokens.shape, dtype=dtype),
+_BLOCK = (
+    f"ScalarType dtype, {_operands('tokens', 'gate_up', 'down', 'up')}, int[] activation, float[] numbers, "
+    "Tensor? gate_up_bias, Tensor? down_bias, int block_k, bool power_of_two_scales"
 )
-def moe(output: Any, options: Options, _dtype: Any, *pieces: Any) -> None:
-    tokens, gate_up, down = (_operand(*pieces[first : first + 3]) for first in (0, 3, 6))
-    ids, weights, interleave, (limit, alpha, beta) = pieces[9:13]
-    names = "gate_up_bias", "down_bias", "expert_map", "block_k", "power_of_two_scales", "weights_before_down"
-    layer = dict(zip(names, pieces[13:], strict=True))
-    activation = Swiglu(interleave=interleave, limit=limit, alpha=alpha, beta=beta)
-    ferrogemm.moe(tokens, ids, weights, gate_up, down, output, activation=activation, options=options, **layer)
+
+
+def _new_tokens(dtype: Any, tokens: Any, *_: Any) -> Any:
+    return tokens.new_empty(tokens.shape, dtype=dtype)
+
+
+def _keywords(pieces: Iterator[Any], operands: str, others: str) -> dict[str, Any]:
+    """Takes the pieces of the arguments that are named, in that order."""
+    found: dict[str, Any] = {name: _operand(*itertools.islice(pieces, 3)) for name in operands.split()}
+    return found | {name: next(pieces) for name in others.split()}
+
+
+def _block_keywords(pieces: Iterator[Any]) -> dict[str, Any]:
+    found = _keywords(pieces, "tokens gate_up down up", "") | {
+        "activation": activation_from(next(pieces), next(pieces))
+    }
+    return found | _keywords(pieces, "", "gate_up_bias down_bias block_k power_of_two_scales")
+
+
+@_operator(_BLOCK, _new_tokens)
+def mlp(output: Any, options: Options, _dtype: Any, *pieces: Any) -> None:
+    ferrogemm.mlp(output=output, options=options, **_block_keywords(iter(pieces)))
+
+
+@_operator(
+    f"{_BLOCK}, {_operands('shared_gate_up', 'shared_up', 'shared_down')}, Tensor? shared_gate, Tensor? expert_map, "
+    "int identity_experts, bool weights_before_down, Tensor ids, Tensor weights",
+    _new_tokens,
+)
+def moe(output: Any, options: Options, _dtype: Any, *given: Any) -> None:
+    pieces, others = iter(given), "shared_gate expert_map identity_experts weights_before_down ids weights"
+    layer = _block_keywords(pieces) | _keywords(pieces, "shared_gate_up shared_up shared_down", others)
+    ferrogemm.moe(output=output, options=options, **layer)
+
+
+def _new_choices(top_k: int, tokens: Any, _weights: Any, _bias: Any, logits: Any, *_: Any) -> tuple[Any, ...]:
+    rows = tokens if logits is None else logits
+    return tuple(rows.new_empty((*rows.shape[:1], top_k), dtype=dtype) for dtype in (torch.int32, torch.float32))
+
+
+@_operator(
+    "int top_k, Tensor? tokens, Tensor? weights, Tensor? bias, Tensor? logits, Tensor? correction_bias, "
+    "Tensor? is_padding, int scoring, int groups, int top_groups, bool renormalize, float scale",
+    _new_choices,
+    "(Tensor, Tensor)",
+)
+def choose_experts(output: Any, options: Options, _top_k: int, tokens: Any, *pieces: Any) -> None:
+    names = "weights bias logits correction_bias is_padding scoring groups top_groups renormalize scale"
+    router = _keywords(iter(pieces), "", names)
+    router["scoring"] = Scoring(router["scoring"])
+    ferrogemm.choose_experts(tokens, Router(**router), *output, options=options)

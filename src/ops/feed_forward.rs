@@ -1,0 +1,100 @@
+//! The two products of experts or of an MLP, with the hidden values between them in the workspace.
+
+use super::activation::activation;
+use super::gate_up::{Experts, GateUp};
+use super::steps::Steps;
+use super::tokens::Quantizer;
+use crate::steps::Work;
+use crate::steps::cast::{Cast, CastKind};
+use crate::steps::epilogue::Epilogue;
+use crate::steps::moe::{SharedTerm, Weights};
+use crate::steps::operand::common_format;
+use crate::steps::product::Product;
+use crate::steps::view::View;
+use crate::types::{DType, Operand, Result, Swiglu, Tensor};
+
+#[derive(Clone, Copy)]
+pub(super) struct FeedForward {
+    pub first: GateUp,
+    /// With FP16 weights, the first product writes FP32, and this rounds it. The second one's bias then comes after the
+    /// rows' scales, and is left to whoever applies those.
+    pub fit: Option<Cast>,
+    pub second: Product,
+    pub weights: Weights,
+}
+
+/// What a layer's experts and its shared ones have in common.
+#[derive(Clone, Copy)]
+pub(super) struct Settings {
+    pub activation: Swiglu,
+    pub quantizer: Quantizer,
+    pub output: View,
+}
+
+/// Where the second product writes.
+pub(super) enum Results {
+    /// If they need no scales, in the output.
+    Final,
+    /// So many rows, perhaps with weights for the activation.
+    Rows(i64, Option<Tensor>),
+}
+
+impl FeedForward {
+    pub fn new(
+        tokens: &Operand,
+        weights: Weights,
+        settings: &Settings,
+        results: Results,
+        steps: &mut Steps,
+    ) -> Result<Self> {
+        let (Settings { quantizer, output, .. }, Weights { down, down_bias, .. }, scratch) =
+            (*settings, weights, &mut steps.scratch);
+        let (rows, row_weights) = if let Results::Rows(rows, row_weights) = results {
+            (rows, row_weights)
+        } else {
+            (output.extents[1], None)
+        };
+        let hidden = quantizer.claim(&[rows, down.k()], &down, scratch)?;
+        let mut activation = activation(settings.activation, &hidden, row_weights, quantizer.power_of_two_scales)?;
+        let (hidden, mut fit) = (activation.hidden, None);
+        if hidden.data.dtype == DType::F16 && down.k() > 0 {
+            let (values, scales) = (scratch.matrix(DType::F32, rows, down.k())?, scratch.matrix(DType::F32, rows, 1)?);
+            activation.hidden.data = values;
+            fit = Some(Cast {
+                scales: Some(scales),
+                ..Cast::new(CastKind::FitRows, values, hidden.data, (1, down.k() as u32))
+            });
+        }
+        // A result may pass FP16's range before its weight is applied, but BF16 has the range of FP32.
+        let dtype =
+            if output.dtype == DType::BF16 && hidden.data.dtype != DType::F16 { DType::BF16 } else { DType::F32 };
+        let is_final = matches!(results, Results::Final) && fit.is_none();
+        let d = if is_final { output } else { scratch.matrix(dtype, rows, output.extents[2])? };
+        let epilogue = Epilogue { bias: down_bias.filter(|_| fit.is_none()), ..Epilogue::to(d) };
+        let second = Product::dense(hidden, down, common_format(&hidden, &down)?, epilogue);
+        Ok(Self { first: GateUp::new(tokens, weights.gate_up, activation, &steps.options)?, fit, second, weights })
+    }
+
+    pub fn for_experts(mut self, experts: Experts) -> Self {
+        (self.first.experts, self.second.rows) = (Some(experts), Some((experts.groups, experts.spread)));
+        self
+    }
+
+    pub fn lower(&self, steps: &mut Steps) -> Result<()> {
+        self.first.lower(steps).and_then(|()| self.lower_second(steps))
+    }
+
+    pub fn lower_second(&self, steps: &mut Steps) -> Result<()> {
+        let has_first = !self.first.is_empty();
+        steps.options.kernel = None;
+        self.fit.filter(|_| has_first).map_or(Ok(()), |fit| steps.push(Work::Cast(fit)))?;
+        // The first product has waited for all that came before.
+        steps.push(Work::Product(Product { is_written_early: has_first, ..self.second }))
+    }
+
+    /// Of an MLP, as a term of each token's sum.
+    pub fn term(&self) -> SharedTerm {
+        let (row_scales, bias) = (self.fit.and_then(|fit| fit.scales), self.fit.and(self.weights.down_bias));
+        SharedTerm { results: self.second.epilogue.d, row_scales, bias, gate: None }
+    }
+}
