@@ -125,6 +125,33 @@ def test_vllms_indexer_with_four_speculated_tokens_and_short_pages():
         assert calc_diff(found[:, :60], expected[:, :60]) < 1e-6
 
 
+@in_an_engine
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_deepseek_v4s_gate(is_plain):
+    x, weight, bias, image_bias = randn(9, 256), randn(16, 256) / 8, torch.rand(16), torch.rand(16)
+    rows, table, copies = (
+        torch.arange(9),
+        torch.rand(9, 16).topk(3).indices,
+        torch.arange(17, dtype=torch.int32) % 3 + 1,
+    )
+    given = {"mask": rows != 4, "image_bias": image_bias, "image_token_mask": rows % 2 == 1}
+    given |= {"fix_routing_mask": rows > 6, "unmapped_topk_idx": table.clone()}
+    given |= {"to_physical_map": torch.arange(51, dtype=torch.int32).view(17, 3), "logical_count": copies}
+    ids, weights = deep_gemm.bf16_mega_gate(
+        x, weight, 3, not is_plain, 1, 2.5, 5, bias=bias, **{} if is_plain else given
+    )
+    assert (ids.dtype, weights.dtype) == (torch.int64, torch.float32)
+    for row, scores in enumerate(torch.nn.functional.softplus(x.float() @ weight.float().T).sqrt()):
+        chosen = (scores + (bias if is_plain or row % 2 == 0 else image_bias)).topk(3).indices
+        chosen = chosen if is_plain or row <= 6 else table[row]
+        expected = chosen.tolist(), (2.5 * scores[chosen] / scores[chosen].sum()).tolist()
+        if not is_plain:
+            assert given["unmapped_topk_idx"][row].tolist() == (expected[0] if row != 4 else [-1] * 3)
+            placed = [3 * each + (5 + 23333 * row) % (each % 3 + 1) for each in (*expected[0], 16)]
+            expected = (placed, [*expected[1], 1]) if row != 4 else ([-1] * 4, [0] * 4)
+        assert (ids[row].tolist(), weights[row].tolist()) == (expected[0], pytest.approx(expected[1], 1e-4))
+
+
 def test_what_the_engines_probe_for_and_ferrogemm_lacks_looks_absent():
-    probed = ["mega_mhc", "fp8_fp4_sparse_mqa_logits", "get_paged_sparse_mqa_logits_metadata", "bf16_mega_gate"]
+    probed = ["mega_mhc", "fp8_fp4_sparse_mqa_logits", "get_paged_sparse_mqa_logits_metadata"]
     assert not [name for name in [*probed, "fp8_mega_moe", "get_compile_mode"] if hasattr(deep_gemm, name)]

@@ -36,6 +36,7 @@ from ._k_grouped import (
     k_grouped_fp8_gemm_nt_contiguous,
     k_grouped_fp8_gemm_tn_contiguous,
 )
+from ._mega_gate import bf16_mega_gate
 from ._mega_moe import (
     SymmBuffer,
     bf16_mega_moe,

@@ -13,7 +13,6 @@ _REASONS = {
         "m_grouped_fp4_gemm_nt_masked",
     ),
     "DeepGEMM has it only on Blackwell": (
-        "bf16_mega_gate",
         "fp8_fp4_paged_sparse_mqa_logits",
         "fp8_fp4_sparse_mqa_logits",
         "get_paged_sparse_mqa_logits_metadata",
