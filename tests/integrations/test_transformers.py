@@ -101,16 +101,39 @@ def test_a_model_that_we_quantised(place, name, width):
     check(integration.quantize(copy.deepcopy(plain).to(place)), plain)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu"])
+@pytest.mark.parametrize("activation", ["silu", "relu"])
 def test_a_whole_model_compiles(place, activation):
-    model = integration.quantize(new_model("qwen3_moe", hidden_act=activation).to(place))
+    model = integration.quantize(new_model("qwen3_moe", mlp_only_layers=[0], hidden_act=activation).to(place))
     tokens = torch.randint(256, (1, 9), device=place)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(tokens, use_cache=False).logits, model(tokens, use_cache=False).logits)
 
 
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_pytorch_tanh", "relu"])
+def test_an_mlp_is_one_operation_until_its_layers_are_watched(place, activation):
+    plain = new_model("deepseek_v3", hidden_act=activation)
+    model = copy.deepcopy(integration.quantize(copy.deepcopy(plain).to(place)))
+    mlp, x = model.model.layers[0].mlp, torch.randn(2, 9, 256, device=place, dtype=torch.bfloat16)
+    expected = reference_for(model, plain).model.layers[0].mlp(x.float())
+    for is_fused in (activation != "relu", False):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            assert error(mlp(x), expected) < 0.06
+        calls = [event.name for event in profile.events() if event.name.startswith("ferrogemm::")]
+        assert calls == (["ferrogemm::mlp"] if is_fused else ["ferrogemm::linear"] * 3)
+        (mlp.up_proj if activation == "silu" else mlp.act_fn).register_forward_hook(lambda *_: None)
+
+
+def test_an_mlp_that_changes_the_width_keeps_its_layers(place):
+    model, x = new_model("deepseek_v3"), torch.randn(9, 256, dtype=torch.bfloat16)
+    mlp = model.model.layers[0].mlp
+    mlp.down_proj = torch.nn.Linear(384, 128, bias=False, dtype=torch.bfloat16)
+    expected = mlp(x).float()
+    integration.quantize(model.to(place))
+    assert error(mlp(x.to(place)).cpu(), expected) < 0.1
+
+
 def test_other_activations_run_unfused_and_say_so(place, monkeypatch):
-    warnings, plain = [], new_model("qwen3_moe", hidden_act="gelu")
+    warnings, plain = [], new_model("qwen3_moe", hidden_act="relu")
     monkeypatch.setattr(integration._dispatch.logger, "warning_once", warnings.append)
     check(integration.quantize(copy.deepcopy(plain).to(place)), plain, fuses_experts=False)
     assert "two grouped products" in warnings[0]

@@ -31,6 +31,7 @@ def check(model, plain):
     for name in names:
         own, ours = plain.get_submodule(name), model.get_submodule(name)
         assert ours.down_proj.dtype == torch.float8_e4m3fn
+        assert ours.ferrogemm_definition.swiglu, "they would not be fused"
         count, width = own.down_proj.shape[:2]
         routing = torch.rand(24, count, device=plain.device).topk(2)
         # The larger inputs reach any clamp.

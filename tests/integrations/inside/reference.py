@@ -43,9 +43,27 @@ def route(logits, top_k=TOP_K):
     return shares, ids.int()
 
 
-def swiglu(gate, up, limit=torch.inf, alpha=1.0, beta=0.0):
+def swiglu(gate, up, limit=torch.inf, alpha=1.0, beta=0.0, function=None):
+    if function:
+        return function(gate, up)
     gate = gate.clamp(max=limit)
     return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
+
+
+def gelu(gate, up):
+    return torch.nn.functional.gelu(gate) * up
+
+
+def step(gate, up):
+    return torch.nn.functional.silu(gate).clamp(max=1) * up.clamp(-1, 1)
+
+
+def situ(gate, up):
+    return 1.5 * (gate / 1.5).tanh() * gate.sigmoid() * 2 * (up / 2).tanh()
+
+
+def squared_relu(gate, _up):
+    return gate.relu().square()
 
 
 def expert_output(expert, x, biases=(0, 0, 0), **activation):

@@ -16,6 +16,7 @@ from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization import fp8_utils
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp8Config
+from sglang.srt.models.qwen2 import Qwen2MLP
 from sglang.srt.plugins import load_plugins
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import SpawnRanks, publish
@@ -74,7 +75,7 @@ def new_moe(form, **keywords):
         layer.quant_method.forward = layer.quant_method.forward_cuda
     experts = reference.new_experts(form)
     for index, expert in enumerate(experts):
-        for shard, (stored, scales, _) in expert.items():
+        for shard, (stored, scales, _) in list(expert.items())[: 2 + keywords.get("is_gated", True)]:
             if form == "mxfp4":
                 stored, scales = stored.view(torch.int8), scales.view(torch.float8_e8m0fnu)  # noqa: PLW2901
             name = "w2_weight" if shard == "w2" else "w13_weight"
@@ -93,7 +94,7 @@ def test_the_plug_in_hooks_the_loading_of_a_model(caplog):
     load_plugins()
     ((target, [(_, hook, _)]),) = HookRegistry._hooks.items()
     assert target in HookRegistry._patched
-    layers = new_linear()[0], new_moe("fp8")[0], new_moe("bf16", activation="gelu")[0]
+    layers = new_linear()[0], new_moe("fp8")[0], new_moe("bf16", activation="gelu", is_gated=False)[0]
     with caplog.at_level("INFO", "sglang.ferrogemm"):
         hook(None, types.SimpleNamespace(model=torch.nn.ModuleList(layers), device=DEVICE))
     taken = "1 x block-FP8 linear, 1 x block-FP8 experts"
@@ -106,6 +107,16 @@ def test_linear_layers(shape):
     (layer, exact), x = new_linear(), torch.randn(*shape, WIDTH)
     assert adopted(layer).startswith("ferrogemm runs 1 x block-FP8 linear;")
     assert_close(layer(x.chunk(RANKS, -1)[RANK].contiguous())[0], exact(x), "fp8")
+
+
+def test_an_mlp_is_one_operation():
+    mlp, weights, x = Qwen2MLP(WIDTH, INNER, "silu", FP8), reference.new_experts("fp8")[0], torch.randn(9, WIDTH)
+    for layer, name, *shard in [(mlp.gate_up_proj, "w1", 0), (mlp.gate_up_proj, "w3", 1), (mlp.down_proj, "w2")]:
+        layer.weight_loader_v2(layer.weight, weights[name].stored, *shard)
+        layer.weight_loader_v2(layer.weight_scale_inv, weights[name].scales, *shard)
+    assert adopt(mlp, DEVICE).startswith("ferrogemm runs 2 x block-FP8 linear, 1 x whole MLP;")
+    mlp.act_fn = None
+    assert_close(mlp(x), reference.expert_output(weights, x.float().cpu()), "fp8")
 
 
 @one_rank
@@ -132,9 +143,14 @@ def test_experts_at_any_token_count(form):
             {"gemm1_alpha": 3.0, "gemm1_clamp_limit": 1.0, "gate_up_interleaved": False},
             {"limit": 1, "alpha": 3, "beta": 1},
         ),
+        ({"gemm1_clamp_limit": 1.0}, {"function": reference.step}),
+        ({"activation": "gelu"}, {"function": reference.gelu}),
+        ({"activation": "situ", "gemm1_alpha": 1.5, "gemm1_clamp_limit": 2.0}, {"function": reference.situ}),
+        ({"activation": "relu2", "is_gated": False}, {"function": reference.squared_relu}),
     ],
 )
 def test_activations_also_when_compiled(settings, activation):
+    torch.compiler.reset()
     (layer, experts), (x, routing) = new_moe("fp8", **settings), routed(20)
     adopted(layer)
     dispatched, expected = (
@@ -154,7 +170,7 @@ def test_activations_also_when_compiled(settings, activation):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"gemm1_clamp_limit": 7.0}, "their activation"),
+        ({"activation": "relu2", "is_gated": False, "gemm1_clamp_limit": 7.0}, "their activation"),
         ({"no_combine": True, "inplace": False}, "no plain weighted sum"),
     ],
 )

@@ -13,14 +13,18 @@ from reference import EXPERTS, FP8_CONFIG, INNER, TOP_K, WIDTH, assert_close
 from vllm import envs, model_inspection
 from vllm.config import ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
-from vllm.forward_context import set_forward_context
+from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.activation import GeluAndMul
 from vllm.model_executor.layers.fused_moe import RoutedExperts, modular_kernel
 from vllm.model_executor.layers.fused_moe.experts import batched_deep_gemm_moe
-from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory, RoutedScaleMode
+from vllm.model_executor.layers.fused_moe.router import router_factory
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp4Dynamic
+from vllm.model_executor.model_loader import utils as loading
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeMLP
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
@@ -76,6 +80,11 @@ def loaded(layer):
     return layer
 
 
+def fused(layer):
+    loading.finalize_model_weights(layer)
+    return layer
+
+
 def load_linear(layer, matrix, *shard):
     layer.weight.weight_loader(layer.weight, matrix.stored, *shard)
     layer.weight_scale_inv.weight_loader(layer.weight_scale_inv, matrix.scales, *shard)
@@ -85,20 +94,22 @@ def new_mlp(**keywords):
     weights, mlp = reference.new_experts("fp8")[0], Qwen3MoeMLP(WIDTH, INNER, "silu", FP8, **keywords)
     load_linear(mlp.gate_up_proj, weights["w1"], 0), load_linear(mlp.gate_up_proj, weights["w3"], 1)
     load_linear(mlp.down_proj, weights["w2"])
-    mlp.act_fn = type("Activation", (torch.nn.Module,), {"forward": lambda _, x: reference.swiglu(*x.chunk(2, -1))})()
+    mlp.act_fn.forward = mlp.act_fn.forward_native
     return mlp, weights
 
 
 def new_moe(form, top_k=TOP_K, inner=INNER, **keywords):
     keywords = {"quant_config": CONFIGS[form], "prefix": f"layers.{torch.randint(1 << 30, ()).item()}"} | keywords
+    if keywords.get("activation", "").endswith("no_mul"):
+        keywords["ckpt_names"] = "up_proj", "down_proj", None
     routing = lambda gating_output, **_: reference.route(gating_output, top_k)  # noqa: E731
-    return FusedMoEFactory(EXPERTS, top_k, WIDTH, inner, custom_routing_function=routing, **keywords)
+    return FusedMoEFactory(EXPERTS, top_k, WIDTH, inner, **{"custom_routing_function": routing} | keywords)
 
 
 def load_experts(layer, form, experts):
     suffix = "_scale_inv" if form == "fp8" else "_scale"
     for index, expert in enumerate(experts):
-        for shard, matrix in expert.items():
+        for shard, matrix in list(expert.items())[: 2 + layer.activation.is_gated]:
             name = "w2_weight" if shard == "w2" else "w13_weight"
             for key, tensor in [(name, matrix.stored), (name + suffix, matrix.scales)][: 1 + (form != "bf16")]:
                 parameter = getattr(layer.routed_experts, key)
@@ -192,6 +203,95 @@ def test_shared_experts(config):
     assert_close(forward(config, layer, x, logits), expected + reference.expert_output(weights, x.float().cpu()), "fp8")
 
 
+@pytest.mark.parametrize("form", ["plain", "gelu", "gated", "scaled"])
+def test_an_mlp_is_one_operation_if_its_code_is_plain(form):
+    gate = linear.ReplicatedLinear(WIDTH, 1, bias=False) if form == "gated" else None
+    (mlp, weights), x = new_mlp(expert_gate=gate), torch.randn(9, WIDTH)
+    loaded(mlp.gate_up_proj), loaded(mlp.down_proj)
+    expected = reference.expert_output(weights, x.float().cpu(), function=reference.gelu if form == "gelu" else None)
+    if form == "gelu":
+        mlp.act_fn = GeluAndMul()
+    elif form == "gated":
+        expected *= (x @ gate.weight.normal_(0, 0.1).T).sigmoid().cpu()
+        gate.cpu_linear = torch.nn.functional.linear
+    elif form == "scaled":
+        mlp.__class__ = type("Scaled", (Qwen3MoeMLP,), {"forward": lambda self, x: 2 * Qwen3MoeMLP.forward(self, x)})
+        expected *= 2
+    assert hasattr(fused(mlp), "ferrogemm_fuses") == (form != "scaled")
+    assert_close(mlp(x), expected, "fp8")
+    if RANKS == 1:
+        assert_close(torch.compile(torch.nn.Sequential(mlp), fullgraph=True, backend="aot_eager")(x), expected, "fp8")
+
+
+GROUPS = {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2, "scoring_func": "sigmoid"}
+
+
+def routed_by(logits, bias, settings):
+    scores = logits.sigmoid() if settings.get("scoring_func") == "sigmoid" else logits.softmax(1)
+    merits = scores if bias is None else scores + bias
+    if settings.get("use_grouped_topk"):
+        worst = merits.view(-1, 4, 2).sum(2).topk(2, largest=False).indices
+        merits = merits.view(-1, 4, 2).scatter(1, worst[..., None].expand(-1, -1, 2), -9).flatten(1)
+    shares = scores.gather(1, ids := merits.topk(TOP_K).indices)
+    total = shares.sum(1, True) if settings.get("renormalize", True) else 1
+    return shares / total * settings.get("routed_scaling_factor", 1), ids
+
+
+@pytest.mark.parametrize(
+    ("form", "settings", "shared_kind", "fuses"),
+    [
+        ("bf16", {"renormalize": False}, None, ["router"]),
+        ("fp8", {}, "gated", ["router", "shared expert"]),
+        ("fp8", {"scoring_func": "sigmoid", "routed_scaling_factor": 2.0}, "gelu", ["router"]),
+        (
+            "mxfp4",
+            GROUPS | {"routed_scaling_factor": 2.5, "routed_scale_mode": RoutedScaleMode.OUTPUT_FP16_GUARD},
+            "plain",
+            ["router", "shared expert"],
+        ),
+    ],
+)
+def test_a_whole_block_with_padding_and_with_a_record_of_its_choices(
+    config, form, settings, shared_kind, fuses, monkeypatch
+):
+    # On the CPU, vLLM would take a router that no GPU has.
+    monkeypatch.setattr(router_factory, "current_platform", types.SimpleNamespace(is_cpu=lambda: False))
+    config.parallel_config.enable_expert_parallel = RANKS > 1 and form == "fp8"
+    gate, shared_gate = GateLinear(WIDTH, EXPERTS), linear.ReplicatedLinear(WIDTH, 1, bias=False)
+    matrix, vector = (each.weight.normal_(0, 0.1).float() for each in (gate, shared_gate))
+    gate.cpu_linear = shared_gate.cpu_linear = torch.nn.functional.linear
+    bias = torch.rand(EXPERTS, dtype=torch.float32) / 4 if "scoring_func" in settings else None
+    shared, weights = new_mlp(reduce_results=False, expert_gate=shared_gate if shared_kind == "gated" else None)
+    shared.act_fn = GeluAndMul() if shared_kind == "gelu" else shared.act_fn
+    parts = {"gate": gate, "shared_experts": shared_kind and shared, "e_score_correction_bias": bias}
+    layer, experts = new_moe(form, custom_routing_function=None, **parts, **settings), reference.new_experts(form)
+    load_experts(layer, form, experts)
+    for part in (layer.routed_experts, shared.gate_up_proj, shared.down_proj):
+        loaded(part)
+    assert fused(torch.nn.ModuleList([shared, layer]))[1].ferrogemm_fuses == fuses
+
+    def expected(x, live, y):
+        shares, ids = routed_by(x.float() @ matrix.T, bias, settings)
+        routed = reference.layer_output(experts, x, shares * (torch.arange(len(x)) < live)[:, None], ids)
+        factor = {None: 0, "gated": (y.float() @ vector.T).sigmoid().cpu()}.get(shared_kind, 1)
+        function = reference.gelu if shared_kind == "gelu" else None
+        return routed + factor * reference.expert_output(weights, y.float().cpu(), function=function)
+
+    for count, live in [(1, 1), (40, 30), (300, 300)]:
+        x = torch.randn(count, WIDTH)
+        with set_forward_context(None, config, num_tokens=count):
+            get_forward_context().is_padding = torch.arange(count) >= live
+            assert_close(layer(x, x), expected(x, live, x), "fp8")
+            if shared_kind and count == 1:
+                assert_close(layer(x, x, shared_experts_input=-x), expected(x, live, -x), "fp8")
+    layer.router.set_capture_fn((recorded := []).append)
+    theirs = settings | {"routed_scaling_factor": layer.router.__dict__.get("routed_scaling_factor", 1)}
+    if DEVICE == "cpu":
+        layer.router._compute_routing = lambda *_, **__: routed_by(x.float() @ matrix.T, bias, theirs)
+    assert_close(forward(config, layer, x, x), expected(x, 300, x), "fp8")
+    assert [each.shape for each in recorded] == [(300, TOP_K)]
+
+
 @one_rank
 @pytest.mark.parametrize(
     ("settings", "activation"),
@@ -201,6 +301,13 @@ def test_shared_experts(config):
             {"activation": "swigluoai_uninterleave", "swiglu_limit": 1.0, "swiglu_alpha": 3.0, "swiglu_beta": 0.5},
             {"limit": 1.0, "alpha": 3.0, "beta": 0.5},
         ),
+        ({"activation": "gelu", "swiglu_limit": 1.0}, {"function": reference.gelu}),
+        ({"activation": "swiglustep", "swiglu_limit": 1.0}, {"function": reference.step}),
+        (
+            {"activation": "situ", "activation_situ_beta": 1.5, "activation_situ_linear_beta": 2.0},
+            {"function": reference.situ},
+        ),
+        ({"activation": "relu2_no_mul"}, {"function": reference.squared_relu}),
     ],
 )
 @pytest.mark.parametrize("form", CONFIGS)
@@ -304,7 +411,7 @@ def test_tokens_in_a_batch_for_each_expert(form, monkeypatch):
     ("change", "words"),
     [
         ({"is_lora_enabled": True}, "LoRA"),
-        ({"activation": modular_kernel.MoEActivation.GELU}, "GELU"),
+        ({"activation": modular_kernel.MoEActivation.GELU_NO_MUL}, "GELU"),
         ({"swiglu_alpha": 1.5}, "SiLU with an alpha"),
     ],
 )
@@ -323,7 +430,7 @@ def test_a_back_end_that_is_asked_for_wins(config, form):
     config.kernel_config.moe_backend = "ferrogemm"
     assert new_moe(form).routed_experts.quant_method.experts_cls is FerrogemmExperts
     with pytest.raises(ValueError, match="GELU"):
-        new_moe(form, activation="gelu")
+        new_moe(form, activation="gelu_no_mul")
     config.kernel_config.moe_backend, config.kernel_config.linear_backend = "triton", "triton"
     # Without a GPU, Triton's kernels refuse.
     with contextlib.suppress(ValueError):
@@ -344,10 +451,10 @@ def test_mxfp4_is_left_where_its_activations_have_a_format_of_their_own(is_stric
 @one_rank
 def test_the_line_in_the_log(monkeypatch):
     monkeypatch.setattr(_report.logger, "info_once", (lines := []).append)
-    layers = [loaded(new_mlp()[0]), loaded_moe("fp8")[0], loaded_moe("mxfp4")[0], linear.ReplicatedLinear(8, 8)]
+    layers = [fused(loaded(new_mlp()[0])), loaded_moe("fp8")[0], loaded_moe("mxfp4")[0], linear.ReplicatedLinear(8, 8)]
     model_inspection.collect_layer_backends(torch.nn.ModuleList(layers))
     assert lines == [
-        "ferrogemm runs 2 x block-FP8 linear, 1 x block-FP8 experts, 1 x MXFP4 experts; "
+        "ferrogemm runs 1 x whole MLP, 2 x block-FP8 linear, 1 x block-FP8 experts, 1 x MXFP4 experts; "
         "it leaves 1 x linear (not block FP8)"
     ]
 

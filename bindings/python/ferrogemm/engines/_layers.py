@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._abi import Activation
 from .._arrays import Tensor
 from .._errors import InvalidArgumentError, UnsupportedError
-from .._moe import explain_moe, moe
+from .._moe import explain_moe, mlp, moe
 from .._options import Explanation, Options, Swiglu
 from .._products import explain_linear, gemm, linear
 from .._tensors import CPU, DType
 from ..torch import moe as traced_moe
+from ..torch._ops import activation_from
 
 BLOCK = 128
 _DTYPES = {torch.bfloat16: DType.BF16, torch.float16: DType.F16, torch.float32: DType.F32}
@@ -39,6 +41,15 @@ class Format(enum.Enum):
 def operand(weight: Any, scales: Any) -> Any:
     """An engine's weights, as its checkpoint has them. So they may be updated in place, and moved."""
     return weight if scales is None else (weight.view(torch.int8) if weight.dtype == torch.uint8 else weight, scales)
+
+
+def block_fp8_operand(layer: Any) -> list[Any]:
+    """Of a linear layer. Quantisers name its scales in two ways."""
+    return [layer.weight, getattr(layer, name_of_scales(layer))]
+
+
+def name_of_scales(layer: Any) -> str:
+    return "weight_scale" if getattr(layer, "weight_scale_inv", None) is None else "weight_scale_inv"
 
 
 def ordinal_of(device: Any) -> int:
@@ -90,7 +101,23 @@ def _linear(x: Any, x_scales: Any, weight: Any, scales: Any, bias: Any, dtype: A
     return y
 
 
-# Unlike `ferrogemm.torch.linear`, it chooses its options when it runs, and not when it is traced.
+def _mlp(x: Any, gate_up: list[Any], down: list[Any], gate_up_bias: Any, down_bias: Any, *settings: Any) -> Any:
+    (*activation, power_of_two_scales, is_invariant), y = settings, x.new_empty(x.shape)
+    mlp(
+        x.reshape(-1, x.shape[-1]),
+        tuple(gate_up),
+        tuple(down),
+        y.view(-1, y.shape[-1]),
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+        activation=activation_from(*activation),
+        power_of_two_scales=power_of_two_scales,
+        options=options_for(y, is_invariant),
+    )
+    return y
+
+
+# Unlike those of `ferrogemm.torch`, they choose their options when they run, and not when they are traced.
 _operators = torch.library.Library("ferrogemm", "FRAGMENT")
 _operators.define(
     "engine_linear(Tensor x, Tensor? x_scales, Tensor weight, Tensor scales, Tensor? bias, ScalarType dtype, "
@@ -98,7 +125,13 @@ _operators.define(
 )
 _operators.impl("engine_linear", _linear, "CompositeExplicitAutograd")
 torch.library.register_fake("ferrogemm::engine_linear", _new_output, lib=_operators)
-block_fp8_linear = torch.ops.ferrogemm.engine_linear.default
+_operators.define(
+    "engine_mlp(Tensor x, Tensor[] gate_up, Tensor[] down, Tensor? gate_up_bias, Tensor? down_bias, int[] activation, "
+    "float[] numbers, bool power_of_two_scales, bool is_invariant) -> Tensor"
+)
+_operators.impl("engine_mlp", _mlp, "CompositeExplicitAutograd")
+torch.library.register_fake("ferrogemm::engine_mlp", lambda x, *_: x.new_empty(x.shape), lib=_operators)
+block_fp8_linear, block_fp8_mlp = torch.ops.ferrogemm.engine_linear.default, torch.ops.ferrogemm.engine_mlp.default
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +167,10 @@ def _plan(sizes: ExpertSizes, tokens: int) -> Explanation:
     quantized = tensor(DType.E4M3, tokens, sizes.width), tensor(DType.F32, tokens, -(-sizes.width // BLOCK))
     gate_up, down = (
         sizes.format.describe(sizes.dtype, sizes.experts, *shape, device=sizes.device)
-        for shape in ((2 * sizes.inner, sizes.width), (sizes.width, sizes.inner))
+        for shape in (
+            (sizes.inner * (1 + (sizes.activation.kind != Activation.RELU2)), sizes.width),
+            (sizes.width, sizes.inner),
+        )
     )
     return explain_moe(
         quantized if sizes.has_quantized_tokens else output,

@@ -1,21 +1,46 @@
 """The plug-in for SGLang 1.0. It has one hook: once a model is loaded, it takes the place of the layers' kernels."""
 
+import copy
 import functools
 import importlib
 import logging
 import math
+import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import deep_gemm
-from .._options import Swiglu
-from ._layers import BLOCK, Experts, ExpertSizes, Format, block_fp8_linear, operand, ordinal_of, why_not_linear
+from .._abi import Activation
+from .._options import SILU, Swiglu
+from ..torch._ops import activation_pieces
+from ._layers import (
+    BLOCK,
+    Experts,
+    ExpertSizes,
+    Format,
+    block_fp8_linear,
+    block_fp8_mlp,
+    block_fp8_operand,
+    operand,
+    ordinal_of,
+    why_not_linear,
+)
 from ._policy import standing_aside, summary, why_not_on
 
 logger = logging.getLogger("sglang.ferrogemm")
 _Verdict = tuple[str, str | None]
+# By SGLang's name, and whether there is a gate.
+_KINDS = {
+    ("silu", True): Activation.SILU,
+    ("gelu", True): Activation.GELU,
+    ("gelu_tanh", True): Activation.GELU_TANH,
+    ("situ", True): Activation.SITU,
+    ("relu2", False): Activation.RELU2,
+}
+# Their code takes other turns in other modes, so it cannot be tried out. Most dense models use one of these.
+_PLAIN_MLPS = {f"sglang.srt.models.{name}" for name in ("llama.LlamaMLP", "qwen2.Qwen2MLP", "qwen2_moe.Qwen2MoeMLP")}
 
 
 def _from_sglang(module: str, name: str) -> Any:
@@ -51,6 +76,7 @@ def adopt(model: Any, device: Any) -> str:
             for kind, judge in kinds.items()
             if isinstance(module, kind)
         ]
+        layers += [("whole MLP", None) for module in model.modules() if _takes_mlp(module, changes)]
     except Exception as error:  # nothing has been changed yet, so the model can run as it is
         return standing_aside(f"this SGLang's interface is not that of 1.0: {error!r}")
     for owner, name, replacement in changes:
@@ -92,6 +118,38 @@ def _linear(
     return block_fp8_linear(input, input_scale, weight, weight_scale, bias, dtype, power_of_two_scales, is_invariant)
 
 
+def _takes_mlp(mlp: Any, changes: list[Any]) -> bool:
+    if f"{type(mlp).__module__}.{type(mlp).__name__}" not in _PLAIN_MLPS or mlp.gate_up_proj is None:
+        return False
+    if type(mlp.act_fn).__name__ != "SiluAndMul":
+        return False
+    taken = {id(owner): replacement for owner, _, replacement in changes}
+    first, second = (
+        taken.get(id(getattr(each, "scheme", None) or each.quant_method)) for each in (mlp.gate_up_proj, mlp.down_proj)
+    )
+    if not first or not second or _from_sglang("runtime_context", "get_lora")().enable_lora:
+        return False
+    # The second layer keeps its own way of adding up the ranks, around a product that is now the whole MLP.
+    whole = copy.copy(mlp.down_proj)
+    whole.quant_method = types.SimpleNamespace(apply=functools.partial(_mlp, mlp.gate_up_proj, second.args[1:]))
+    changes.append(
+        (mlp, "forward", functools.partial(_forward, mlp, whole, _from_sglang("layers.linear", "get_forward")))
+    )
+    return True
+
+
+def _forward(mlp: Any, whole: Any, get_forward: Callable[[], Any], x: Any, *rest: Any, **named: Any) -> Any:
+    # A norm may have quantised the tokens, and sequence parallelism gathers them in the first layer.
+    if not isinstance(x, torch.Tensor) or x.dtype != whole.params_dtype or get_forward().sp_active:
+        return type(mlp).forward(mlp, x, *rest, **named)
+    return whole(x, forward_batch=rest[0] if rest else named.get("forward_batch"))[0]
+
+
+def _mlp(first: Any, switches: tuple[bool, ...], second: Any, x: Any, bias: Any = None) -> Any:
+    weights = block_fp8_operand(first), block_fp8_operand(second)
+    return block_fp8_mlp(x, *weights, first.bias, bias, *activation_pieces(SILU), *switches)
+
+
 def _of_experts(layer: Any, device: int, is_invariant: bool, changes: list[Any]) -> _Verdict:
     method, backend = layer.quant_method, _from_sglang("layers.moe.utils", "get_moe_runner_backend")()
     runner = getattr(method, "runner", None)
@@ -115,8 +173,9 @@ def _of_experts(layer: Any, device: int, is_invariant: bool, changes: list[Any])
     if config.no_combine or config.apply_router_weight_on_input:
         return f"{weights.value} experts", "they are no plain weighted sum"
     (count, rows, _), width = info.w13_weight.shape, info.w2_weight.shape[1]
+    inner = rows // 2 if config.is_gated else rows
     sizes = ExpertSizes(
-        weights, config.params_dtype, device, count, config.top_k, width, rows // 2, activation, is_invariant
+        weights, config.params_dtype, device, count, config.top_k, width, inner, activation, is_invariant
     )
     if (reason := sizes.why_not()) is None:
         combine_input = _from_sglang("layers.moe.token_dispatcher.standard", "StandardCombineInput")
@@ -136,14 +195,16 @@ def _format_of(info: Any) -> Format | None:
 
 
 def _activation_of(config: Any, info: Any) -> Swiglu | None:
-    if config.activation != "silu" or not config.is_gated:
-        return None
+    limit, kind = config.gemm1_clamp_limit, _KINDS.get((config.activation, config.is_gated))
+    if kind is Activation.SITU:
+        return Swiglu(kind=kind, alpha=config.gemm1_alpha or 4, beta=limit or 0)
+    if kind is not Activation.SILU:
+        return None if kind is None or limit is not None else Swiglu(kind=kind)
     if config.gemm1_alpha is not None:
         interleave = int(config.gate_up_interleaved or info.fuse_swiglu_interleaved)
-        return Swiglu(interleave=interleave, limit=config.gemm1_clamp_limit, alpha=config.gemm1_alpha, beta=1)
-    # That limit alone clamps after the SiLU.
-    if config.gemm1_clamp_limit is not None:
-        return None
+        return Swiglu(interleave=interleave, limit=limit, alpha=config.gemm1_alpha, beta=1)
+    if limit is not None:
+        return Swiglu(kind=Activation.SILU_THEN_CLAMP, limit=limit)
     return Swiglu(interleave=int(info.fuse_swiglu_interleaved), limit=config.swiglu_limit or math.inf)
 
 

@@ -17,6 +17,7 @@ from .._errors import InvalidArgumentError, UnsupportedError
 from .._tensors import Operand
 from ._definition import define
 from ._experts import has_cut_halves
+from ._mlp import fuse_mlps
 
 logger = logging.get_logger("transformers.ferrogemm")
 
@@ -77,7 +78,7 @@ def adopt(model: Any) -> None:
     for name in read_directly(model):
         if name in layers and layers[name].weight.element_size() == 1:
             _dequantize_layer(model, name)
-    return None
+    return fuse_mlps(model)
 
 
 def refuse_casts(layer: Any) -> None:

@@ -2,8 +2,6 @@
 
 import copy
 import inspect
-import itertools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +10,9 @@ import torch
 
 from .._errors import UnsupportedError
 from .._options import Swiglu
+from ..torch._probe import activation_of
 
 _PROBE_WIDTH = 4
-# Far past any clamp, and close enough to tell one limit from another.
-_PROBE_VALUES = [sign * 1.5**power for sign in (1, -1) for power in range(-6, 24)]
 
 
 @dataclass(frozen=True)
@@ -52,28 +49,11 @@ def define(name: str, experts: Any) -> Definition:
         raise UnsupportedError(f"{refusal}: it does not take tokens, their experts and their weights") from error
     if not agrees:
         raise UnsupportedError(f"{refusal}: it is not a weighted sum of down(activation(up(token)))")
-    return Definition(activate, as_swiglu(shell, activate) if first == "gate_up_proj" else None)
+    return definition_of(shell, activate, first == "gate_up_proj")
 
 
-def as_swiglu(experts: Any, activate: Callable[[Any], Any]) -> Swiglu | None:
-    """The module's settings only suggest the candidates."""
-
-    def settings(*names: str) -> list[float]:
-        return [
-            float(value) for name in names if isinstance(value := getattr(experts, name, None), (int, float)) and value
-        ]
-
-    values = torch.tensor(_PROBE_VALUES, dtype=torch.float32, device="cpu")
-    gate, up = torch.cartesian_prod(values, values).split(1, dim=1)
-    own = activate(torch.cat([gate, up], 1))
-    limits, alphas = [math.inf, *settings("limit", "swiglu_limit")], [1.0, *settings("alpha", "swiglu_alpha")]
-    for limit, alpha, beta in itertools.product(limits, alphas, (0.0, 1.0)):
-        held = gate.clamp(max=limit)
-        if limit > 0 and torch.allclose(
-            own, held * (alpha * held).sigmoid() * (up.clamp(-limit, limit) + beta), 1e-4, 1e-6
-        ):
-            return Swiglu(limit=limit, alpha=alpha, beta=beta)
-    return None
+def definition_of(experts: Any, activate: Callable[[Any], Any], has_gate: bool) -> Definition:
+    return Definition(activate, activation_of(activate, experts, *experts.children(), has_gate=has_gate))
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ import torch
 from transformers import PreTrainedModel
 from transformers.integrations import finegrained_fp8 as theirs
 
-from .._options import DEFAULT_OPTIONS, Options
+from .._options import DEFAULT_OPTIONS, Options, Swiglu
 from .._tensors import Operand
-from ..torch import linear, moe
+from ..torch import linear, mlp, moe
+from . import _mlp
 from ._adopt import adopt, logger, replace_layers
-from ._definition import Definition, as_swiglu
+from ._definition import Definition, definition_of
 from ._experts import first_weights, for_each_row, has_cut_halves, operand_of, unfused_moe
 
 _BLOCKS = [(128, 128), (1, 128), (32, 32), (1, 32)]
@@ -29,7 +30,7 @@ def enable(options: Options = DEFAULT_OPTIONS) -> None:
     _options = options
     if theirs.fp8_linear is _linear:
         return
-    _install(_linear, _grouped_linear, _choose_experts, replace_layers, _load)
+    _install(_linear, _grouped_linear, _choose_experts, replace_layers, _load, _whole_mlp)
     # An FP8 layer no longer knows its model, so those that were loaded before are looked for.
     for model in [each for each in gc.get_objects() if issubclass(type(each), PreTrainedModel)]:
         if getattr(model, "is_quantized", False):
@@ -38,10 +39,11 @@ def enable(options: Options = DEFAULT_OPTIONS) -> None:
 
 def disable() -> None:
     """Gives transformers its own kernels back."""
-    _install(_their_linear, _their_grouped_linear, _their_choice_of_experts, _their_replacement, _their_loader)
+    _install(_their_linear, _their_grouped_linear, _their_choice_of_experts, _their_replacement, _their_loader, None)
 
 
-def _install(plain: Any, grouped: Any, choose_experts: Any, replace: Any, load: Any) -> None:
+def _install(plain: Any, grouped: Any, choose_experts: Any, replace: Any, load: Any, whole_mlp: Any) -> None:
+    _mlp.run = whole_mlp
     theirs.fp8_linear, theirs.FP8GroupedLinear.forward = plain, grouped
     theirs.ALL_FP8_EXPERTS_FUNCTIONS.get_interface = choose_experts
     theirs.replace_with_fp8_linear, PreTrainedModel.from_pretrained = replace, classmethod(load)
@@ -77,6 +79,14 @@ def _linear(
         return linear(input, operand_of(weight, weight_scale_inv, block_size), bias=bias, options=_options)
     _warn(f"ferrogemm leaves a layer to transformers: it takes dynamic activation scales and the blocks {_BLOCKS}")
     return _their_linear(input, weight, weight_scale_inv, block_size, bias, activation_scale, **keywords)
+
+
+def _whole_mlp(x: Any, layers: list[Any], activation: Swiglu) -> Any:
+    """None unless all three layers are ours."""
+    if not all(_is_ours(each.weight, each.block_size, each.activation_scale) for each in layers):
+        return None
+    gate, up, down = (operand_of(each.weight, each.weight_scale_inv, each.block_size) for each in layers)
+    return mlp(x, gate, down, up=up, activation=activation, options=_options)
 
 
 def _grouped_linear(layer: Any, x: Any) -> Any:
@@ -119,7 +129,7 @@ def _experts(
     first, down = first_weights(layer), operand_of(layer.down_proj, layer.down_proj_scale_inv, layer.block_size)
     if definition.swiglu:
         return moe(*routing, first, down, activation=definition.swiglu, options=_options)
-    _warn("ferrogemm fuses only SwiGLU. These experts run as two grouped products, which is slower.")
+    _warn("ferrogemm cannot fuse these experts' activation. They run as two grouped products, which is slower.")
     return unfused_moe(*routing, first, down, definition.activate, _options)
 
 
@@ -127,6 +137,6 @@ def _definition_of(layer: Any) -> Definition:
     """A layer that was made by itself, and not for a model, is its own definition."""
     if not hasattr(layer, "ferrogemm_definition"):
         activate = layer._apply_gate if layer.has_gate else layer.act_fn
-        layer.ferrogemm_definition = Definition(activate, as_swiglu(layer, activate) if layer.has_gate else None)
+        layer.ferrogemm_definition = definition_of(layer, activate, layer.has_gate)
     definition: Definition = layer.ferrogemm_definition
     return definition

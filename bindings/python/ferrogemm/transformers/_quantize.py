@@ -14,6 +14,7 @@ from .._errors import InvalidArgumentError, UnsupportedError
 from ..torch import quantize as quantize_tensor
 from ._adopt import logger, read_directly, refuse_casts, replace_layers
 from ._definition import define
+from ._mlp import fuse_mlps
 
 _BLOCK = (128, 128)
 
@@ -48,6 +49,7 @@ def quantize(model: Any, skip: Sequence[str] = ()) -> Any:
         for key, tensor in tensors.items():
             setattr(layer, key, torch.nn.Parameter(tensor, requires_grad=False))
         refuse_casts(layer)
+    fuse_mlps(model)
     vars(model.config).pop("ferrogemm_scales_halves", None)
     model.config.quantization_config, model.hf_quantizer = config, _Quantizer(config, pre_quantized=True)
     model.hf_quantizer.misfits = [

@@ -22,6 +22,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
     kMxfp4Static,
 )
 
+from ..._abi import Activation
 from ..._errors import UnsupportedError
 from ..._options import Swiglu
 from ..._products import masked_gemm
@@ -32,15 +33,35 @@ _FORMATS = {
     (kMxfp4Static, kFp8Dynamic128Sym): Format.MXFP4,
     (None, None): Format.SIXTEEN_BIT,
 }
-_SWIGLUS = MoEActivation.SILU, MoEActivation.SWIGLUOAI, MoEActivation.SWIGLUOAI_UNINTERLEAVE
+_KINDS = {
+    **dict.fromkeys(
+        (MoEActivation.SILU, MoEActivation.SWIGLUOAI, MoEActivation.SWIGLUOAI_UNINTERLEAVE), Activation.SILU
+    ),
+    MoEActivation.SWIGLUSTEP: Activation.SILU_THEN_CLAMP,
+    MoEActivation.GELU: Activation.GELU,
+    MoEActivation.GELU_TANH: Activation.GELU_TANH,
+    MoEActivation.SITU: Activation.SITU,
+    MoEActivation.RELU2_NO_MUL: Activation.RELU2,
+}
 # They put a step of their own between the second product and the sum, and only after the back end is chosen.
 _HOOKED_ARCHITECTURES = "Ergo", "MuseSpark"
 
 
-def _swiglu(kind: Any, limit: float | None, alpha: float | None, beta: float | None) -> Swiglu:
-    if kind == MoEActivation.SWIGLUOAI:
-        return Swiglu(interleave=1, limit=limit or 7, alpha=1.702, beta=1)
-    return Swiglu(limit=limit or math.inf, alpha=alpha or 1, beta=beta or 0)
+def _swiglu(config: Any, limit: float | None, alpha: float | None, beta: float | None) -> Swiglu:
+    """Each of vLLM's activations reads only some of the numbers."""
+    match _KINDS[config.activation]:
+        case _ if config.activation == MoEActivation.SWIGLUOAI:
+            return Swiglu(interleave=1, limit=limit or 7, alpha=1.702, beta=1)
+        case Activation.SILU:
+            return Swiglu(limit=limit or math.inf, alpha=alpha or 1, beta=beta or 0)
+        case Activation.SILU_THEN_CLAMP as kind:
+            return Swiglu(kind=kind, limit=limit or 7)
+        case Activation.SITU as kind:
+            return Swiglu(
+                kind=kind, alpha=config.activation_situ_beta, beta=max(config.activation_situ_linear_beta or 0, 0)
+            )
+        case kind:
+            return Swiglu(kind=kind)
 
 
 def _sizes(config: Any, weights: Format, activation: Swiglu) -> ExpertSizes:
@@ -55,8 +76,8 @@ def _sizes(config: Any, weights: Format, activation: Swiglu) -> ExpertSizes:
 
 class _Experts(FusedMoEExpertsModular):
     _supports_current_device = _supports_batch_invariance = _supports_expert_bias = staticmethod(lambda: True)
-    _supports_no_act_and_mul = staticmethod(lambda: False)
-    _supports_activation = staticmethod(lambda activation: activation in _SWIGLUS)
+    _supports_no_act_and_mul = staticmethod(lambda: True)
+    _supports_activation = staticmethod(lambda activation: activation in _KINDS)
     _supports_quant_scheme = staticmethod(lambda *keys: keys in _FORMATS)
     # These two bring kernels of their own.
     _supports_parallel_config = staticmethod(lambda each: not (each.use_passthrough_all2all or each.use_moonep_kernels))
@@ -81,7 +102,7 @@ class _Experts(FusedMoEExpertsModular):
             return "vLLM's back ends disagree on SiLU with an alpha or a beta"
         if config.moe_backend == "auto" and envs.is_set("VLLM_MOE_USE_DEEP_GEMM") and envs.VLLM_MOE_USE_DEEP_GEMM:
             return "VLLM_MOE_USE_DEEP_GEMM is set"
-        activation = _swiglu(config.activation, config.swiglu_limit, config.swiglu_alpha, config.swiglu_beta)
+        activation = _swiglu(config, config.swiglu_limit, config.swiglu_alpha, config.swiglu_beta)
         return _sizes(config, weights, activation).why_not()
 
     @property
@@ -95,7 +116,7 @@ class FerrogemmExperts(_Experts):
     def __init__(self, moe_config: Any, quant_config: Any) -> None:
         super().__init__(moe_config, quant_config)
         given, parallel = self.activation_config, moe_config.moe_parallel_config
-        activation = _swiglu(moe_config.activation, given.clamp_limit, given.alpha, given.beta)
+        activation = _swiglu(moe_config, given.clamp_limit, given.alpha, given.beta)
         # Tokens that go to other ranks are quantised first, which halves that traffic.
         travel = parallel.use_all2all_kernels and moe_config.hidden_dim % BLOCK == 0
         self.sizes = dataclasses.replace(
@@ -107,6 +128,12 @@ class FerrogemmExperts(_Experts):
     @property
     def expects_unquantized_inputs(self) -> bool:
         return not self.sizes.has_quantized_tokens
+
+    def with_weights(self, w1: Any, w2: Any) -> Experts:
+        if self.post_gemm2_hook is not None:
+            raise UnsupportedError("this model has a step between an expert and the sum; name another --moe-backend")
+        weights = operand(w1, self.w1_scale), operand(w2, self.w2_scale)
+        return Experts(*weights, self.w1_bias, self.w2_bias, self.sizes.activation, self.sizes.is_invariant)
 
     def finalize_weight_and_reduce_impl(self) -> Any:
         return TopKWeightAndReduceNoOP()
@@ -135,10 +162,7 @@ class FerrogemmExperts(_Experts):
         apply_router_weight_on_input: bool,
         **_: Any,
     ) -> None:
-        if self.post_gemm2_hook is not None:
-            raise UnsupportedError("this model has a step between an expert and the sum; name another --moe-backend")
-        weights = operand(w1, self.w1_scale), operand(w2, self.w2_scale)
-        Experts(*weights, self.w1_bias, self.w2_bias, self.sizes.activation, self.sizes.is_invariant).run(
+        self.with_weights(w1, w2).run(
             operand(hidden_states.contiguous(), a1q_scale),
             topk_ids,
             torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights,

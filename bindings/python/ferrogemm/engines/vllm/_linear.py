@@ -7,7 +7,7 @@ from vllm.model_executor.kernels.linear.base import LinearKernel
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
-from .._layers import BLOCK, block_fp8_linear, ordinal_of, why_not_linear
+from .._layers import BLOCK, block_fp8_linear, block_fp8_operand, name_of_scales, ordinal_of, why_not_linear
 
 
 def why_not(config: Any) -> str | None:
@@ -18,8 +18,9 @@ def why_not(config: Any) -> str | None:
     return why_not_linear(*config.weight_shape, tuple(weights.group_shape), config.input_dtype, device)
 
 
-def _name_of_scales(layer: Any) -> str:
-    return "weight_scale" if getattr(layer, "weight_scale_inv", None) is None else "weight_scale_inv"
+def kernel_of(layer: Any) -> Any:
+    method = getattr(layer, "scheme", None) or getattr(layer, "quant_method", None)
+    return getattr(method, "fp8_linear", None) or getattr(method, "kernel", None)
 
 
 class FerrogemmLinear(LinearKernel):
@@ -41,7 +42,7 @@ class FerrogemmLinear(LinearKernel):
         self.switches = getattr(config, "activation_scale_ue8m0", False), envs.VLLM_BATCH_INVARIANT
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        name = _name_of_scales(layer)
+        name = name_of_scales(layer)
         # DeepSeek V4 stores bytes, which the kernels read more slowly.
         scales = getattr(layer, name).data.float()
         # Its output projection gives these to an einsum, with an axis of groups.
@@ -51,5 +52,4 @@ class FerrogemmLinear(LinearKernel):
         replace_parameter(layer, name, scales)
 
     def apply_weights(self, layer: Any, x: Any, bias: Any = None) -> Any:
-        scales = getattr(layer, _name_of_scales(layer))
-        return block_fp8_linear(x, None, layer.weight, scales, bias, self.config.out_dtype, *self.switches)
+        return block_fp8_linear(x, None, *block_fp8_operand(layer), bias, self.config.out_dtype, *self.switches)

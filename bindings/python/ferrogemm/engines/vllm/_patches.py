@@ -3,21 +3,26 @@
 import enum
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 from vllm import envs, model_inspection
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.kernels import linear as linear_kernels
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as unquantized
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExpertsModular
 from vllm.model_executor.layers.fused_moe.oracle import mxfp4 as mxfp4_oracle
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.quantization import mxfp4
 from vllm.model_executor.layers.quantization.online.requantization import is_requantization_source
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym, kMxfp4Static
+from vllm.model_executor.model_loader import utils as loading
 from vllm.platforms import current_platform
 
 from ... import __version__
 from .._policy import SWITCH
+from . import _block, _mlp
 from ._experts import FerrogemmBatchedExperts, FerrogemmExperts
 from ._linear import FerrogemmLinear
 from ._report import report
@@ -71,6 +76,15 @@ def _configure_mxfp4(theirs: Callable[..., Any], mxfp4_backend: Any, **keywords:
     return theirs(mxfp4_oracle.Mxfp4MoeBackend.DEEPGEMM_MXFP4 if is_ours else mxfp4_backend, **keywords)
 
 
+def _finalize_weights(theirs: Callable[..., Any], model: Any, *rest: Any, **keywords: Any) -> None:
+    theirs(model, *rest, **keywords)
+    config = get_current_vllm_config_or_none()
+    # Adapters take the place of single layers later on.
+    if config is not None and config.lora_config is None:
+        for fuse, module in itertools.product((_mlp.fuse, _block.fuse), model.modules()):
+            fuse(module)
+
+
 def _collect_backends(theirs: Callable[..., Any], model: Any) -> Any:
     report(model)
     return theirs(model)
@@ -84,6 +98,7 @@ _WRAPPED: list[tuple[Any, str, tuple[str, ...], Callable[..., Any]]] = [
     (mxfp4, "convert_weight_to_mxfp4_moe_kernel_format", ("mxfp4_backend", *_MXFP4_TENSORS), _convert_mxfp4),
     (mxfp4, "convert_gpt_oss_weight_to_mxfp4_moe_kernel_format", ("mxfp4_backend", *_MXFP4_TENSORS), _convert_mxfp4),
     (mxfp4, "make_mxfp4_moe_quant_config", ("mxfp4_backend",), _configure_mxfp4),
+    (loading, "finalize_model_weights", ("model",), _finalize_weights),
     (model_inspection, "collect_layer_backends", ("model",), _collect_backends),
 ]
 # One more would be something that the experts ignore.
@@ -93,6 +108,7 @@ _PARAMETERS = {
     "workspace_shapes": "self M N K topk global_num_experts local_num_experts expert_tokens_meta activation",
     "is_supported_config": "cls moe_config weight_key activation_key activation_format",
 }
+_BLOCK_PARAMETERS = "self hidden_states router_logits shared_experts_input input_ids"
 
 
 def check() -> None:
@@ -103,6 +119,8 @@ def check() -> None:
     for name, parameters in _PARAMETERS.items():
         if list(inspect.signature(getattr(FusedMoEExpertsModular, name)).parameters) != parameters.split():
             raise TypeError(f"the experts' {name} has other parameters")
+    if " ".join(inspect.signature(MoERunner._forward_impl).parameters) != _BLOCK_PARAMETERS:
+        raise TypeError("the block of experts has other parameters")
     for kind in (FerrogemmLinear, *_EXPERTS.values()):
         if lacked := getattr(kind, "__abstractmethods__", set()):
             raise TypeError(f"{kind.__name__} would need {', '.join(sorted(lacked))}")
@@ -122,4 +140,6 @@ def install() -> None:
     for module, name, _, wrapper in _WRAPPED:
         setattr(module, name, functools.partial(wrapper, getattr(module, name)))
     # These are part of the key of vLLM's compiled graphs, and one with our operator is not one without.
-    envs.environment_variables[SWITCH] = lambda: __version__
+    envs.environment_variables[SWITCH] = lambda: (
+        __version__ + " beside DeepGEMM" * envs.is_set("VLLM_MOE_USE_DEEP_GEMM")
+    )

@@ -8,7 +8,7 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from .._policy import summary
 from ._experts import FerrogemmBatchedExperts, FerrogemmExperts
-from ._linear import FerrogemmLinear, why_not
+from ._linear import FerrogemmLinear, kernel_of, why_not
 
 logger = init_logger("vllm.ferrogemm")
 
@@ -18,14 +18,14 @@ def report(model: Any) -> None:
     for module in model.modules():
         method = getattr(module, "scheme", None) or getattr(module, "quant_method", None)
         if isinstance(module, LinearBase):
-            layers.append(_of_linear(method))
+            layers.append(_of_linear(kernel_of(module)))
         elif isinstance(method, FusedMoEMethodBase):
             layers.append(_of_experts(method))
+        layers += [(kind, None) for kind in getattr(module, "ferrogemm_fuses", ())]
     logger.info_once(summary(layers))
 
 
-def _of_linear(method: Any) -> tuple[str, str | None]:
-    kernel = getattr(method, "fp8_linear", None) or getattr(method, "kernel", None)
+def _of_linear(kernel: Any) -> tuple[str, str | None]:
     key = getattr(getattr(kernel, "config", None), "weight_quant_key", None)
     if kernel is None or key is None or min(key.scale.group_shape) <= 1:
         return "linear", "not block FP8"

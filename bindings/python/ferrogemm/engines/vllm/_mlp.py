@@ -1,0 +1,55 @@
+"""vLLM's dense MLPs: a first layer, an activation and a second layer, as one operation."""
+
+import inspect
+import types
+from typing import Any
+
+from vllm.distributed import tensor_model_parallel_all_reduce
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
+
+from ..._options import Swiglu
+from ...torch._ops import activation_pieces
+from ...torch._probe import activation_of_mlp, down_stand_in
+from .._layers import block_fp8_mlp, block_fp8_operand
+from ._linear import FerrogemmLinear, kernel_of
+
+
+def activation_if_plain(mlp: Any) -> Swiglu | None:
+    """Hundreds of models have an MLP class of their own, so its code is tried. Qwen's may have a gate on the result."""
+    first, second, gate = (mlp._modules.get(name) for name in ("gate_up_proj", "down_proj", "expert_gate"))
+    if type(first) is not MergedColumnParallelLinear or type(second) is not RowParallelLinear:
+        return None
+    kernels = kernel_of(first), kernel_of(second)
+    if not all(type(kernel) is FerrogemmLinear for kernel in kernels) or kernels[0].switches != kernels[1].switches:
+        return None
+    if first.gather_output or not second.input_is_parallel or first.skip_bias_add or second.skip_bias_add:
+        return None
+    others = [each for each in mlp.children() if each not in (first, second, gate) and list(each.parameters())]
+    if others or list(mlp.parameters(recurse=False)) or first.input_size != second.output_size:
+        return None
+    if len(inspect.signature(type(mlp).forward).parameters) != 2:
+        return None
+    stand_ins = {
+        "gate_up_proj": lambda x: (x, None),
+        "act_fn": getattr(getattr(mlp, "act_fn", None), "forward_native", None),
+        "down_proj": lambda x: (down_stand_in(x), None),
+    }
+    if gate is None:
+        return activation_of_mlp(mlp, stand_ins)
+    gated = stand_ins | {"expert_gate": lambda x: (x[:, :1].sin(), None)}
+    return activation_of_mlp(mlp, gated, lambda x: x[:, :1].sin().sigmoid())
+
+
+def fuse(mlp: Any) -> None:
+    if "forward" not in vars(mlp) and (activation := activation_if_plain(mlp)):
+        mlp.ferrogemm_settings = *activation_pieces(activation), *kernel_of(mlp.down_proj).switches
+        mlp.ferrogemm_fuses, mlp.forward = ["whole MLP"], types.MethodType(_forward, mlp)
+
+
+def _forward(mlp: Any, *given: Any, **named: Any) -> Any:
+    (x,), first, second = (*given, *named.values()), mlp.gate_up_proj, mlp.down_proj
+    biases = first.bias, second.bias if second.tp_rank == 0 else None
+    y = block_fp8_mlp(x, block_fp8_operand(first), block_fp8_operand(second), *biases, *mlp.ferrogemm_settings)
+    if second.reduce_results and second.tp_size > 1:
+        y = tensor_model_parallel_all_reduce(y)
+    return y if getattr(mlp, "expert_gate", None) is None else mlp.expert_gate(x)[0].sigmoid() * y
