@@ -32,7 +32,7 @@ pub(super) fn of(kernel: &Kernel, plan: &Plan, request: &Request, product: &Prod
         ..common
     };
     let maps_of = |operand: &ScaledView, boxes| {
-        operand_maps(kernel, operand.data, boxes, product.k_groups().is_some(), shape).map(Some)
+        operand_maps(operand.data, boxes, product.k_groups().is_some(), fetches_ahead(kernel, shape, product)).map(Some)
     };
     let (sources, up) =
         if let Fused::Gating { sources, up, .. } = product.fused { (sources, up) } else { (None, None) };
@@ -82,8 +82,7 @@ fn pipeline(kernel: &Kernel, plan: &Plan, request: &Request, product: &Product, 
     // What is used once, or cannot stay anyway, should not push the rest out of L2.
     let policy = |passes_through: bool| if passes_through { EVICT_FIRST } else { EVICT_NORMAL };
     // Real routing is uneven, so popular experts take several small tiles.
-    let is_routed = product.rows.is_some_and(|(groups, _)| groups.kind == GroupKind::Offsets);
-    let may_reread = is_routed && !kernel.is_wide() && 3 * shape.typical_rows() > kernel.rows;
+    let may_reread = is_routed(product) && !kernel.is_wide() && 3 * shape.typical_rows() > kernel.rows;
     Pipeline {
         token_policy: policy(plan.raster_group == 1 && shape.batches == 1 && weights_stay_in_l2(shape)),
         weight_policy: policy(plan.grid.0 == 1 && !may_reread),
@@ -155,14 +154,20 @@ fn has_scale_quads(operand: &ScaledView) -> bool {
     )
 }
 
-/// With the full box, and with the short one.
-fn operand_maps(kernel: &Kernel, view: View, boxes: Boxes, has_k_groups: bool, shape: &Shape) -> [MapSpec; 2] {
-    // Fetching ahead into L2 hides latency from the shallow rings of large tiles, and helps experts' weights, which come in
-    // many short runs. It slows the wide kernels where they stream weights.
+/// As the rows of a layer's experts are.
+fn is_routed(product: &Product) -> bool {
+    product.rows.is_some_and(|(groups, _)| groups.kind == GroupKind::Offsets)
+}
+
+/// Into L2. That hides latency from the shallow rings of large tiles, and helps the short rows of experts' second weights.
+/// It slows other streams of weights; a gated kernel's only within a model, and not when the kernel is timed alone.
+fn fetches_ahead(kernel: &Kernel, shape: &Shape, product: &Product) -> bool {
     let is_large = shape.typical_rows() > if shape.grouping.is_some() { 64 } else { 128 };
-    let fetches_ahead = is_large
-        || matches!(kernel.family, Family::Gated | Family::WideGated)
-        || (shape.grouping.is_some() && !kernel.is_wide());
+    is_large || (is_routed(product) && !kernel.is_wide() && kernel.family != Family::Gated)
+}
+
+/// With the full box, and with the short one.
+fn operand_maps(view: View, boxes: Boxes, has_k_groups: bool, fetches_ahead: bool) -> [MapSpec; 2] {
     let map = |view, size| MapSpec { view, size, is_swizzled: true, fetches_ahead };
     if boxes.transposed != 0 {
         let mut across = view.transposed();

@@ -57,7 +57,10 @@ def model_config(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def config(model_config):
+def config(model_config, monkeypatch):
+    if DEVICE == "cpu":  # vLLM 0.35 allows experts with no gate on GPUs alone
+        a_gpu = types.SimpleNamespace(is_cuda_alike=lambda: True, fp8_dtype=current_platform.fp8_dtype)
+        monkeypatch.setattr("vllm.model_executor.layers.fused_moe.config.current_platform", a_gpu)
     parallel = ParallelConfig(tensor_parallel_size=RANKS, distributed_executor_backend="mp")
     with pytest.MonkeyPatch.context() as patch:
         if DEVICE == "cpu":  # it demands kernels that these tests never call
@@ -257,7 +260,10 @@ def test_a_whole_block_with_padding_and_with_a_record_of_its_choices(
     # On the CPU, vLLM would take a router that no GPU has.
     monkeypatch.setattr(router_factory, "current_platform", types.SimpleNamespace(is_cpu=lambda: False))
     config.parallel_config.enable_expert_parallel = RANKS > 1 and form == "fp8"
-    gate, shared_gate = GateLinear(WIDTH, EXPERTS), linear.ReplicatedLinear(WIDTH, 1, bias=False)
+    gate, shared_gate = (
+        GateLinear(WIDTH, EXPERTS, out_dtype=torch.float32),
+        linear.ReplicatedLinear(WIDTH, 1, bias=False),
+    )
     matrix, vector = (each.weight.normal_(0, 0.1).float() for each in (gate, shared_gate))
     gate.cpu_linear = shared_gate.cpu_linear = torch.nn.functional.linear
     bias = torch.rand(EXPERTS, dtype=torch.float32) / 4 if "scoring_func" in settings else None
@@ -271,7 +277,7 @@ def test_a_whole_block_with_padding_and_with_a_record_of_its_choices(
     assert fused(torch.nn.ModuleList([shared, layer]))[1].ferrogemm_fuses == fuses
 
     def expected(x, live, y):
-        shares, ids = routed_by(x.float() @ matrix.T, bias, settings)
+        shares, ids = routed_by(x.float() @ matrix.T if len(x) == 1 else gate(x)[0].float(), bias, settings)
         routed = reference.layer_output(experts, x, shares * (torch.arange(len(x)) < live)[:, None], ids)
         factor = {None: 0, "gated": (y.float() @ vector.T).sigmoid().cpu()}.get(shared_kind, 1)
         function = reference.gelu if shared_kind == "gelu" else None
@@ -287,7 +293,7 @@ def test_a_whole_block_with_padding_and_with_a_record_of_its_choices(
     layer.router.set_capture_fn((recorded := []).append)
     theirs = settings | {"routed_scaling_factor": layer.router.__dict__.get("routed_scaling_factor", 1)}
     if DEVICE == "cpu":
-        layer.router._compute_routing = lambda *_, **__: routed_by(x.float() @ matrix.T, bias, theirs)
+        layer.router._compute_routing = lambda *_, **__: routed_by(gate(x)[0].float(), bias, theirs)
     assert_close(forward(config, layer, x, x), expected(x, 300, x), "fp8")
     assert [each.shape for each in recorded] == [(300, TOP_K)]
 

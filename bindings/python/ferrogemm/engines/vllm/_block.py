@@ -24,6 +24,8 @@ from ._linear import kernel_of
 from ._mlp import activation_if_plain
 
 _SCORINGS = {"softmax": Scoring.SOFTMAX, "sigmoid": Scoring.SIGMOID, "sqrtsoftplus": Scoring.SQRT_SOFTPLUS}
+# With more, cuBLAS is quicker at the router's narrow product.
+_FEW_TOKENS = 16
 
 
 def fuse(runner: Any) -> None:
@@ -151,7 +153,8 @@ def _routing(runner: Any, tokens: Any, logits: Any, input_ids: Any, factor: floa
     theirs, gate, ours = runner.router, runner.gate, runner.ferrogemm_router
     # vLLM asks for a record of the choices only after the model is loaded.
     is_recorded = theirs.capture_fn is not None or theirs._routing_replay_out is not None
-    if gate is not None and not is_recorded and _is_plain_product(gate, tokens.dtype):
+    is_few = len(tokens) <= _FEW_TOKENS or _experts_of(runner).sizes.is_invariant
+    if gate is not None and is_few and not is_recorded and _is_plain_product(gate, tokens.dtype):
         source = {"weights": gate.weight, "bias": gate.bias}
     else:
         source = {"logits": logits if gate is None else gate(tokens)[0]}
