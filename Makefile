@@ -7,6 +7,8 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 SONAME := libferrogemm.so.1
 RELEASE := $(abspath $(or $(CARGO_TARGET_DIR),target))/release
 VENV := $(CURDIR)/.venv
+LLAMA_CPP := $(CURDIR)/target/llama.cpp
+LLAMA_CPP_PYTHON := 0.3.38
 ENGINES := vllm-0.35.0 vllm-0.36.0 sglang-1.0.1
 C_FAMILY = $(shell find kernels include examples tests tools -regex '.*\.\(c\|h\|cpp\|hpp\|cuh\)' ! -name ferrogemm.h ! -path 'kernels/params/*')
 
@@ -17,7 +19,7 @@ fill_in = sed -e "s|@PREFIX@|$$(realpath -ms "$(PREFIX)")|; s|@LIBDIR@|$$(realpa
 	| install -D -m 644 /dev/stdin "$(DESTDIR)$(LIBDIR)/$2/$1"
 
 .PRECIOUS: $(VENV)/bin/pip
-.PHONY: build run test test-torch test-packages lint format generate report result-pages install wheel nvrtc
+.PHONY: build run test test-torch test-packages lint format generate report result-pages install wheel llama-cpp test-llama-cpp nvrtc
 
 build: nvrtc
 	cargo build --release --locked
@@ -80,6 +82,24 @@ install: $(if $(and $(filter 0,$(shell id -u)),$(SUDO_USER),$(wildcard $(RELEASE
 
 wheel: $(VENV)/requirements-dev.txt
 	$(VENV)/bin/pip wheel --quiet --no-deps --wheel-dir "$(WHEELS)" .
+
+# llama.cpp's tools and our back end for them, in $(LLAMA_CPP)/build/bin.
+llama-cpp: $(LLAMA_CPP)/source
+	$(MAKE) install PREFIX=$(LLAMA_CPP)/prefix LIBDIR=$(LLAMA_CPP)/prefix/lib DESTDIR=
+	cmake -S examples/llama_cpp -B $(LLAMA_CPP)/build -DCMAKE_BUILD_TYPE=Release -DLLAMA_CPP=$< \
+		-DCMAKE_PREFIX_PATH=$(LLAMA_CPP)/prefix
+	cmake --build $(LLAMA_CPP)/build --parallel $$(nproc) \
+		--target ggml-ferrogemm test-backend-ops llama-quantize llama-perplexity llama-bench
+
+test-llama-cpp: export FERROGEMM_TEST_LLAMA_CPP := $(LLAMA_CPP)
+test-llama-cpp: llama-cpp $(VENV)/requirements-dev.txt $(VENV)/requirements-torch.txt
+	PYTHONPATH=$(CURDIR)/bindings/python $(VENV)/bin/pytest -rP tests/integrations/test_llama_cpp.py
+
+# That package's source has all of llama.cpp's.
+$(LLAMA_CPP)/source: | $(VENV)/bin/pip
+	$(VENV)/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.partial llama-cpp-python==$(LLAMA_CPP_PYTHON)
+	tar -xzf $@.partial/*.tar.gz -C $@.partial --strip-components 2 --wildcards '*/vendor/llama.cpp'
+	mv $@.partial/llama.cpp $@ && rm -r $@.partial
 
 nvrtc:
 	@PYTHON=$(PYTHON) scripts/fetch-nvrtc

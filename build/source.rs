@@ -39,5 +39,6 @@ pub fn format_type(format: Format, token_bytes: u32) -> String {
         Kind::Fp4 => format!("Fp4Weights<{block_k}>"),
         Kind::SixteenBit => "SixteenBit".to_owned(),
         Kind::Gguf { decoder } => format!("GgufWeights<{decoder}, {token_bytes}>"),
+        Kind::CpuOnly => unreachable!("it has no kernel"),
     }
 }

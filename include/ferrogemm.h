@@ -85,6 +85,39 @@
 // A byte, which is true unless it is 0.
 #define FG_BOOL 13
 
+// GGUF's Q4_1, in blocks of 32. Only the CPU context reads it.
+#define FG_GGUF_Q4_1 14
+
+// GGUF's Q5_0, in blocks of 32. Only the CPU context reads it.
+#define FG_GGUF_Q5_0 15
+
+// GGUF's Q5_1, in blocks of 32. Only the CPU context reads it.
+#define FG_GGUF_Q5_1 16
+
+// GGUF's Q2_K, in blocks of 256. Only the CPU context reads it.
+#define FG_GGUF_Q2_K 17
+
+// GGUF's Q3_K, in blocks of 256. Only the CPU context reads it.
+#define FG_GGUF_Q3_K 18
+
+// GGUF's Q4_K, in blocks of 256. Only the CPU context reads it.
+#define FG_GGUF_Q4_K 19
+
+// GGUF's Q5_K, in blocks of 256. Only the CPU context reads it.
+#define FG_GGUF_Q5_K 20
+
+// GGUF's Q6_K, in blocks of 256. Only the CPU context reads it.
+#define FG_GGUF_Q6_K 21
+
+// GGUF's IQ4_NL, in blocks of 32. Only the CPU context reads it.
+#define FG_GGUF_IQ4_NL 22
+
+// GGUF's IQ4_XS, in blocks of 256. Only the CPU context reads it.
+#define FG_GGUF_IQ4_XS 23
+
+// GGUF's IQ2_XXS, in blocks of 256. Only the CPU context reads it.
+#define FG_GGUF_IQ2_XXS 24
+
 // Elements lie where the strides say.
 #define FG_PACKING_PLAIN 0
 
@@ -426,6 +459,10 @@ typedef struct fg_linear_args {
     float alpha;
     // As for fg_gemm.
     uint32_t has_alpha;
+    // Optional, [T, top_k] of FG_I32 or FG_I64: the matrix of B, [E, N, K], that each choice meets. A is then
+    // [T, K], or [T, top_k, K] with a row for each choice. D is [T, top_k, N], and gets zeros for an id that is
+    // no expert. A bias is [E, N], and there is no C. On a GPU it needs workspace.
+    struct fg_tensor ids;
 } fg_linear_args;
 
 // An activation, and where its gate and up values lie. All zeros give silu(gate) * up. For gpt-oss it is
@@ -781,7 +818,8 @@ typedef struct fg_dequantize_args {
     uint64_t struct_size;
     // Settings for this call.
     struct fg_options options;
-    // As the output of fg_quantize. The scales may also be FG_BF16 or FG_F16.
+    // As the output of fg_quantize. The scales may also be FG_BF16 or FG_F16. On the CPU context it may be a GGUF
+    // type, with no scales.
     struct fg_operand input;
     // The output, of the data's shape: FG_BF16, FG_F16 or FG_F32.
     struct fg_tensor values;

@@ -37,7 +37,7 @@ prop_compose! {
         groups in prop::option::of((extent(8), extent(12))),
         sm_budget in prop_oneof![Just(0), 1..140u32],
         [batch_invariant, dependent_launch, constant_weights, suits_tma, signals, fuses] in any::<[bool; 6]>(),
-        format in prop::sample::select(Format::ALL),
+        format in prop::sample::select(Vec::from_iter(Format::with_kernels())),
         transposed in any::<[bool; 2]>(),
         dtype in prop::sample::select(vec![DType::BF16, DType::F32]),
     ) -> (Request, Gpu) {

@@ -31,7 +31,7 @@ impl Context {
         Memory::of(operation, &steps)?;
         let Some(planner) = self.planner() else {
             check_cpu_options(&options)?;
-            return Ok(Explanation::new(CPU_PATH, CPU_PATH, "Plain threaded code on host memory.".to_owned()));
+            return Ok(Explanation::new(CPU_PATH, CPU_PATH, "It runs on host memory, in threads.".to_owned()));
         };
         planner.gpu.check_supported()?;
         arch::explain(&steps.list, steps.main(), steps.scratch.bytes as u64, planner)
@@ -92,7 +92,7 @@ unsafe fn run_on_cpu(operation: &dyn Operation, threads: usize) -> Result<()> {
         steps = in_workspace(Workspace::new(workspace.as_mut_ptr(), bytes as u64))?;
     }
     // SAFETY: the caller's duty, and the workspace outlives the steps.
-    steps.list.iter().try_for_each(|step| unsafe { cpu::run(&step.work, threads) })
+    steps.list.iter().try_for_each(|step| unsafe { cpu::run(step, threads) })
 }
 
 fn check_cpu_options(options: &Options) -> Result<()> {

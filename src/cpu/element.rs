@@ -5,36 +5,25 @@ use std::sync::atomic::{AtomicI32, Ordering};
 
 use half::{bf16, f16};
 
-use crate::spec::formats::Block;
-use crate::steps::operand::ScaledView;
 use crate::steps::view::View;
 use crate::types::DType;
 
-static E4M3: [f32; 256] = {
-    let mut values = [0.0; 256];
-    let mut code = 0;
-    while code < 128 {
-        let (exponent, mantissa) = (code >> 3, code & 7);
-        let in_smallest_steps = if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) };
-        values[code] = if code == 127 { f32::NAN } else { in_smallest_steps as f32 / 512.0 };
-        values[code + 128] = -values[code];
-        code += 1;
-    }
-    values
-};
-
-static E2M1: [f32; 16] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
-
-pub(super) fn widen_e2m1(code: u8) -> f32 {
-    E2M1[usize::from(code)]
+fn widen_e4m3(code: u8) -> f32 {
+    let (exponent, mantissa) = (code >> 3 & 15, u32::from(code & 7));
+    let in_least_steps = if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) };
+    if code & 127 == 127 { f32::NAN } else { in_least_steps as f32 / if code < 128 { 512.0 } else { -512.0 } }
 }
 
 /// Code 0 is 2^-127, which FP32 holds as a subnormal.
-fn widen_ue8m0(code: u8) -> f32 {
-    match code {
-        0 => f32::from_bits(1 << 22),
-        255 => f32::NAN,
-        _ => f32::from_bits(u32::from(code) << 23),
+#[inline(always)]
+pub(super) fn widen_ue8m0(code: u8) -> f32 {
+    if code == 255 { f32::NAN } else { f32::from_bits((u32::from(code) << 23).max(1 << 22)) }
+}
+
+#[inline(always)]
+pub(super) fn convert<From: Copy, To>(from: &[From], to: &mut [To], each: impl Fn(From) -> To) {
+    for (to, &from) in to.iter_mut().zip(from) {
+        *to = each(from);
     }
 }
 
@@ -51,43 +40,14 @@ pub(super) unsafe fn load(view: &View, batch: usize, row: usize, column: usize) 
             DType::F32 => read(address(column)),
             DType::BF16 => read::<bf16>(address(column)).to_f32(),
             DType::F16 => read::<f16>(address(column)).to_f32(),
-            DType::E4M3 => E4M3[usize::from(read::<u8>(address(column)))],
+            DType::E4M3 => widen_e4m3(read(address(column))),
             DType::UE8M0 => widen_ue8m0(read(address(column))),
             DType::Bool => f32::from(read::<u8>(address(column)) != 0),
             DType::I32 => read::<i32>(address(column)) as f32,
             DType::I64 => read::<i64>(address(column)) as f32,
-            // For the rest, `column` counts values, not the words or bytes that hold them.
-            DType::GgufQ8_0 | DType::GgufQ4_0 | DType::GgufMxfp4 => decode_block(view, batch, row, column).0,
-            DType::E2M1 => widen_e2m1(read::<u8>(address(column / 2)) >> (column % 2 * 4) & 15),
+            // Here `column` counts values, not the words that hold them.
             DType::UE8M0X4 => widen_ue8m0(read::<u32>(address(column / 4)).to_le_bytes()[column % 4]),
-        }
-    }
-}
-
-/// The code of a value, and the scale that its block holds. kernels/formats/gguf.cuh has the same decoders.
-unsafe fn decode_block(view: &View, batch: usize, row: usize, column: usize) -> (f32, f32) {
-    let Block { values, bytes } = view.dtype.row().block.expect("the type has blocks");
-    let (block, index) =
-        (view.address_of(batch, row, column / values as usize * bytes as usize), column % values as usize);
-    // SAFETY: the caller's duty.
-    unsafe {
-        let nibble = |codes: usize| read::<u8>(codes + index % 16) >> (index / 16 * 4) & 15;
-        match view.dtype {
-            DType::GgufQ8_0 => (read::<i8>(block + 2 + index).into(), read::<f16>(block).to_f32()),
-            DType::GgufQ4_0 => (f32::from(nibble(block + 2)) - 8.0, read::<f16>(block).to_f32()),
-            DType::GgufMxfp4 => (widen_e2m1(nibble(block + 1)), widen_ue8m0(read(block))),
-            other => unreachable!("{other} has no decoder"),
-        }
-    }
-}
-
-pub(super) unsafe fn load_scale(operand: &ScaledView, batch: usize, data_row: usize, k_block: usize) -> f32 {
-    // SAFETY: the caller's duty.
-    unsafe {
-        match (&operand.scales, operand.data.dtype.row().block) {
-            (Some(scales), _) => load(scales, batch, data_row / operand.block_rows as usize, k_block),
-            (None, Some(block)) => decode_block(&operand.data, batch, data_row, k_block * block.values as usize).1,
-            (None, None) => 1.0,
+            blocks => unreachable!("{blocks} is read by rows"),
         }
     }
 }
@@ -136,11 +96,7 @@ pub(super) unsafe fn add_and_release(counters: &View, index: usize, amount: i32)
         .fetch_add(amount, Ordering::Release);
 }
 
-/// Leaves the bits in `kept` as they are.
-pub(super) unsafe fn store_byte(address: usize, kept: u8, bits: u8) {
+pub(super) unsafe fn store_byte(address: usize, byte: u8) {
     // SAFETY: the caller's duty.
-    unsafe {
-        let old = if kept == 0 { 0 } else { read::<u8>(address) & kept };
-        ptr::with_exposed_provenance_mut::<u8>(address).write(old | bits);
-    }
+    unsafe { ptr::with_exposed_provenance_mut::<u8>(address).write(byte) }
 }

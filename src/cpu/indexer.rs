@@ -1,8 +1,8 @@
 //! The indexer's logits and their schedule.
 
 use super::element::{load, load_integer_at, store, store_integer_at};
+use super::lanes::dot;
 use super::threads::for_each_task;
-use super::tile::dot;
 use crate::steps::indexer::{CutRequests, Logits};
 use crate::steps::view::View;
 

@@ -1,31 +1,35 @@
-//! Runs steps on host memory, in plain threaded code.
+//! Runs steps on host memory, in threads.
 
 mod activation;
 mod cast;
+mod decoder;
 mod element;
+mod gguf;
 mod indexer;
 mod k_runs;
+mod lanes;
 mod moe;
 mod prenorm;
 mod product;
 mod repack;
 mod router;
+mod rows;
 mod segments;
 mod threads;
 mod tile;
 
-use crate::steps::Work;
+use crate::steps::{Step, Work};
 use crate::types::Result;
 
 /// Only a product with groups along K can fail, before it writes anything.
 ///
 /// # Safety
 /// The step's views must be live host memory that nothing else writes meanwhile.
-pub(crate) unsafe fn run(work: &Work, threads: usize) -> Result<()> {
+pub(crate) unsafe fn run(Step { work, options }: &Step, threads: usize) -> Result<()> {
     // SAFETY: the caller's duty.
     unsafe {
         match work {
-            Work::Product(step) => product::product(step, threads)?,
+            Work::Product(step) => product::product(step, options.batch_invariant, threads)?,
             Work::Cast(step) => cast::cast(step, threads),
             Work::Repack(step) => repack::repack_fp4(step, threads),
             Work::Choose(step) => router::choose(step, threads),

@@ -29,7 +29,8 @@ pub(super) unsafe fn route(step: &Route) {
             let (token, slot, expert) = (choice / top_k, choice % top_k, expert_of(choice));
             let (row, is_live) = (next_rows[expert], expert < experts);
             next_rows[expert] += 1;
-            store_integer_at(&step.sources, 0, row, if is_live { token as i32 } else { -1 });
+            let source = if step.sources_are_choices { choice } else { token };
+            store_integer_at(&step.sources, 0, row, if is_live { source as i32 } else { -1 });
             store_integer_at(&step.places, token, slot, if is_live { row as i32 } else { -1 });
             if let (Some(from), Some(to)) = (&step.weights, &step.row_weights) {
                 store(to, 0, 0, row, if is_live { load(from, 0, token, slot) } else { 0.0 });

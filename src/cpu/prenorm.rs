@@ -1,8 +1,8 @@
 //! The thin TF32 product.
 
 use super::element::{load, store};
+use super::lanes::dot;
 use super::threads::for_each_task;
-use super::tile::dot;
 use crate::steps::prenorm::{Prenorm, SPLIT_BLOCK};
 use crate::steps::view::View;
 

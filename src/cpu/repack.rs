@@ -2,7 +2,11 @@
 
 use std::ptr;
 
-use super::element::widen_e2m1;
+use fearless_simd::prelude::*;
+use fearless_simd::{mask8x16, u8x16};
+
+use super::lanes::{LANES, e2m1_values, vectorized};
+use super::rows::{Place, stored};
 use super::threads::for_each_task;
 use crate::steps::cast::Repack;
 use crate::steps::view::View;
@@ -11,6 +15,7 @@ const VALUES: usize = 32;
 const BYTES: usize = VALUES / 2;
 
 /// The bits at which a value's magnitude and its sign lie, among those of its 32.
+#[inline(always)]
 fn places(value: usize) -> (usize, usize) {
     let (half, word, byte) = (value / 16, value / 4 % 4, value % 4);
     (32 * word + 16 * half + 4 * byte, 32 * word + 8 * byte + 7 - 4 * half)
@@ -23,12 +28,21 @@ unsafe fn read_codes(view: &View, batch: usize, row: usize, first_byte: usize) -
     })
 }
 
-/// The value must lie in live host memory.
-pub(super) unsafe fn load_repacked(view: &View, batch: usize, row: usize, column: usize) -> f32 {
+/// As `load_row`, of whole runs of 32.
+pub(super) unsafe fn load_repacked(view: &View, [batch, row, first]: Place, values: &mut [f32]) {
     // SAFETY: the caller's duty.
-    let (bits, (magnitude, sign)) =
-        (unsafe { read_codes(view, batch, row, column / VALUES * BYTES) }, places(column % VALUES));
-    widen_e2m1((bits >> magnitude & 7 | (bits >> sign & 1) << 3) as u8)
+    let bytes = unsafe { stored::<u8>(view, [batch, row, first / 2], values.len() / 2) };
+    vectorized!(simd => {
+        for (bytes, values) in bytes.as_chunks().0.iter().zip(values.as_chunks_mut().0.as_chunks_mut::<2>().0) {
+            let bytes = u8x16::load_array_ref(simd, bytes);
+            for (half, values) in values.iter_mut().enumerate() {
+                let pairs = bytes.swizzle_dyn(u8x16::from_fn(simd, |lane| (places(LANES * half + lane).0 / 8) as u8));
+                let is_odd = mask8x16::from_bitmask(simd, 0xAAAA);
+                let codes = is_odd.select(pairs >> 4, pairs) & 7 | bytes >> (4 - 4 * half as u32) & 8;
+                e2m1_values(codes.bitcast()).store_array(values);
+            }
+        }
+    })
 }
 
 pub(super) unsafe fn repack_fp4(step: &Repack, threads: usize) {

@@ -1,6 +1,6 @@
 //! Quantising, its inverse, copying scales into another type or layout, and repacking FP4.
 
-use super::checks::{check_group_count, check_rank, check_shape};
+use super::checks::{check_group_count, check_rank, check_shape, shaped};
 use super::declare::operation;
 use super::k_groups;
 use super::steps::{Operation, Steps};
@@ -8,7 +8,7 @@ use crate::abi::{Reserved, required_layout};
 use crate::steps::Work;
 use crate::steps::cast::{Cast, CastKind, Repack, ScaleRule};
 use crate::steps::groups::Groups;
-use crate::steps::operand::{SCALE_TYPES, check_can_repack};
+use crate::steps::operand::{self, SCALE_TYPES, ScaledView, Side, check_can_repack};
 use crate::steps::view::{FLOAT_TYPES, View};
 use crate::types::{DType, GroupLayout, Indices, Operand, Packing, Result, Tensor, invalid, unsupported};
 
@@ -48,7 +48,8 @@ operation! {
 operation! {
     /// Writes each code times its block's scale, multiplied in FP32.
     Dequantize, first_size = 344 {
-        /// As the output of fg_quantize. The scales may also be FG_BF16 or FG_F16.
+        /// As the output of fg_quantize. The scales may also be FG_BF16 or FG_F16. On the CPU context it may be a GGUF
+        /// type, with no scales.
         pub input: Operand,
         /// The output, of the data's shape: FG_BF16, FG_F16 or FG_F32.
         pub values: Tensor => Output,
@@ -126,8 +127,13 @@ impl Quantize<'_> {
 
 impl Operation for Dequantize<'_> {
     fn lower(&self, steps: &mut Steps) -> Result<()> {
-        let names = ["input.data", "input.scales"];
-        steps.push(Work::Cast(between(CastKind::Dequantize, &self.values, &self.input, names, SCALE_TYPES, None)?))
+        let (names, kind) = (["input.data", "input.scales"], CastKind::Dequantize);
+        if self.input.data.dtype.holds_scales() {
+            let input = ScaledView::new(&Side { data: names[0], scales: names[1], ..operand::B }, &self.input, false)?;
+            let values = shaped("values", &self.values, FLOAT_TYPES, self.input.data.shape(), "that of input.data")?;
+            return steps.push(Work::Cast(Cast::new(kind, values, input.data, (1, input.block_k))));
+        }
+        steps.push(Work::Cast(between(kind, &self.values, &self.input, names, SCALE_TYPES, None)?))
     }
 }
 

@@ -10,7 +10,7 @@ use crate::steps::Work;
 use crate::steps::operand::{self, ScaledView};
 use crate::steps::product::{Fused, KLayout, Product};
 use crate::steps::view::{FLOAT_TYPES, View};
-use crate::types::{HeadSplit, Operand, Result, Tensor, invalid, unsupported};
+use crate::types::{HeadSplit, Indices, Operand, Result, Tensor, invalid, unsupported};
 
 operation! {
     /// D = alpha * A * B^T + bias + C. All of D is written but its head gaps, and nothing else. With K = 0 the product is
@@ -73,6 +73,10 @@ operation! {
         pub alpha: f32 = 1.0,
         /// As for fg_gemm.
         pub(crate) has_alpha: bool = true,
+        /// Optional, `[T, top_k]` of FG_I32 or FG_I64: the matrix of B, `[E, N, K]`, that each choice meets. A is then
+        /// `[T, K]`, or `[T, top_k, K]` with a row for each choice. D is `[T, top_k, N]`, and gets zeros for an id that is
+        /// no expert. A bias is `[E, N]`, and there is no C. On a GPU it needs workspace.
+        pub ids: Option<Indices> = None,
     }
 }
 
@@ -120,6 +124,9 @@ impl Gemm<'_> {
 
 impl Operation for Linear<'_> {
     fn lower(&self, steps: &mut Steps) -> Result<()> {
+        if let Some(ids) = self.ids {
+            return self.lower_by_ids(ids, steps);
+        }
         let Self { b, d, c, bias, alpha, has_alpha, block_k, power_of_two_scales, options, .. } = *self;
         let (values, weights) = (View::matrices("a", &self.a, FLOAT_TYPES)?, ScaledView::new(&operand::B, &b, false)?);
         let mut scratch = steps.scratch;

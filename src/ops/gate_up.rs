@@ -181,16 +181,8 @@ impl GateUp {
 
     fn lower_unfused(&self, unfused: Unfused, steps: &mut Steps) -> Result<()> {
         let (from, scratch) = (self.tokens, &mut steps.scratch);
-        let gather = self.sources.map(|sources| -> Result<Gather> {
-            let blocks = (from.k() as u32).div_ceil(from.block_k).into();
-            let scales = from.scales.map(|_| self.claim(scratch, DType::F32, blocks)).transpose()?;
-            Ok(Gather {
-                sources,
-                from,
-                to: ScaledView { data: self.claim(scratch, from.data.dtype, from.k())?, scales, ..from },
-            })
-        });
-        let (gather, gate_up) = (gather.transpose()?, self.claim(scratch, DType::F32, self.weights.rows())?);
+        let gather = self.sources.map(|sources| Gather::new(sources, from, scratch)).transpose()?;
+        let gate_up = self.claim(scratch, DType::F32, self.weights.rows())?;
         let gathered = Self { follows_larger_m: self.follows_larger_m && gather.is_none(), ..*self };
         let products = gathered.products(gather.as_ref().map_or(from, |gather| gather.to), gate_up)?;
         gather.map_or(Ok(()), |gather| steps.push(Work::Gather(gather)))?;

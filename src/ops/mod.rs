@@ -11,6 +11,7 @@ mod gemv;
 mod grouped;
 mod indexer;
 mod k_groups;
+mod linear_by_ids;
 mod memory;
 mod mlp;
 mod moe;

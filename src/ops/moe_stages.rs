@@ -69,6 +69,7 @@ impl MoeRoute<'_> {
             sources: by_row("sources", &self.sources, INDEX_TYPES)?,
             places: by_choice("places", &self.places, INDEX_TYPES)?,
             row_weights: self.row_weights.map(|weights| by_row("row_weights", &weights, FLOAT_TYPES)).transpose()?,
+            sources_are_choices: false,
             in_layer: false,
             segments: None,
             tokens: None,

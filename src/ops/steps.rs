@@ -54,6 +54,9 @@ pub(crate) fn lower<'a>(
 impl Steps<'_> {
     /// It leaves out a step that has nothing to write.
     pub(super) fn push(&mut self, work: Work) -> Result<()> {
+        if let Some(what) = work.cpu_only().filter(|_| self.planner.is_some()) {
+            return Err(unsupported!("{what}, which only the CPU context offers"));
+        }
         if !work.is_empty() {
             self.list.push(Step { work, options: self.options });
             self.options.dependent_launch |= self.overlaps;

@@ -68,12 +68,20 @@ impl Quantizer {
         weights: &ScaledView,
         scratch: &mut Scratch,
     ) -> Result<(Operand, Option<Cast>)> {
-        let (found, wanted, View { name: of_weights, dtype, .. }) = (values.dtype, weights.token_type(), weights.data);
+        if values.dtype == weights.token_type() && self.block_k == 0 {
+            return Ok((Operand::unscaled(values), None));
+        }
+        let operand = self.claim(values.shape(), weights, scratch)?;
+        Ok((operand, Some(self.cast(name, values, operand, weights)?)))
+    }
+
+    /// Into room that `claim` has given.
+    pub fn cast(self, name: &'static str, values: Tensor, output: Operand, weights: &ScaledView) -> Result<Cast> {
+        let (found, wanted, View { name: of_weights, dtype, .. }) = (values.dtype, output.data.dtype, weights.data);
         if wanted == DType::E4M3 {
-            let operand = self.claim(values.shape(), weights, scratch)?;
             let cast =
-                Quantize { power_of_two_scales: self.power_of_two_scales, ..Quantize::new(values, operand) }.step()?;
-            return Ok((operand, Some(Cast { precedes_product: true, ..cast })));
+                Quantize { power_of_two_scales: self.power_of_two_scales, ..Quantize::new(values, output) }.step()?;
+            return Ok(Cast { precedes_product: true, ..cast });
         }
         if found != wanted && found != DType::F32 && wanted == dtype {
             return Err(unsupported!(
@@ -83,12 +91,8 @@ impl Quantizer {
         if self.block_k != 0 {
             return Err(invalid!("block_k is {}, but nothing is quantised for {of_weights} of {dtype}", self.block_k));
         }
-        if found == wanted {
-            return Ok((Operand::unscaled(values), None));
-        }
-        let rounded = scratch.tensor(wanted, values.shape());
         let (from, to) =
-            (View::matrices(name, &values, FLOAT_TYPES)?, View::matrices("workspace", &rounded, FLOAT_TYPES)?);
-        Ok((Operand::unscaled(rounded), Some(Cast::new(CastKind::Round, from, to, (1, 128)))))
+            (View::matrices(name, &values, FLOAT_TYPES)?, View::matrices("workspace", &output.data, FLOAT_TYPES)?);
+        Ok(Cast::new(CastKind::Round, from, to, (1, 128)))
     }
 }

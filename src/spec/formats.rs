@@ -58,6 +58,28 @@ table! {
         GgufQ4_0 = gguf(12, "GGUF_Q4_0", 4, Block { values: 32, bytes: 18 }, 2),
         /// A byte, which is true unless it is 0.
         Bool = scalar(13, "BOOL", 8, Ue8m0),
+        /// GGUF's Q4_1, in blocks of 32. Only the CPU context reads it.
+        GgufQ4_1 = gguf(14, "GGUF_Q4_1", 4, Block { values: 32, bytes: 20 }, 2),
+        /// GGUF's Q5_0, in blocks of 32. Only the CPU context reads it.
+        GgufQ5_0 = gguf(15, "GGUF_Q5_0", 5, Block { values: 32, bytes: 22 }, 2),
+        /// GGUF's Q5_1, in blocks of 32. Only the CPU context reads it.
+        GgufQ5_1 = gguf(16, "GGUF_Q5_1", 5, Block { values: 32, bytes: 24 }, 2),
+        /// GGUF's Q2_K, in blocks of 256. Only the CPU context reads it.
+        GgufQ2K = gguf(17, "GGUF_Q2_K", 2, Block { values: 256, bytes: 84 }, 2),
+        /// GGUF's Q3_K, in blocks of 256. Only the CPU context reads it.
+        GgufQ3K = gguf(18, "GGUF_Q3_K", 3, Block { values: 256, bytes: 110 }, 2),
+        /// GGUF's Q4_K, in blocks of 256. Only the CPU context reads it.
+        GgufQ4K = gguf(19, "GGUF_Q4_K", 4, Block { values: 256, bytes: 144 }, 2),
+        /// GGUF's Q5_K, in blocks of 256. Only the CPU context reads it.
+        GgufQ5K = gguf(20, "GGUF_Q5_K", 5, Block { values: 256, bytes: 176 }, 2),
+        /// GGUF's Q6_K, in blocks of 256. Only the CPU context reads it.
+        GgufQ6K = gguf(21, "GGUF_Q6_K", 6, Block { values: 256, bytes: 210 }, 2),
+        /// GGUF's IQ4_NL, in blocks of 32. Only the CPU context reads it.
+        GgufIq4Nl = gguf(22, "GGUF_IQ4_NL", 4, Block { values: 32, bytes: 18 }, 2),
+        /// GGUF's IQ4_XS, in blocks of 256. Only the CPU context reads it.
+        GgufIq4Xs = gguf(23, "GGUF_IQ4_XS", 4, Block { values: 256, bytes: 136 }, 2),
+        /// GGUF's IQ2_XXS, in blocks of 256. Only the CPU context reads it.
+        GgufIq2Xxs = gguf(24, "GGUF_IQ2_XXS", 2, Block { values: 256, bytes: 66 }, 2),
     }
 }
 
@@ -74,8 +96,23 @@ table! {
         GgufQ8 = unscaled("_ggufq8", Kind::Gguf { decoder: "Q8Block" }, &[DType::GgufQ8_0], Tokens::Bf16),
         GgufFp4 = unscaled("_gguffp4", Kind::Gguf { decoder: "Mxfp4Block" }, &[DType::GgufMxfp4], Tokens::Bf16),
         GgufQ4 = unscaled("_ggufq4", Kind::Gguf { decoder: "Q4Block" }, &[DType::GgufQ4_0], Tokens::Bf16),
+        OtherGguf = unscaled("", Kind::CpuOnly, OTHER_GGUF_TYPES, Tokens::Bf16),
     }
 }
+
+const OTHER_GGUF_TYPES: &[DType] = &[
+    DType::GgufQ4_1,
+    DType::GgufQ5_0,
+    DType::GgufQ5_1,
+    DType::GgufQ2K,
+    DType::GgufQ3K,
+    DType::GgufQ4K,
+    DType::GgufQ5K,
+    DType::GgufQ6K,
+    DType::GgufIq4Nl,
+    DType::GgufIq4Xs,
+    DType::GgufIq2Xxs,
+];
 
 #[doc(hidden)]
 pub struct Element {
@@ -122,10 +159,12 @@ pub enum Kind {
     ScaledE4m3,
     Fp4,
     SixteenBit,
-    /// Blocks that hold their own scale. The decoder is in kernels/formats/gguf.cuh, and its twin in src/cpu/element.rs.
+    /// Blocks that hold their own scale. The decoder is in kernels/formats/gguf.cuh, and its twin in src/cpu/gguf.rs.
     Gguf {
         decoder: &'static str,
     },
+    /// No kernel reads them, so a GPU refuses them.
+    CpuOnly,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -169,6 +208,11 @@ impl DType {
         Format::ALL.iter().copied().filter(move |format| format.row().weights.contains(&self))
     }
 
+    /// As GGUF's blocks do.
+    pub(crate) fn holds_scales(self) -> bool {
+        self.row().block.is_some() && self.scale_block().is_none()
+    }
+
     /// Of a weight's scales, by default.
     pub(crate) fn scale_block(self) -> Option<(u32, u32)> {
         self.formats().next()?.row().scale_block
@@ -184,6 +228,10 @@ impl fmt::Display for DType {
 impl Format {
     pub fn kind(self) -> Kind {
         self.row().kind
+    }
+
+    pub fn with_kernels() -> impl Iterator<Item = Self> {
+        Self::ALL.iter().copied().filter(|format| format.kind() != Kind::CpuOnly)
     }
 
     /// A K block is `BLOCK_BYTES` of each row of weights, and this many times as much of each token.

@@ -3,7 +3,7 @@
 use crate::types::{HeadSplit, Result, invalid, unsupported};
 
 /// So that no fragment of the output straddles a gap.
-const GRAIN: u32 = 8;
+pub(crate) const GRAIN: u32 = 8;
 
 /// A split that fits its product, and has a gap.
 #[derive(Clone, Copy, Debug)]

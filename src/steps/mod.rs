@@ -19,6 +19,7 @@ pub mod shape;
 pub mod staging;
 pub mod view;
 
+use crate::spec::formats::Kind;
 use crate::types::Options;
 
 pub(crate) struct Step<'a> {
@@ -47,6 +48,22 @@ pub(crate) enum Work {
 }
 
 impl Work {
+    /// What it asks for that no GPU has a kernel for.
+    pub fn cpu_only(&self) -> Option<String> {
+        match self {
+            Self::Product(product::Product { b, format, .. }) if format.kind() == Kind::CpuOnly => {
+                Some(format!("{} has type {}", b.data.name, b.data.dtype))
+            }
+            Self::Cast(cast::Cast { kind: cast::CastKind::Dequantize, data: Some(data), scales: None, .. }) => {
+                Some(format!("{} of {} is to be dequantised", data.name, data.dtype))
+            }
+            Self::Route(moe::Route { sources_are_choices: true, .. }) => {
+                Some("a has a row for each choice, while ids has gaps between its rows".to_owned())
+            }
+            _ => None,
+        }
+    }
+
     /// Whether it has nothing to write.
     pub fn is_empty(&self) -> bool {
         match self {

@@ -4,11 +4,12 @@ use std::fmt;
 
 use super::cast::Cast;
 use super::operand::ScaledView;
+use super::scratch::Scratch;
 use super::shape::Obstacle;
 use super::view::{View, param};
 use crate::spec::params::activation as params;
 use crate::spec::params::view::Divisor;
-use crate::types::Swiglu;
+use crate::types::{DType, Result, Swiglu};
 
 /// Sorts the tokens' choices by expert.
 #[derive(Clone, Copy)]
@@ -20,6 +21,8 @@ pub(crate) struct Route {
     pub sources: View,
     pub places: View,
     pub row_weights: Option<View>,
+    /// Each row's source is then its choice's place among all the tokens' choices.
+    pub sources_are_choices: bool,
     /// The next step is the same layer's.
     pub in_layer: bool,
     /// On a GPU: room for the list of a few choices' segments, and a quantiser that spare blocks run meanwhile.
@@ -119,6 +122,19 @@ pub(crate) struct SharedTerm {
 pub(crate) struct SharedGate {
     pub tokens: View,
     pub weights: View,
+}
+
+impl Gather {
+    /// Into workspace.
+    pub fn new(sources: View, from: ScaledView, scratch: &mut Scratch) -> Result<Self> {
+        let (rows, blocks) = (sources.extents[2], (from.k() as u32).div_ceil(from.block_k));
+        let scales = from.scales.map(|_| scratch.matrix(DType::F32, rows, blocks.into())).transpose()?;
+        Ok(Self {
+            sources,
+            from,
+            to: ScaledView { data: scratch.matrix(from.data.dtype, rows, from.k())?, scales, ..from },
+        })
+    }
 }
 
 impl Combine {

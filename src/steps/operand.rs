@@ -5,7 +5,7 @@ use crate::spec::formats::{Format, Tokens};
 use crate::types::{DType, Operand, Packing, Result, Tensor, invalid, unsupported};
 
 pub(crate) const SCALE_TYPES: &[DType] = &[DType::F32, DType::BF16, DType::F16, DType::UE8M0, DType::UE8M0X4];
-/// Of data without scales: what the CPU adds up at a time.
+/// Of data without scales: the columns in which kernels take it.
 const UNSCALED_BLOCK_K: u32 = 128;
 
 pub(crate) fn check_can_repack(name: &str, data: &Tensor) -> Result<()> {
@@ -43,6 +43,11 @@ pub(crate) struct ScaledView {
 }
 
 impl ScaledView {
+    pub fn unscaled(data: View) -> Self {
+        let block_k = data.dtype.row().block.map_or(UNSCALED_BLOCK_K, |block| block.values);
+        Self { data, scales: None, block_rows: 1, block_k, by_groups: false, is_repacked: false }
+    }
+
     /// Groups along K decide how many columns the scales need, so those are left open.
     pub fn new(side: &Side, operand: &Operand, has_k_groups: bool) -> Result<Self> {
         let (name, dtype) = (side.data.trim_end_matches(".data"), operand.data.dtype);
@@ -70,8 +75,7 @@ impl ScaledView {
         if is_repacked {
             check_can_repack(side.data, &operand.data)?;
         }
-        let block_k = dtype.row().block.map_or(UNSCALED_BLOCK_K, |block| block.values);
-        let unscaled = Self { data, scales: None, block_rows: 1, block_k, by_groups, is_repacked };
+        let unscaled = Self { by_groups, is_repacked, ..Self::unscaled(data) };
         match (dtype.scale_block(), &operand.scales) {
             (Some((_, block_k)), Some(scales)) => {
                 Self { block_k, ..unscaled }.with_scales(side, operand, scales, has_k_groups)

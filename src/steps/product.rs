@@ -104,7 +104,7 @@ impl Product {
         let misalignment = [('a', &self.a.data, transposed[0]), ('b', &self.b.data, transposed[1])]
             .into_iter()
             // GGUF's rows may start anywhere.
-            .filter(|&(name, ..)| k > 0 && (name == 'a' || !matches!(self.format.kind(), Kind::Gguf { .. })))
+            .filter(|&(name, ..)| k > 0 && (name == 'a' || !self.b.data.dtype.holds_scales()))
             .find_map(|(name, view, is_transposed)| self.misalignment(name, view, is_transposed));
         let mixed_obstacle = self.mixed_obstacle(transposed[0]);
         let obstacle = match (k, self.a.block_rows) {

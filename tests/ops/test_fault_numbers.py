@@ -112,7 +112,7 @@ def test_empty_tensors_may_be_null(device):
 
 
 def test_every_pair_of_data_types_is_right_or_refused(device):
-    product = Product.of_ones(device, 4, 8, 128)
+    product = Product.of_ones(device, 4, 8, 256)
     for a_type, b_type in itertools.product(DType, DType):
         arguments = product.arguments()
         for side, dtype in (("a", a_type), ("b", b_type)):

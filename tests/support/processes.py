@@ -17,9 +17,14 @@ PYTHON_PATH = os.pathsep.join([str(LIBRARY.parents[1]), str(ROOT / "tests")])
 WARNINGS = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 
 
-def run(*command, expect=0, **environment):
+def run(*command, expect=0, timeout=300, **environment):
     done = subprocess.run(
-        list(map(str, command)), env=os.environ | environment, capture_output=True, text=True, timeout=300, check=False
+        list(map(str, command)),
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        check=False,
     )
     assert done.returncode == expect, (done.stdout + done.stderr)[-20_000:]
     return done.stdout + done.stderr

@@ -30,6 +30,17 @@ FG_GGUF_Q8_0 = 10
 FG_GGUF_MXFP4 = 11
 FG_GGUF_Q4_0 = 12
 FG_BOOL = 13
+FG_GGUF_Q4_1 = 14
+FG_GGUF_Q5_0 = 15
+FG_GGUF_Q5_1 = 16
+FG_GGUF_Q2_K = 17
+FG_GGUF_Q3_K = 18
+FG_GGUF_Q4_K = 19
+FG_GGUF_Q5_K = 20
+FG_GGUF_Q6_K = 21
+FG_GGUF_IQ4_NL = 22
+FG_GGUF_IQ4_XS = 23
+FG_GGUF_IQ2_XXS = 24
 FG_PACKING_PLAIN = 0
 FG_PACKING_BY_GROUPS = 1
 FG_PACKING_FP4_V1 = 2
@@ -71,6 +82,17 @@ class DType(enum.IntEnum):
     GGUF_MXFP4 = 11
     GGUF_Q4_0 = 12
     BOOL = 13
+    GGUF_Q4_1 = 14
+    GGUF_Q5_0 = 15
+    GGUF_Q5_1 = 16
+    GGUF_Q2_K = 17
+    GGUF_Q3_K = 18
+    GGUF_Q4_K = 19
+    GGUF_Q5_K = 20
+    GGUF_Q6_K = 21
+    GGUF_IQ4_NL = 22
+    GGUF_IQ4_XS = 23
+    GGUF_IQ2_XXS = 24
 
     @property
     def bits(self) -> int:
@@ -121,6 +143,17 @@ _BITS = {
     DType.GGUF_MXFP4: 4,
     DType.GGUF_Q4_0: 4,
     DType.BOOL: 8,
+    DType.GGUF_Q4_1: 4,
+    DType.GGUF_Q5_0: 5,
+    DType.GGUF_Q5_1: 5,
+    DType.GGUF_Q2_K: 2,
+    DType.GGUF_Q3_K: 3,
+    DType.GGUF_Q4_K: 4,
+    DType.GGUF_Q5_K: 5,
+    DType.GGUF_Q6_K: 6,
+    DType.GGUF_IQ4_NL: 4,
+    DType.GGUF_IQ4_XS: 4,
+    DType.GGUF_IQ2_XXS: 2,
 }
 
 #: For the types that arrays hold as bytes: the values in a block, and its bytes.
@@ -129,6 +162,17 @@ BLOCKS = {
     DType.GGUF_Q8_0: (32, 34),
     DType.GGUF_MXFP4: (32, 17),
     DType.GGUF_Q4_0: (32, 18),
+    DType.GGUF_Q4_1: (32, 20),
+    DType.GGUF_Q5_0: (32, 22),
+    DType.GGUF_Q5_1: (32, 24),
+    DType.GGUF_Q2_K: (256, 84),
+    DType.GGUF_Q3_K: (256, 110),
+    DType.GGUF_Q4_K: (256, 144),
+    DType.GGUF_Q5_K: (256, 176),
+    DType.GGUF_Q6_K: (256, 210),
+    DType.GGUF_IQ4_NL: (32, 18),
+    DType.GGUF_IQ4_XS: (256, 136),
+    DType.GGUF_IQ2_XXS: (256, 66),
 }
 
 #: The members of each struct but the operations' own, with their codes for the `struct` module.
@@ -311,6 +355,7 @@ OPERATIONS = {
         ("power_of_two_scales", "flag", False),
         ("alpha", "number", False),
         ("has_alpha", "flag", False),
+        ("ids", "indices", False),
     ],
     "fg_mlp": [
         ("tokens", "operand", False),

@@ -61,6 +61,7 @@ def linear(
     *,
     c: Any = None,
     bias: Any = None,
+    ids: Any = None,
     block_k: int = 0,
     power_of_two_scales: bool = False,
     alpha: float = 1.0,
@@ -73,6 +74,9 @@ def linear(
 
     Each `block_k` values of a row share a scale. 0 is as many as in `b`, or 128 if that is FP4.
     For GGUF weights, `Tensor.of(bytes, DType.GGUF_Q8_0)`, `a` is rounded to BF16 instead.
+
+    With `ids` [T, top_k], each choice meets its own matrix of `b` [E, N, K]. `a` is then [T, K] or [T, top_k, K],
+    `d` is [T, top_k, N], and `bias` is [E, N].
     """
     run("fg_linear", locals() | _HAS_ALPHA)
     return d

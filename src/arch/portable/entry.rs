@@ -15,6 +15,7 @@ fn source(kernel: &Kernel) -> Source {
         Kind::ScaledE4m3 | Kind::Fp4 => ("scaled", "ScaledAccumulator", Needs::Fp8IfPresent),
         Kind::SixteenBit => ("sixteen_bit", "SixteenBitAccumulator", Needs::Any),
         Kind::Gguf { .. } => ("gguf", "GgufAccumulator", Needs::Any),
+        Kind::CpuOnly => unreachable!("it has no kernel"),
     };
     // That format's schedule has the groups along K.
     let takes_k_groups = kernel.format.kind() == Kind::ScaledE4m3 && kernel.k_warps() == 1;

@@ -17,12 +17,12 @@ pub struct Kernel(pub Tile);
 
 /// Every format has the forms for few, some and many tokens, and one that rounds them if it meets BF16.
 pub static KERNELS: LazyLock<Vec<Kernel>> = LazyLock::new(|| {
-    let forms = |&format: &Format| {
+    let forms = |format: Format| {
         let rounding = (format.row().tokens == Tokens::Bf16).then_some((MOST_ROUNDED_ROWS, 32, 2));
         let forms = [(16, 32, 2), (32, 128, 2), (128, 128, 1)].into_iter().chain(rounding);
         forms.map(move |(rows, columns, resident)| Kernel(Tile::new(format, rows, columns, resident)))
     };
-    Format::ALL.iter().flat_map(forms).collect()
+    Format::with_kernels().flat_map(forms).collect()
 });
 
 impl Kernel {
@@ -31,7 +31,7 @@ impl Kernel {
         let format = match self.format.kind() {
             Kind::ScaledE4m3 => Format::Blocks128,
             Kind::Fp4 => Format::Fp4,
-            Kind::SixteenBit | Kind::Gguf { .. } => self.format,
+            Kind::SixteenBit | Kind::Gguf { .. } | Kind::CpuOnly => self.format,
         };
         Self(Tile { format, ..self.0 })
     }

@@ -1,0 +1,24 @@
+# Builds llama.cpp's tools, and a back end for them. docs/llama-cpp.md says how.
+cmake_minimum_required(VERSION 3.16)
+project(ggml_ferrogemm C CXX)
+
+set(LLAMA_CPP "" CACHE PATH "llama.cpp's source")
+if(NOT EXISTS "${LLAMA_CPP}/ggml/src/ggml-backend-impl.h")
+  message(FATAL_ERROR "-DLLAMA_CPP must name the folder of llama.cpp's source, but is '${LLAMA_CPP}'")
+endif()
+find_package(ferrogemm 0.1 REQUIRED)
+
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+foreach(part COMMON TOOLS TESTS)
+  option(LLAMA_BUILD_${part} "" ON)
+endforeach()
+option(LLAMA_OPENSSL "" OFF)
+# Only ggml's own kernels could read the weights that it repacks.
+option(GGML_CPU_REPACK "" OFF)
+add_subdirectory(${LLAMA_CPP} llama.cpp EXCLUDE_FROM_ALL)
+
+add_library(ggml-ferrogemm MODULE backend.cpp products.cpp)
+target_compile_features(ggml-ferrogemm PRIVATE cxx_std_17)
+target_include_directories(ggml-ferrogemm PRIVATE ${LLAMA_CPP}/ggml/src)
+target_link_libraries(ggml-ferrogemm PRIVATE ferrogemm::ferrogemm ggml-base)
