@@ -4,6 +4,7 @@ import sys
 import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,8 @@ def weights(values: np.ndarray) -> Iterator[tuple[str, object]]:
     yield "BF16", Tensor.of((values.view(np.uint32) >> 16).astype(np.uint16), DType.BF16)
     yield "F16", values.astype(np.float16)
     for dtype, columns, block in [(DType.E4M3, SIDE, (128, 128)), (DType.E2M1, SIDE // 2, (1, 32))]:
-        data, scales = np.empty((SIDE, columns), np.uint8), np.empty([SIDE // side for side in block], np.float32)
+        data: Any = np.empty((SIDE, columns), np.uint8)
+        scales: Any = np.empty([SIDE // side for side in block], np.float32)
         yield dtype.name, ferrogemm.quantize(values, Operand(Tensor.of(data, dtype), scales, *block))
     for dtype, (count, size) in BLOCKS.items():
         if dtype != DType.E2M1:
@@ -37,7 +39,7 @@ def weights(values: np.ndarray) -> Iterator[tuple[str, object]]:
 
 def main(all_rows: list[int]) -> None:
     values = RANDOM.standard_normal((SIDE, SIDE), np.float32)
-    calls = [
+    calls: list[Any] = [
         (RANDOM.standard_normal((rows, SIDE), np.float32), np.empty((rows, SIDE), np.float32)) for rows in all_rows
     ]
     theirs = [milliseconds(partial(np.matmul, x, values.T, out=y)) for x, y in calls]

@@ -48,8 +48,8 @@ operation! {
 operation! {
     /// Writes each code times its block's scale, multiplied in FP32.
     Dequantize, first_size = 344 {
-        /// As the output of fg_quantize. The scales may also be FG_BF16 or FG_F16. On the CPU context it may be a GGUF
-        /// type, with no scales.
+        /// As the output of fg_quantize. The scales may also be FG_BF16 or FG_F16. On the CPU context it may be repacked
+        /// FG_E2M1, or a GGUF type, which has no scales.
         pub input: Operand,
         /// The output, of the data's shape: FG_BF16, FG_F16 or FG_F32.
         pub values: Tensor => Output,
@@ -158,16 +158,8 @@ impl Operation for ConvertScales<'_> {
             ));
         }
         let (extents, block) = ([batches, rows, blocks], (repeat, 1));
-        steps.push(Work::Cast(Cast {
-            kind: CastKind::ConvertScales,
-            values,
-            data: None,
-            scales: Some(scales),
-            extents,
-            block,
-            groups: None,
-            precedes_product: false,
-        }))
+        let cast = Cast::new(CastKind::ConvertScales, values, scales, block);
+        steps.push(Work::Cast(Cast { data: None, scales: Some(scales), extents, ..cast }))
     }
 }
 
@@ -193,7 +185,10 @@ fn between(
         View::matrices("values", tensor, FLOAT_TYPES)?,
         View::codes(names[0], &operand.data, &[DType::E4M3, DType::E2M1])?,
     );
-    if !matches!(operand.packing, Packing::Plain | Packing::ScalesOnGrid) {
+    let is_repacked = operand.packing == Packing::Fp4V1 && kind == CastKind::Dequantize;
+    if is_repacked {
+        check_can_repack(names[0], &operand.data)?;
+    } else if !matches!(operand.packing, Packing::Plain | Packing::ScalesOnGrid) {
         return Err(unsupported!("{} is packed {:?}, but casts take plain operands", names[0], operand.packing));
     }
     if tensor.shape() != operand.data.shape() {
@@ -221,7 +216,7 @@ fn between(
             scales.dtype
         ));
     }
-    Ok(Cast { scales: Some(scales), groups, ..Cast::new(kind, values, data, block) })
+    Ok(Cast { scales: Some(scales), groups, is_repacked, ..Cast::new(kind, values, data, block) })
 }
 
 /// The elements that hold so many scales.

@@ -36,6 +36,8 @@ pub(crate) struct Cast {
     pub block: (u32, u32),
     /// Along K, for a quantiser.
     pub groups: Option<Groups>,
+    /// Of E2M1 that is dequantised.
+    pub is_repacked: bool,
     /// It makes the tokens of the same call's product.
     pub precedes_product: bool,
 }
@@ -51,6 +53,7 @@ impl Cast {
             extents: values.sizes(),
             block,
             groups: None,
+            is_repacked: false,
             precedes_product: false,
         }
     }

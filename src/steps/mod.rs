@@ -57,6 +57,7 @@ impl Work {
             Self::Cast(cast::Cast { kind: cast::CastKind::Dequantize, data: Some(data), scales: None, .. }) => {
                 Some(format!("{} of {} is to be dequantised", data.name, data.dtype))
             }
+            Self::Cast(cast::Cast { is_repacked: true, .. }) => Some("repacked FP4 is to be dequantised".to_owned()),
             Self::Route(moe::Route { sources_are_choices: true, .. }) => {
                 Some("a has a row for each choice, while ids has gaps between its rows".to_owned())
             }

@@ -1,4 +1,4 @@
-"""The expert-parallel layer and DeepGEMM's Mega MoE calls, in real processes. Rank 1 has no tokens."""
+"""The expert-parallel layer, the Mega MoE calls and sharded training, in real processes. Rank 1 has no tokens."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor

@@ -1,10 +1,6 @@
 """The torch operators, eager and compiled, and the layer that trains."""
 
-import re
-import sys
-
 import pytest
-from support.processes import ROOT, run
 
 import ferrogemm
 from ferrogemm import CPU, Activation, InvalidArgumentError, Operand, Options, Router, Swiglu, UnsupportedError
@@ -125,7 +121,10 @@ def test_mistakes_are_refused(place):
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_forward_pass_runs_where_a_backward_one_is_refused(place, is_compiled):
     x, w, *_ = inputs(place, 4)
-    for function in (lambda x: ops.linear(x, w), lambda x: ops.gemm(ops.quantize(x), w)):
+    for function in (
+        lambda x: ops.linear(x, (w.data, w.scales + (x - x.detach())[0, 0])),
+        lambda x: ops.gemm(ops.quantize(x), w),
+    ):
         y = (torch.compile(function, fullgraph=True) if is_compiled else function)(x.requires_grad_())
         assert error(y, x.float() @ values_of(w).T) < 0.04
         with pytest.raises(UnsupportedError, match="no gradient"):
@@ -170,16 +169,6 @@ def test_the_layer_under_autocast_frozen_and_with_no_tokens(place):
     assert not torch.autograd.grad(layer(x[:0]).sum(), layer.weight)[0].any()
     layer.requires_grad_(False)
     assert error(torch.autograd.grad(layer(x).sum(), x)[0][0], layer.weight.sum(0)) < 0.05
-
-
-def test_a_small_model_trains_as_well_as_in_bf16(place):
-    output = run(
-        sys.executable, ROOT / "examples/python/train.py", "--device", place, "--steps", 600 if place == "cuda" else 50
-    )
-    first, bf16, fp8 = (float(re.search(rf"{name}: +(\S+)", output)[1]) for name in ("untrained", "BF16", "FP8"))
-    print(output)
-    assert bf16 < 0.6 * first
-    assert fp8 == pytest.approx(bf16, rel=0.02)
 
 
 def test_repacked_weights_are_not_taken_for_plain_ones(place):

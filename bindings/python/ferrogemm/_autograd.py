@@ -9,7 +9,10 @@ from ._errors import UnsupportedError
 
 
 def raise_no_gradient(*_: Any) -> NoReturn:
-    raise UnsupportedError("ferrogemm's operations have no gradient; ferrogemm.torch.Linear has one")
+    raise UnsupportedError(
+        "ferrogemm has no gradient for this input. In ferrogemm.torch, linear, mlp and moe have those of tokens "
+        "that are not quantised, and Linear and Experts those of their weights too"
+    )
 
 
 def refuse_tangents(torch: Any, arguments: Iterable[Any]) -> None:

@@ -66,6 +66,10 @@ class Swiglu:
     beta: float = 0.0
     kind: Activation = Activation.SILU
 
+    @property
+    def has_gate(self) -> bool:
+        return self.kind != Activation.RELU2
+
 
 @dataclass(frozen=True, kw_only=True)
 class Router:

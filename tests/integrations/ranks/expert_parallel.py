@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from training import check_training
 
 import ferrogemm
 from ferrogemm import deep_gemm
@@ -40,9 +41,31 @@ def check_against_one_rank(layer, tokens):
         (x, fp8, ids.int()),
         ((codes, scales.T.contiguous().T), fp8, ids * 0),
     ]:
-        found = expert_parallel_moe(given, choices, shares, *map(own, weights), torch.full((tokens, H), torch.nan))
-        expected = ferrogemm.moe(given, choices, shares, *weights, torch.empty(tokens, H))
-        assert torch.allclose(found, expected, atol=1e-2 if found.is_cuda else 1e-5)
+        expected, loads = (
+            ferrogemm.moe(given, choices, shares, *weights, torch.empty(tokens, H)),
+            torch.zeros(2, 3).int(),
+        )
+        for capacity, expert_loads in zip((None, 37), loads, strict=True):
+            found, keywords = torch.full((tokens, H), torch.nan), {"capacity": capacity, "expert_loads": expert_loads}
+            expert_parallel_moe(given, choices, shares, *map(own, weights), found, **keywords)
+            assert torch.allclose(found, expected, atol=1e-2 if found.is_cuda else 1e-5)
+        assert torch.equal(*loads)
+    with pytest.raises(ferrogemm.InvalidArgumentError, match="this rank's 3 tokens"):
+        expert_parallel_moe(*routed(3), *map(own, layer), torch.empty(3, H), capacity=2)
+
+
+def check_a_graph_follows_new_routing(layer):
+    fp8, inputs, y = (
+        [deep_gemm.per_block_cast_to_fp8(weights, False) for weights in layer],
+        routed(9),
+        torch.empty(9, H),
+    )
+    expert_parallel_moe(*inputs, *map(own, fp8), y, capacity=16)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        expert_parallel_moe(*inputs, *map(own, fp8), y, capacity=16)
+    for _ in range(3):
+        torch._foreach_copy_(inputs, routed(9)), graph.replay()
+        assert torch.allclose(y, ferrogemm.moe(*inputs, *fp8, torch.empty(9, H)), atol=1e-2)
 
 
 def check_that_a_refusal_reaches_every_rank(layer):
@@ -111,6 +134,9 @@ def main():
     for tokens in ((37, 0, 1, 5)[RANK], 0):
         check_against_one_rank(layer, tokens)
         check_mega_moe(layer, tokens)
+    if sys.argv[4] == "nccl":
+        check_a_graph_follows_new_routing(layer)
+    check_training(layer[0].device.type)
     # A rank that left while another still read from it would end that one.
     dist.barrier()
     dist.destroy_process_group()

@@ -15,7 +15,7 @@ from .._options import Explanation, Options, Swiglu
 from .._products import explain_linear, gemm, linear
 from .._tensors import CPU, DType
 from ..torch import moe as traced_moe
-from ..torch._ops import activation_from
+from ..torch._pieces import activation_from
 
 BLOCK = 128
 _DTYPES = {torch.bfloat16: DType.BF16, torch.float16: DType.F16, torch.float32: DType.F32}

@@ -14,7 +14,7 @@ import torch
 from .. import deep_gemm
 from .._abi import Activation
 from .._options import SILU, Swiglu
-from ..torch._ops import activation_pieces
+from ..torch._pieces import activation_pieces
 from ._layers import (
     BLOCK,
     Experts,

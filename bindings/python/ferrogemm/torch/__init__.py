@@ -1,6 +1,21 @@
-"""PyTorch operators that allocate their results and pass `torch.compile(fullgraph=True)`, and an FP8 `Linear`."""
+"""PyTorch operators that allocate their results and pass `torch.compile(fullgraph=True)`, and FP8 training."""
 
+from . import _sharding  # noqa: F401 (it registers rules)
+from ._convert import convert
+from ._experts import Experts
 from ._functions import choose_experts, gemm, grouped_gemm, linear, masked_gemm, mlp, moe, quantize
-from ._training import Linear
+from ._linear import Linear
 
-__all__ = ["Linear", "choose_experts", "gemm", "grouped_gemm", "linear", "masked_gemm", "mlp", "moe", "quantize"]
+__all__ = [
+    "Experts",
+    "Linear",
+    "choose_experts",
+    "convert",
+    "gemm",
+    "grouped_gemm",
+    "linear",
+    "masked_gemm",
+    "mlp",
+    "moe",
+    "quantize",
+]

@@ -12,7 +12,7 @@ from .._errors import InvalidArgumentError
 from .._options import DEFAULT_OPTIONS, SILU, Options, Router, Swiglu
 from .._tensors import Operand, Packing
 from . import _ops
-from ._ops import activation_pieces, operand_pieces, option_pieces
+from ._pieces import activation_pieces, operand_pieces, option_pieces
 
 
 def quantize(
@@ -161,8 +161,15 @@ def choose_experts(tokens: Any, router: Router, top_k: int, *, options: Options 
         )
     tensors = router.weights, router.bias, router.logits, router.correction_bias, router.is_padding
     settings = int(router.scoring), router.groups, router.top_groups, router.renormalize, float(router.scale)
-    ids, weights = _ops.choose_experts(top_k, tokens, *tensors, *settings, *option_pieces(options))
+    ids, weights = _ops.choose_experts(
+        top_k, router.logits if tokens is None else tokens, *tensors, *settings, *option_pieces(options)
+    )
     return ids, weights
+
+
+def autocast(tensor: Any) -> Any:
+    is_on = not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if is_on else tensor
 
 
 def as_rows(tensor: Any) -> Any:

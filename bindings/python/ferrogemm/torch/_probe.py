@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.functional import gelu, silu
 
 from .._abi import Activation
 from .._options import Swiglu
+from ._activation import applied
 
 # Far past any clamp, and close enough to tell one limit from another.
 _VALUES = [sign * 1.5**power for sign in (1, -1) for power in range(-6, 24)]
@@ -23,7 +23,7 @@ def activation_of(activate: Callable[[Any], Any], *owners: Any, has_gate: bool =
     gate, up = torch.cartesian_prod(values, values).split(1, dim=1)
     own = activate(torch.cat([gate, up], 1) if has_gate else gate.clone())
     for candidate in _candidates(owners) if has_gate else [Swiglu(kind=Activation.RELU2)]:
-        expected = _applied(candidate, gate, up)
+        expected = applied(candidate, gate, up if has_gate else gate)
         # Ways of working out a GELU differ in its far tail.
         if (
             own.shape == expected.shape
@@ -67,19 +67,3 @@ def _candidates(owners: tuple[Any, ...]) -> Iterator[Swiglu]:
         settings("beta", "situ_beta"), [0.0, *settings("linear_beta", "situ_linear_beta")]
     ):
         yield Swiglu(kind=Activation.SITU, alpha=alpha, beta=beta)
-
-
-def _applied(activation: Swiglu, gate: Any, up: Any) -> Any:
-    kind, limit, alpha, beta = activation.kind, activation.limit, activation.alpha, activation.beta
-    if kind is Activation.RELU2:
-        return gate.relu().square()
-    if kind is Activation.SITU:
-        return alpha * (gate / alpha).tanh() * gate.sigmoid() * (beta * (up / beta).tanh() if beta else up)
-    held = gate.clamp(max=limit)
-    of_gate = {
-        Activation.SILU: silu(alpha * held) / alpha,
-        Activation.SILU_THEN_CLAMP: (silu(alpha * gate) / alpha).clamp(max=limit),
-        Activation.GELU: gelu(held),
-        Activation.GELU_TANH: gelu(held, approximate="tanh"),
-    }
-    return of_gate[kind] * (up.clamp(-limit, limit) + beta)

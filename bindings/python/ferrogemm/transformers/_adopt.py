@@ -15,7 +15,7 @@ from transformers.utils import logging
 from .._casts import dequantize
 from .._errors import InvalidArgumentError, UnsupportedError
 from .._tensors import Operand
-from ._definition import define
+from ..torch._definition import define
 from ._experts import has_cut_halves
 from ._mlp import fuse_mlps
 

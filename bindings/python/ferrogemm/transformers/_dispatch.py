@@ -12,9 +12,9 @@ from transformers.integrations import finegrained_fp8 as theirs
 from .._options import DEFAULT_OPTIONS, Options, Swiglu
 from .._tensors import Operand
 from ..torch import linear, mlp, moe
+from ..torch._definition import Definition, definition_of
 from . import _mlp
 from ._adopt import adopt, logger, replace_layers
-from ._definition import Definition, definition_of
 from ._experts import first_weights, for_each_row, has_cut_halves, operand_of, unfused_moe
 
 _BLOCKS = [(128, 128), (1, 128), (32, 32), (1, 32)]

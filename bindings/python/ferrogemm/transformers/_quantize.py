@@ -12,8 +12,8 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from .._errors import InvalidArgumentError, UnsupportedError
 from ..torch import quantize as quantize_tensor
+from ..torch._definition import define
 from ._adopt import logger, read_directly, refuse_casts, replace_layers
-from ._definition import define
 from ._mlp import fuse_mlps
 
 _BLOCK = (128, 128)

@@ -8,7 +8,7 @@ from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 
 from ..._options import Swiglu
-from ...torch._ops import activation_pieces
+from ...torch._pieces import activation_pieces
 from ...torch._probe import activation_of_mlp, down_stand_in
 from .._layers import block_fp8_mlp, block_fp8_operand
 from ._linear import FerrogemmLinear, kernel_of

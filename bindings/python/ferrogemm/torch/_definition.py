@@ -10,7 +10,7 @@ import torch
 
 from .._errors import UnsupportedError
 from .._options import Swiglu
-from ..torch._probe import activation_of
+from ._probe import activation_of
 
 _PROBE_WIDTH = 4
 

@@ -1,0 +1,154 @@
+"""The operators that training is made of. Rows are BF16, which has the range for any gradient.
+
+A product's rows are grouped by any `offsets`, and those of no group give zeros.
+"""
+
+from typing import Any
+
+import torch
+
+import ferrogemm
+
+from .._options import Options
+from .._tensors import Operand, Packing
+from ._operator import operator
+from ._pieces import operand_from, operands, stored_block
+
+BLOCK = 128
+#: Frozen experts are dequantised so many values at a time, or one by one.
+_MOST_DEQUANTIZED = 1 << 28
+
+
+def new_codes(values: Any, block_rows: int, block_k: int, is_column_major: bool = False) -> Operand:
+    """Room for `values` in E4M3. Column-major serves a product that sums over the rows, which TMA needs aligned."""
+    *batch, rows, k = values.shape
+    blocks = (rows + block_rows - 1) // block_rows, (k + block_k - 1) // block_k
+    scales, pitch = values.new_empty((*batch, *blocks), dtype=torch.float32), (rows + 15) // 16 * 16
+    if is_column_major:
+        data = values.new_empty_strided(values.shape, (*[k * pitch] * len(batch), 1, pitch), dtype=torch.float8_e4m3fn)
+    else:
+        data = values.new_empty(values.shape, dtype=torch.float8_e4m3fn)
+    return Operand(data, scales, block_rows, block_k)
+
+
+def token_codes(tokens: Any, options: Options) -> Operand:
+    """With powers of two for scales, their values are exact in BF16, and quantising those again changes none."""
+    return ferrogemm.quantize(tokens, new_codes(tokens, 1, BLOCK), power_of_two_scales=True, options=options)
+
+
+def multiply(a: Any, b: Any, d: Any, offsets: Any, options: Options) -> None:
+    if offsets is None:
+        ferrogemm.gemm(a, b, d, options=options)
+    else:
+        ferrogemm.grouped_gemm(a, b, d, offsets=offsets, options=options)
+
+
+def new_routing(experts: int, ids: Any, *_: Any) -> tuple[Any, ...]:
+    shapes = (experts + 1,), (ids.numel(),), ids.shape
+    return *(ids.new_empty(shape, dtype=torch.int32) for shape in shapes), ids.new_empty(shapes[1], dtype=torch.float32)
+
+
+@operator(
+    "int experts, Tensor ids, Tensor weights, Tensor? expert_map", new_routing, "(Tensor, Tensor, Tensor, Tensor)"
+)
+def route(output: Any, options: Options, _experts: int, ids: Any, weights: Any, expert_map: Any) -> None:
+    """The offsets, each row's token, each choice's row, and each row's weight. A spare row gets token 0."""
+    offsets, sources, places, shares = output
+    ferrogemm.moe_route(
+        ids, offsets, sources, places, expert_map=expert_map, weights=weights, row_weights=shares, options=options
+    )
+    sources.clamp_(min=0)
+
+
+@operator(
+    "ScalarType dtype, Tensor rows, Tensor places",
+    lambda dtype, rows, places: rows.new_empty((places.shape[0], rows.shape[1]), dtype=dtype),
+)
+def combine(output: Any, options: Options, _dtype: Any, rows: Any, places: Any) -> None:
+    ferrogemm.moe_combine(rows, places, output, options=options)
+
+
+@operator("Tensor tokens", lambda tokens: tokens.new_empty(tokens.shape, dtype=torch.bfloat16))
+def through_fp8(output: Any, options: Options, tokens: Any) -> None:
+    ferrogemm.dequantize(token_codes(tokens, options), output, options=options)
+
+
+def _new_rows(dtype: Any, rows: Any, offsets: Any, weights: Any, width: int) -> Any:
+    if offsets is not None:
+        return rows.new_zeros((rows.shape[0], width), dtype=dtype)
+    return rows.new_empty(
+        (*torch.broadcast_shapes(rows.shape[:-2], weights.shape[:-2]), rows.shape[-2], width), dtype=dtype
+    )
+
+
+@operator(
+    "Tensor rows, Tensor weights, Tensor? bias",
+    lambda rows, weights, _: rows.new_empty((rows.shape[0], weights.shape[0])),
+)
+def trained_linear(d: Any, options: Options, rows: Any, weights: Any, bias: Any) -> None:
+    codes = ferrogemm.quantize(weights, new_codes(weights, BLOCK, BLOCK), options=options)
+    ferrogemm.linear(rows, codes, d, bias=bias, options=options)
+
+
+@operator(
+    "ScalarType dtype, Tensor rows, Tensor? offsets, Tensor weights, bool fp8",
+    lambda dtype, rows, offsets, weights, _: _new_rows(dtype, rows, offsets, weights, weights.shape[-1]),
+)
+def data_gradient(d: Any, options: Options, _dtype: Any, rows: Any, *given: Any) -> None:
+    """rows · W, of weights that train. They are quantised again, so that no copy waits for the backward pass."""
+    offsets, weights, fp8 = given
+    if not fp8:
+        return multiply(rows, weights.bfloat16().mT, d, offsets, options)
+    data, scales = ferrogemm.quantize(weights, new_codes(weights, BLOCK, BLOCK, is_column_major=True), options=options)[
+        :2
+    ]
+    codes = ferrogemm.quantize(rows, new_codes(rows, 1, BLOCK), options=options)
+    return multiply(codes, (data.mT, scales.mT), d, offsets, options)
+
+
+@operator(
+    "ScalarType dtype, Tensor of_outputs, Tensor inputs, Tensor offsets, bool fp8",
+    lambda dtype, a, b, offsets, _: a.new_empty((offsets.shape[0] - 1, a.shape[1], b.shape[1]), dtype=dtype),
+)
+def weight_gradient(d: Any, options: Options, _dtype: Any, of_outputs: Any, inputs: Any, *given: Any) -> None:
+    offsets, fp8 = given
+
+    def along_rows(rows: Any) -> Any:
+        if not fp8:
+            return rows.T
+        blocks = (len(rows) + BLOCK - 1) // BLOCK + len(d)
+        data, scales = (
+            rows.new_empty(rows.shape, dtype=torch.float8_e4m3fn),
+            d.new_empty(blocks, rows.shape[1], dtype=torch.float32),
+        )
+        ferrogemm.quantize(rows.T, (data.T, scales.T), offsets=offsets, options=options)
+        return Operand(data.T, scales.T, 1, BLOCK, Packing.SCALES_BY_GROUPS)
+
+    ferrogemm.k_grouped_gemm(along_rows(of_outputs), along_rows(inputs), d, offsets=offsets, options=options)
+
+
+def _new_frozen_rows(dtype: Any, rows: Any, offsets: Any, *given: Any) -> Any:
+    data, _, form, is_backward = given
+    values, elements = stored_block(data.dtype, form)
+    return _new_rows(dtype, rows, offsets, data, data.shape[-1] // elements * values if is_backward else data.shape[-2])
+
+
+@operator(f"ScalarType dtype, Tensor rows, Tensor? offsets, {operands('weights')}, bool is_backward", _new_frozen_rows)
+def frozen_product(d: Any, options: Options, _dtype: Any, rows: Any, offsets: Any, *given: Any) -> None:
+    """rows · Wᵀ, or backward rows · W, in BF16 from weights of any format."""
+    data, scales, form, is_backward = given
+    shape = data.shape[-2], (d if is_backward else rows).shape[-1]
+
+    def values_of(part: Any) -> Any:
+        if data.dtype in (torch.bfloat16, torch.float16):
+            return data[part].bfloat16()
+        weights: Any = operand_from(data[part], None if scales is None else scales[part], form)
+        if not weights.block_rows and ferrogemm.Tensor.of(weights.data).dtype is ferrogemm.DType.E4M3:
+            weights = weights._replace(block_rows=weights.block_k or BLOCK)
+        return ferrogemm.dequantize(weights, rows.new_empty((*data[part].shape[:-2], *shape)), options=options)
+
+    step = max(_MOST_DEQUANTIZED // max(shape[0] * shape[1], 1), 1)
+    for first in [0] if offsets is None else range(0, len(data), step):
+        values = values_of(... if offsets is None else slice(first, first + step))
+        their_offsets = None if offsets is None else offsets[first : first + step + 1]
+        multiply(rows, values.mT if is_backward else values, d, their_offsets, options)
