@@ -39,10 +39,11 @@ test: build $(VENV)/requirements-dev.txt
 test-torch: export FERROGEMM_TEST_MODEL ?= sentence-transformers/all-MiniLM-L6-v2
 test-torch: export FERROGEMM_TEST_LANGUAGE_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 test-torch: export FERROGEMM_TEST_ENGINES ?= $(ENGINES:%=$(VENV)/engines/%)
+test-torch: export FERROGEMM_TEST_MAKERS ?= $(VENV)/makers
 test-torch: test-packages
 	$(MAKE) test
 
-test-packages: $(VENV)/requirements-dev.txt $(VENV)/requirements-engines.txt $(ENGINES:%=$(VENV)/engines/%)
+test-packages: $(VENV)/requirements-dev.txt $(VENV)/requirements-engines.txt $(ENGINES:%=$(VENV)/engines/%) $(VENV)/makers
 
 lint: nvrtc $(VENV)/requirements-dev.txt
 	cargo fmt --check
@@ -80,8 +81,11 @@ install: $(if $(and $(filter 0,$(shell id -u)),$(SUDO_USER),$(wildcard $(RELEASE
 	$(call fill_in,ferrogemmConfig.cmake,cmake/ferrogemm)
 	$(call fill_in,ferrogemmConfigVersion.cmake,cmake/ferrogemm)
 
+# auditwheel checks what it needs of a host, and names it for the oldest C library that has that.
 wheel: $(VENV)/requirements-dev.txt
-	$(VENV)/bin/pip wheel --quiet --no-deps --wheel-dir "$(WHEELS)" .
+	rm -rf $(RELEASE)/wheel
+	$(VENV)/bin/pip wheel --quiet --no-deps --wheel-dir $(RELEASE)/wheel .
+	PATH=$(VENV)/bin:$$PATH auditwheel repair --wheel-dir "$(WHEELS)" $(RELEASE)/wheel/*.whl
 
 # llama.cpp's tools and our back end for them, in $(LLAMA_CPP)/build/bin.
 llama-cpp: $(LLAMA_CPP)/source
@@ -110,6 +114,13 @@ $(VENV)/bin/pip:
 # Only their Python code is run, so they go without the kernels and the torch that they ask for.
 $(VENV)/engines/%: | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps --no-compile --target $@.partial $(subst -,==,$*)
+	mv $@.partial $@
+
+# Their Python code runs on any version, but one has wheels only up to that one.
+$(VENV)/makers: packaging/requirements-makers.txt | $(VENV)/bin/pip
+	rm -rf $@ $@.partial
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps --no-compile --only-binary :all: \
+		--python-version 3.11 --target $@.partial -r $<
 	mv $@.partial $@
 
 $(VENV)/requirements-%.txt: packaging/requirements-%.txt | $(VENV)/bin/pip

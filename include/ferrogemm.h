@@ -118,6 +118,16 @@
 // GGUF's IQ2_XXS, in blocks of 256. Only the CPU context reads it.
 #define FG_GGUF_IQ2_XXS 24
 
+// Weights as signed bytes. Only the CPU context reads it.
+#define FG_I8 25
+
+// A 32-bit word of eight unsigned 4-bit codes of weights, the first in the lowest bits. Extents and strides count
+// words. A weight is its code less its zero point, by default 8. Only the CPU context reads it.
+#define FG_U4X8 26
+
+// The same for four 8-bit codes, whose zero point is by default 128.
+#define FG_U8X4 27
+
 // Elements lie where the strides say.
 #define FG_PACKING_PLAIN 0
 
@@ -136,6 +146,15 @@
 
 // As FG_PACKING_PLAIN, and says to fg_k_grouped_gemm that each group starts a column of scales.
 #define FG_PACKING_SCALES_BY_GROUPS 4
+
+// As FG_PACKING_PLAIN, but each zero point is stored as one less, as in GPTQ's first format.
+#define FG_PACKING_GPTQ 5
+
+// FG_U4X8 whose words hold eight rows, in the order 0, 2, 4, 6, 1, 3, 5, 7, as AWQ has them. The data is [N / 8, K].
+#define FG_PACKING_AWQ 6
+
+// A side of a scale block that has all the rows, or all of K.
+#define FG_WHOLE 4294967295
 
 // The layout is [M]: the group of each row. A row whose id is no group's, such as -1, is dead. Any order gives the
 // right result, but each run of equal ids takes its own tiles.
@@ -269,23 +288,37 @@ typedef struct fg_tensor {
     int64_t strides[4];
 } fg_tensor;
 
+// What few weights have. Only the CPU context reads it.
+typedef struct fg_operand_extension {
+    // sizeof(fg_operand_extension).
+    uint64_t struct_size;
+    // Optional, for FG_U4X8 or FG_U8X4 and in that type: [ceil(rows / codes in a word), ceil(K / block_k)], after the
+    // data's batch axis. Each word holds those of neighbouring rows.
+    struct fg_tensor zero_points;
+    // Optional, [1] or [rows], after an optional batch axis: a second factor of each scale, as NVFP4 has.
+    struct fg_tensor global_scales;
+} fg_operand_extension;
+
 // Data and its scales. A value is its element of `data` times its block's element of `scales`.
 typedef struct fg_operand {
     // [rows, K], after an optional batch axis.
     struct fg_tensor data;
     // [ceil(rows / block_rows), ceil(K / block_k)], after the same batch axis, in any strides.
-    // FG_F32, FG_BF16, FG_F16, FG_UE8M0 or FG_UE8M0X4. Absent for 16-bit data and for GGUF.
+    // FG_F32, FG_BF16, FG_F16, FG_UE8M0 or FG_UE8M0X4, or FG_E4M3 for NVFP4. Absent for 16-bit data and for GGUF.
     struct fg_tensor scales;
     // Products take 1 or block_k. 0 is the default: block_k for an FG_E4M3 B of a product not grouped along K, and
     // otherwise 1.
     uint32_t block_rows;
     // Products take 32 or 128, the same for A and B. 0 is the default, 128. FG_E2M1 has 32 by default, and
-    // in B always, whatever A has.
+    // in B always, whatever A has; with FG_E4M3 scales it has 16. On the CPU context, either side of any other type's
+    // block may also be FG_WHOLE or a multiple of 32.
     uint32_t block_k;
     // An FG_PACKING_ constant.
     uint32_t packing;
     // Must be 0.
-    uint32_t reserved[5];
+    uint32_t reserved[3];
+    // NULL, or more of the operand. It is read during the call alone.
+    const struct fg_operand_extension *extension;
 } fg_operand;
 
 // The arguments of fg_gemm.
@@ -440,7 +473,7 @@ typedef struct fg_linear_args {
     // Settings for this call.
     struct fg_options options;
     // [M, K], after an optional batch axis: FG_BF16, FG_F16 or FG_F32. With 16-bit weights it has their type,
-    // or is FG_F32 and is rounded to it. With GGUF weights it is rounded to FG_BF16.
+    // or is FG_F32 and is rounded to it. With GGUF, integer or NVFP4 weights it is rounded to FG_BF16.
     struct fg_tensor a;
     // As for fg_gemm. On a GPU, FG_E4M3 must be contiguous along K.
     struct fg_operand b;
@@ -451,7 +484,7 @@ typedef struct fg_linear_args {
     // As for fg_gemm.
     struct fg_tensor bias;
     // The values of a row of A that share a scale. 0 is as many as in B, or 128 if B is FG_E2M1, which also
-    // takes 32.
+    // takes 32. The CPU context also takes FG_WHOLE, and any multiple of 32 if B's blocks are that.
     uint32_t block_k;
     // If set, those scales are rounded up to powers of two.
     uint32_t power_of_two_scales;
@@ -463,6 +496,10 @@ typedef struct fg_linear_args {
     // [T, K], or [T, top_k, K] with a row for each choice. D is [T, top_k, N], and gets zeros for an id that is
     // no expert. A bias is [E, N], and there is no C. On a GPU it needs workspace.
     struct fg_tensor ids;
+    // If set, A is rounded to FG_BF16 where it would be quantised. Only the CPU context offers that.
+    uint32_t weight_only;
+    // Must be 0.
+    uint32_t reserved;
 } fg_linear_args;
 
 // An activation, and where its gate and up values lie. All zeros give silu(gate) * up. For gpt-oss it is
@@ -508,6 +545,10 @@ typedef struct fg_mlp_args {
     uint32_t block_k;
     // As for fg_linear.
     uint32_t power_of_two_scales;
+    // As for fg_moe.
+    uint32_t weight_only;
+    // Must be 0.
+    uint32_t reserved;
 } fg_mlp_args;
 
 // Chooses each token's experts: those with the highest scores, best first, and of equals the lower id. NaN is highest.
@@ -587,6 +628,10 @@ typedef struct fg_moe_args {
     struct fg_operand shared_up;
     // Optional, [H]: the shared result counts for the sigmoid of the token's product with this.
     struct fg_tensor shared_gate;
+    // As for fg_linear, for the tokens and the activation.
+    uint32_t weight_only;
+    // Must be 0.
+    uint32_t reserved;
 } fg_moe_args;
 
 // The arguments of fg_choose_experts.
@@ -818,8 +863,8 @@ typedef struct fg_dequantize_args {
     uint64_t struct_size;
     // Settings for this call.
     struct fg_options options;
-    // As the output of fg_quantize. The scales may also be FG_BF16 or FG_F16. On the CPU context it may be a GGUF
-    // type, with no scales.
+    // As the output of fg_quantize. The scales may also be FG_BF16 or FG_F16. On the CPU context it may be any
+    // weights that are not 16-bit, but that a block_rows of 0 is 1.
     struct fg_operand input;
     // The output, of the data's shape: FG_BF16, FG_F16 or FG_F32.
     struct fg_tensor values;

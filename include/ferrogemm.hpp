@@ -83,7 +83,7 @@ fg_tensor tensor(const void* data, uint32_t dtype, const int64_t (&shape)[RANK])
 // 16-bit data and GGUF weights have no scales.
 inline fg_operand operand(const fg_tensor& data, const fg_tensor& scales = {}, uint32_t block_rows = 0,
                           uint32_t block_k = 0) {
-    return {data, scales, block_rows, block_k, FG_PACKING_PLAIN, {}};
+    return {data, scales, block_rows, block_k, FG_PACKING_PLAIN, {}, nullptr};
 }
 
 // A builder takes an operation's required arguments. Set the others afterwards as needed. `make generate` writes these.

@@ -14,6 +14,9 @@ foreach(part COMMON TOOLS TESTS)
   option(LLAMA_BUILD_${part} "" ON)
 endforeach()
 option(LLAMA_OPENSSL "" OFF)
+# With a back end linked in, most tools would load no other.
+option(GGML_BACKEND_DL "" ON)
+option(GGML_NATIVE "" OFF)
 # Only ggml's own kernels could read the weights that it repacks.
 option(GGML_CPU_REPACK "" OFF)
 add_subdirectory(${LLAMA_CPP} llama.cpp EXCLUDE_FROM_ALL)

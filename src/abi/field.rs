@@ -6,8 +6,8 @@ use super::nested::{
 use super::versioned::check_reserved;
 use crate::types::{GroupLayout, HeadSplit, Operand, Result, Router, Swiglu, Tensor, invalid, unsupported};
 
-/// Of a field, and of the data and the scales of one that is an operand.
-pub(crate) struct Name(pub &'static str, pub [&'static str; 2]);
+/// Of a field, and of the tensors of one that is an operand.
+pub(crate) struct Name(pub &'static str, pub [&'static str; 4]);
 
 /// A word of a C struct that must be 0.
 #[derive(Clone, Copy, Debug)]
@@ -17,7 +17,8 @@ pub(crate) trait Field: Copy {
     /// As it lies in the C struct. Any bits are a value, and zeros are the default.
     type C: Copy;
 
-    fn from_c(c: Self::C, name: &Name) -> Result<Self>;
+    /// A pointer to a struct in it is null or live.
+    unsafe fn from_c(c: Self::C, name: &Name) -> Result<Self>;
     /// Appends words from which it could be told from any other value.
     fn record(&self, key: &mut Vec<u64>);
     fn for_each_tensor(&self, _name: &Name, _visit: &mut dyn FnMut(&'static str, &Tensor)) {}
@@ -28,7 +29,7 @@ macro_rules! scalar_fields {
         impl Field for $field {
             type C = $c;
 
-            fn from_c($from: $c, _: &Name) -> Result<Self> {
+            unsafe fn from_c($from: $c, _: &Name) -> Result<Self> {
                 $convert
             }
 
@@ -72,7 +73,7 @@ pub(crate) fn required_layout(kind: Option<GroupLayout>) -> Result<GroupLayout> 
 impl Field for Tensor {
     type C = fg_tensor;
 
-    fn from_c(c: fg_tensor, name: &Name) -> Result<Self> {
+    unsafe fn from_c(c: fg_tensor, name: &Name) -> Result<Self> {
         c.required(name.0)
     }
 
@@ -92,7 +93,7 @@ macro_rules! optional_fields {
         impl Field for Option<$field> {
             type C = <$field as Field>::C;
 
-            fn from_c($c: Self::C, $name: &Name) -> Result<Self> {
+            unsafe fn from_c($c: Self::C, $name: &Name) -> Result<Self> {
                 $convert
             }
 
@@ -113,8 +114,9 @@ macro_rules! optional_fields {
 optional_fields! {
     Tensor: |c, name| c.optional(name.0);
     Operand: |c, name| match (c.data.optional(name.1[0])?, c.scales.optional(name.1[1])?) {
-        (None, None) => Ok(None),
-        _ => Operand::from_c(c, name).map(Some),
+        (None, None) if c.extension.is_null() => Ok(None),
+        // SAFETY: the caller's duty.
+        _ => unsafe { Operand::from_c(c, name) }.map(Some),
     };
     Router: |c, _| c.convert();
 }
@@ -122,7 +124,7 @@ optional_fields! {
 impl Field for Router {
     type C = fg_router;
 
-    fn from_c(c: fg_router, name: &Name) -> Result<Self> {
+    unsafe fn from_c(c: fg_router, name: &Name) -> Result<Self> {
         c.convert()?.ok_or_else(|| invalid!("{} is all zeros, but needs weights or logits", name.0))
     }
 
@@ -140,19 +142,22 @@ impl Field for Router {
 impl Field for Operand {
     type C = fg_operand;
 
-    fn from_c(c: fg_operand, name: &Name) -> Result<Self> {
-        c.convert(name.0, name.1)
+    unsafe fn from_c(c: fg_operand, name: &Name) -> Result<Self> {
+        // SAFETY: the caller's duty.
+        unsafe { c.convert(name.0, name.1) }
     }
 
     fn record(&self, key: &mut Vec<u64>) {
-        let Self { data, scales, block_rows, block_k, packing } = *self;
+        let Self { data, scales, block_rows, block_k, packing, zero_points, global_scales } = *self;
         data.record(key);
-        scales.record(key);
+        [scales, zero_points, global_scales].iter().for_each(|tensor| tensor.record(key));
         key.extend([block_rows, block_k, packing as u32].map(u64::from));
     }
 
-    fn for_each_tensor(&self, Name(_, [data, scales]): &Name, visit: &mut dyn FnMut(&'static str, &Tensor)) {
-        visit(data, &self.data);
-        self.scales.iter().for_each(|tensor| visit(scales, tensor));
+    fn for_each_tensor(&self, Name(_, names): &Name, visit: &mut dyn FnMut(&'static str, &Tensor)) {
+        names
+            .iter()
+            .zip(self.tensors())
+            .for_each(|(name, tensor)| tensor.iter().for_each(|tensor| visit(name, tensor)));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_void};
 
-use super::versioned::{check_reserved, optional_text};
+use super::versioned::{Versioned, check_reserved, optional_text, read};
 use crate::types::{
     ActivationKind, DType, MAX_RANK, Operand, Options, Packing, Result, Router, Scoring, Swiglu, Tensor, Workspace,
     invalid, unsupported,
@@ -22,6 +22,14 @@ pub const FG_PACKING_FP4_V1: u32 = 2;
 pub const FG_PACKING_SCALES_ON_GRID: u32 = 3;
 /// As FG_PACKING_PLAIN, and says to fg_k_grouped_gemm that each group starts a column of scales.
 pub const FG_PACKING_SCALES_BY_GROUPS: u32 = 4;
+/// As FG_PACKING_PLAIN, but each zero point is stored as one less, as in GPTQ's first format.
+pub const FG_PACKING_GPTQ: u32 = 5;
+/// FG_U4X8 whose words hold eight rows, in the order 0, 2, 4, 6, 1, 3, 5, 7, as AWQ has them. The data is [N / 8, K].
+pub const FG_PACKING_AWQ: u32 = 6;
+
+/// A side of a scale block that has all the rows, or all of K.
+pub const FG_WHOLE: u32 = 4294967295;
+const _: () = assert!(FG_WHOLE == Operand::WHOLE);
 
 /// The layout is [M]: the group of each row. A row whose id is no group's, such as -1, is dead. Any order gives the
 /// right result, but each run of equal ids takes its own tiles.
@@ -68,6 +76,23 @@ pub struct fg_tensor {
     pub strides: [i64; 4],
 }
 
+/// What few weights have. Only the CPU context reads it.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct fg_operand_extension {
+    /// sizeof(fg_operand_extension).
+    pub struct_size: u64,
+    /// Optional, for FG_U4X8 or FG_U8X4 and in that type: [ceil(rows / codes in a word), ceil(K / block_k)], after the
+    /// data's batch axis. Each word holds those of neighbouring rows.
+    pub zero_points: fg_tensor,
+    /// Optional, [1] or [rows], after an optional batch axis: a second factor of each scale, as NVFP4 has.
+    pub global_scales: fg_tensor,
+}
+
+impl Versioned for fg_operand_extension {
+    const FIRST_SIZE: usize = 168;
+}
+
 /// Data and its scales. A value is its element of `data` times its block's element of `scales`.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -75,18 +100,21 @@ pub struct fg_operand {
     /// [rows, K], after an optional batch axis.
     pub data: fg_tensor,
     /// [ceil(rows / block_rows), ceil(K / block_k)], after the same batch axis, in any strides.
-    /// FG_F32, FG_BF16, FG_F16, FG_UE8M0 or FG_UE8M0X4. Absent for 16-bit data and for GGUF.
+    /// FG_F32, FG_BF16, FG_F16, FG_UE8M0 or FG_UE8M0X4, or FG_E4M3 for NVFP4. Absent for 16-bit data and for GGUF.
     pub scales: fg_tensor,
     /// Products take 1 or block_k. 0 is the default: block_k for an FG_E4M3 B of a product not grouped along K, and
     /// otherwise 1.
     pub block_rows: u32,
     /// Products take 32 or 128, the same for A and B. 0 is the default, 128. FG_E2M1 has 32 by default, and
-    /// in B always, whatever A has.
+    /// in B always, whatever A has; with FG_E4M3 scales it has 16. On the CPU context, either side of any other type's
+    /// block may also be FG_WHOLE or a multiple of 32.
     pub block_k: u32,
     /// An FG_PACKING_ constant.
     pub packing: u32,
     /// Must be 0.
-    pub reserved: [u32; 5],
+    pub reserved: [u32; 3],
+    /// NULL, or more of the operand. It is read during the call alone.
+    pub extension: *const fg_operand_extension,
 }
 
 /// Settings that travel with a call.
@@ -262,7 +290,7 @@ impl fg_tensor {
 }
 
 impl fg_operand {
-    pub(super) fn convert(&self, name: &str, parts: [&str; 2]) -> Result<Operand> {
+    pub(super) unsafe fn convert(&self, name: &str, parts: [&str; 4]) -> Result<Operand> {
         check_reserved(name, &self.reserved)?;
         let packing = match self.packing {
             FG_PACKING_PLAIN => Packing::Plain,
@@ -270,10 +298,23 @@ impl fg_operand {
             FG_PACKING_FP4_V1 => Packing::Fp4V1,
             FG_PACKING_SCALES_ON_GRID => Packing::ScalesOnGrid,
             FG_PACKING_SCALES_BY_GROUPS => Packing::ScalesByGroups,
+            FG_PACKING_GPTQ => Packing::Gptq,
+            FG_PACKING_AWQ => Packing::Awq,
             other => return Err(unsupported!("{name}.packing is {other}, which this version does not know")),
         };
         let (data, scales) = (self.data.required(parts[0])?, self.scales.optional(parts[1])?);
-        Ok(Operand { data, scales, block_rows: self.block_rows, block_k: self.block_k, packing })
+        let plain =
+            Operand { scales, block_rows: self.block_rows, block_k: self.block_k, packing, ..Operand::unscaled(data) };
+        if self.extension.is_null() {
+            return Ok(plain);
+        }
+        // SAFETY: the caller's duty.
+        let more = unsafe { read(&format!("{name}.extension"), self.extension)? };
+        Ok(Operand {
+            zero_points: more.zero_points.optional(parts[2])?,
+            global_scales: more.global_scales.optional(parts[3])?,
+            ..plain
+        })
     }
 }
 

@@ -119,7 +119,8 @@ impl Plan {
     pub fn params(&self, product: &Product, shape: &Shape) -> Params {
         let [a_scales, b_scales] =
             [&product.a, &product.b].map(|side| View { row_shift: side.block_rows.ilog2(), ..param(side.scales) });
-        let repacked = |b: View| if product.b.is_repacked { View { dtype: ElementType::RepackedE2m1, ..b } } else { b };
+        let repacked =
+            |b: View| if product.b.is_repacked() { View { dtype: ElementType::RepackedE2m1, ..b } } else { b };
         let [groups, k_groups] = [product.m_groups(), product.k_groups()]
             .map(|found| found.map(|groups| groups.param()).unwrap_or_default());
         let (stages, prefetch_end, late_trigger) = (self.stages, self.early, self.late_trigger.into());

@@ -52,13 +52,12 @@ pub(super) unsafe fn cast(step: &Cast, threads: usize) {
                 }
             }
             (CastKind::Dequantize, Some(data), scales) => {
-                let mut decoder = Decoder::new(ScaledView {
+                let mut decoder = Decoder::new(step.weights.unwrap_or(ScaledView {
                     scales,
                     block_rows,
                     block_k,
-                    is_repacked: step.is_repacked,
                     ..ScaledView::unscaled(data)
-                });
+                }));
                 for_each_piece(&(0..columns), &mut |place, piece| {
                     decoder.decode(place, place[2], piece);
                     store_row(values, place, piece);

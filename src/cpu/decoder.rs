@@ -1,36 +1,48 @@
 //! Turns part of an operand's row into the values that it stands for.
 
-use super::lanes::scale_blocks;
+use super::element::load;
+use super::integers::{load_codes, load_zero_points};
+use super::lanes::by_blocks;
 use super::repack::load_repacked;
 use super::rows::{Place, load_row};
 use crate::steps::operand::ScaledView;
 
 pub(super) struct Decoder {
     operand: ScaledView,
-    scales: Vec<f32>,
+    /// For each block of the part.
+    numbers: Vec<f32>,
 }
 
 impl Decoder {
     pub fn new(operand: ScaledView) -> Self {
-        Self { operand, scales: Vec::new() }
+        Self { operand, numbers: Vec::new() }
     }
 
     /// `scale_column` is the first value's place among the columns that the scales cover.
     ///
     /// # Safety
-    /// As for [`load_row`].
+    /// As for [`load_row`]. Validation has checked that all else covers the data.
     pub unsafe fn decode(&mut self, place: Place, scale_column: usize, values: &mut [f32]) {
-        let (ScaledView { data, scales, block_rows, block_k, is_repacked, .. }, [batch, row, _]) =
-            (&self.operand, place);
+        let (Self { operand, numbers }, [batch, row, _]) = (self, place);
         // SAFETY: the caller's duty.
-        unsafe { if *is_repacked { load_repacked(data, place, values) } else { load_row(data, place, values) } };
-        if let Some(scales) = scales {
-            let (block_k, scale_row) = (*block_k as usize, row / *block_rows as usize);
+        unsafe {
+            match operand.data.dtype.codes_in_word() {
+                Some(_) => load_codes(operand, place, values),
+                None if operand.is_repacked() => load_repacked(&operand.data, place, values),
+                None => load_row(&operand.data, place, values),
+            }
+            let (Some(scales), block_k) = (&operand.scales, operand.block_k as usize) else { return };
             let (first, lead) = (scale_column / block_k, scale_column % block_k);
-            self.scales.resize((lead + values.len()).div_ceil(block_k), 0.0);
-            // SAFETY: validation checked that the scales cover the data.
-            unsafe { load_row(scales, [batch, scale_row, first], &mut self.scales) };
-            scale_blocks(values, &self.scales, block_k, lead);
+            numbers.resize((lead + values.len()).div_ceil(block_k), 0.0);
+            if let Some(zero_points) = &operand.zero_points {
+                load_zero_points(zero_points, operand.packing, [batch, row, first], numbers);
+                by_blocks::<true>(values, numbers, block_k, lead);
+            }
+            load_row(scales, [batch, row / operand.block_rows as usize, first], numbers);
+            if let Some(factor) = operand.global_scales.map(|factors| load(&factors, batch, 0, row)) {
+                numbers.iter_mut().for_each(|scale| *scale *= factor);
+            }
+            by_blocks::<false>(values, numbers, block_k, lead);
         }
     }
 }

@@ -43,6 +43,7 @@ pub(super) unsafe fn load(view: &View, batch: usize, row: usize, column: usize) 
             DType::E4M3 => widen_e4m3(read(address(column))),
             DType::UE8M0 => widen_ue8m0(read(address(column))),
             DType::Bool => f32::from(read::<u8>(address(column)) != 0),
+            DType::I8 => read::<i8>(address(column)).into(),
             DType::I32 => read::<i32>(address(column)) as f32,
             DType::I64 => read::<i64>(address(column)) as f32,
             // Here `column` counts values, not the words that hold them.

@@ -51,14 +51,14 @@ fn rebiased<S: Simd>(fields: i32x16<S>, least_normal: f32, is_plain: bool) -> i3
 
 #[inline(always)]
 pub(super) fn e4m3_values<S: Simd>(codes: i8x16<S>) -> f32x16<S> {
-    let (fields, is_plain) = (widen(codes) << 20 & (i32::MIN | 127 << 20), (codes + 1 & 127).simd_gt(8).all_true());
+    let (fields, is_plain) = (widen(codes) << 20 & (i32::MIN | 127 << 20), ((codes + 1) & 127).simd_gt(8).all_true());
     let values = rebiased(fields, 1.0 / 64.0, is_plain);
     if is_plain { values } else { values | (fields & i32::MAX).simd_eq(127 << 20).to_vector() }.bitcast()
 }
 
 #[inline(always)]
 pub(super) fn f16_values<S: Simd>(codes: i16x16<S>) -> f32x16<S> {
-    let ((first, second), is_plain) = (codes.widen(), (codes + 0x400 & 0x7FFF).simd_ge(0x800).all_true());
+    let ((first, second), is_plain) = (codes.widen(), ((codes + 0x400) & 0x7FFF).simd_ge(0x800).all_true());
     let fields = first.combine(second) << 13 & (i32::MIN | 0x7FFF << 13);
     let values = rebiased(fields, 1.0 / 16384.0, is_plain);
     if is_plain { values } else { values | (fields & i32::MAX).simd_ge(0x7C00 << 13).to_vector() & 255 << 23 }.bitcast()
@@ -89,17 +89,18 @@ pub(super) fn dot(first: &[f32], second: &[f32]) -> f32 {
     whole + first_rest.iter().zip(second_rest).map(|(x, y)| x * y).sum::<f32>()
 }
 
-/// The first block lacks its first `lead` values.
-pub(super) fn scale_blocks(values: &mut [f32], scales: &[f32], block: usize, lead: usize) {
+/// Multiplies each block by its number, or takes that off. The first block lacks its first `lead` values.
+pub(super) fn by_blocks<const SUBTRACTS: bool>(values: &mut [f32], numbers: &[f32], block: usize, lead: usize) {
     vectorized!(simd => {
         let (mut rest, mut length) = (values, block - lead);
-        for &scale in scales {
+        for &number in numbers {
             let (values, later) = rest.split_at_mut(length.min(rest.len()));
             let (vectors, odd) = values.as_chunks_mut();
             for vector in vectors {
-                (f32x16::load_array_ref(simd, vector) * scale).store_array(vector);
+                let given = f32x16::load_array_ref(simd, vector);
+                if SUBTRACTS { given - number } else { given * number }.store_array(vector);
             }
-            odd.iter_mut().for_each(|value| *value *= scale);
+            odd.iter_mut().for_each(|value| *value = if SUBTRACTS { *value - number } else { *value * number });
             (rest, length) = (later, block);
         }
     })

@@ -6,6 +6,7 @@ mod decoder;
 mod element;
 mod gguf;
 mod indexer;
+mod integers;
 mod k_runs;
 mod lanes;
 mod moe;

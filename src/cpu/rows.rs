@@ -46,6 +46,7 @@ pub(super) unsafe fn load_row(view: &View, place: Place, values: &mut [f32]) {
                 vectorized!(_ => convert(stored(view, place, count), values, widen));
             }
             (DType::E4M3, _, true) => widen_e4m3(stored(view, place, count), values),
+            (DType::I8, _, true) => vectorized!(_ => convert(stored::<i8>(view, place, count), values, f32::from)),
             (DType::UE8M0, _, true) => vectorized!(_ => convert(stored(view, place, count), values, widen_ue8m0)),
             _ => values.iter_mut().zip(first..).for_each(|(value, column)| *value = load(view, batch, row, column)),
         }
@@ -87,7 +88,7 @@ fn widen_e2m1(bytes: &[i8], values: &mut [f32]) {
 
 /// Each byte stands for `N` values.
 #[inline(always)]
-fn by_vectors<S: Simd, const N: usize>(
+pub(super) fn by_vectors<S: Simd, const N: usize>(
     simd: S,
     bytes: &[i8],
     values: &mut [f32],

@@ -73,7 +73,7 @@ fn on_cache_lines(room: &mut Vec<f32>, length: usize) -> &mut [f32] {
 
 /// Packed by groups, each group is a matrix of its own.
 fn in_run(operand: &ScaledView, KRun { columns, .. }: &KRun) -> ScaledView {
-    if !operand.by_groups {
+    if !operand.is_by_groups() {
         return *operand;
     }
     let address = operand.data.address + (operand.data.extents[1] as usize - 1) * columns.start;

@@ -6,11 +6,11 @@ use super::steps::{Operation, Steps};
 use crate::abi::Reserved;
 use crate::steps::Work;
 use crate::steps::moe::{self, Activation, Unfused};
-use crate::steps::operand::Side;
+use crate::steps::operand::{Side, tensor_names};
 use crate::steps::view::FLOAT_TYPES;
 use crate::types::{ActivationKind, DType, Indices, Operand, Result, Swiglu, Tensor, invalid};
 
-const HIDDEN: Side = Side { data: "hidden.data", scales: "hidden.scales", rows: "R", is_weights: false };
+const HIDDEN: Side = Side { tensors: tensor_names!("hidden"), rows: "R", is_weights: false };
 /// The hidden values of a gated tile.
 pub(super) const TILE_WIDTH: u32 = 128;
 

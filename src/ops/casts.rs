@@ -5,10 +5,12 @@ use super::declare::operation;
 use super::k_groups;
 use super::steps::{Operation, Steps};
 use crate::abi::{Reserved, required_layout};
+use crate::spec::formats::Format;
 use crate::steps::Work;
 use crate::steps::cast::{Cast, CastKind, Repack, ScaleRule};
 use crate::steps::groups::Groups;
-use crate::steps::operand::{self, SCALE_TYPES, ScaledView, Side, check_can_repack};
+use crate::steps::operand::{ScaledView, Side, tensor_names};
+use crate::steps::operand_checks::{SCALE_TYPES, check_can_repack};
 use crate::steps::view::{FLOAT_TYPES, View};
 use crate::types::{DType, GroupLayout, Indices, Operand, Packing, Result, Tensor, invalid, unsupported};
 
@@ -48,8 +50,8 @@ operation! {
 operation! {
     /// Writes each code times its block's scale, multiplied in FP32.
     Dequantize, first_size = 344 {
-        /// As the output of fg_quantize. The scales may also be FG_BF16 or FG_F16. On the CPU context it may be repacked
-        /// FG_E2M1, or a GGUF type, which has no scales.
+        /// As the output of fg_quantize. The scales may also be FG_BF16 or FG_F16. On the CPU context it may be any
+        /// weights that are not 16-bit, but that a block_rows of 0 is 1.
         pub input: Operand,
         /// The output, of the data's shape: FG_BF16, FG_F16 or FG_F32.
         pub values: Tensor => Output,
@@ -127,11 +129,17 @@ impl Quantize<'_> {
 
 impl Operation for Dequantize<'_> {
     fn lower(&self, steps: &mut Steps) -> Result<()> {
-        let (names, kind) = (["input.data", "input.scales"], CastKind::Dequantize);
-        if self.input.data.dtype.holds_scales() {
-            let input = ScaledView::new(&Side { data: names[0], scales: names[1], ..operand::B }, &self.input, false)?;
-            let values = shaped("values", &self.values, FLOAT_TYPES, self.input.data.shape(), "that of input.data")?;
-            return steps.push(Work::Cast(Cast::new(kind, values, input.data, (1, input.block_k))));
+        const INPUT: Side = Side { tensors: tensor_names!("input"), rows: "rows", is_weights: true };
+        let (input, kind, names) = (self.input, CastKind::Dequantize, [INPUT.tensors[0], INPUT.tensors[1]]);
+        let is_plain = matches!(input.data.dtype, DType::E4M3 | DType::E2M1)
+            && input.scales.is_none_or(|scales| scales.dtype != DType::E4M3)
+            && input.packing != Packing::Fp4V1
+            && input.zero_points.or(input.global_scales).is_none();
+        if !is_plain && input.data.dtype.formats().any(|format| format != Format::SixteenBit) {
+            let weights = ScaledView::new(&INPUT, &Operand { block_rows: input.block_rows.max(1), ..input }, false)?;
+            let values = shaped("values", &self.values, FLOAT_TYPES, &input.shape(), "that of the input's values")?;
+            return steps
+                .push(Work::Cast(Cast { weights: Some(weights), ..Cast::new(kind, values, weights.data, (1, 128)) }));
         }
         steps.push(Work::Cast(between(kind, &self.values, &self.input, names, SCALE_TYPES, None)?))
     }
@@ -185,10 +193,10 @@ fn between(
         View::matrices("values", tensor, FLOAT_TYPES)?,
         View::codes(names[0], &operand.data, &[DType::E4M3, DType::E2M1])?,
     );
-    let is_repacked = operand.packing == Packing::Fp4V1 && kind == CastKind::Dequantize;
-    if is_repacked {
-        check_can_repack(names[0], &operand.data)?;
-    } else if !matches!(operand.packing, Packing::Plain | Packing::ScalesOnGrid) {
+    if operand.zero_points.or(operand.global_scales).is_some() {
+        return Err(unsupported!("{} comes with zero points or global scales, but the quantiser makes none", names[0]));
+    }
+    if !matches!(operand.packing, Packing::Plain | Packing::ScalesOnGrid) {
         return Err(unsupported!("{} is packed {:?}, but casts take plain operands", names[0], operand.packing));
     }
     if tensor.shape() != operand.data.shape() {
@@ -216,7 +224,7 @@ fn between(
             scales.dtype
         ));
     }
-    Ok(Cast { scales: Some(scales), groups, is_repacked, ..Cast::new(kind, values, data, block) })
+    Ok(Cast { scales: Some(scales), groups, ..Cast::new(kind, values, data, block) })
 }
 
 /// The elements that hold so many scales.

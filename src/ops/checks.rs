@@ -71,7 +71,7 @@ pub(super) fn offsets(tensor: &Tensor) -> Result<View> {
 
 /// A matrix whose rows have scales of their own, if it has any.
 pub(super) fn by_rows(side: &Side, operand: &Operand) -> Result<ScaledView> {
-    check_rank(side.data, &operand.data, 2)?;
+    check_rank(side.data(), &operand.data, 2)?;
     match ScaledView::new(side, operand, false)? {
         view if view.block_rows == 1 => Ok(view),
         view => {

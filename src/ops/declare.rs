@@ -139,7 +139,8 @@ macro_rules! operation {
                     let c = unsafe { abi::read("args", args.cast::<C>())? };
                     // SAFETY: likewise, for the name of a forced kernel.
                     let options = unsafe { c.options.convert()? };
-                    Ok(Self { options, $($field: Field::from_c(c.$field, &operation!(@name $field))?,)* })
+                    // SAFETY: likewise, for an operand's extension.
+                    Ok(unsafe { Self { options, $($field: Field::from_c(c.$field, &operation!(@name $field))?,)* } })
                 }
             }
 
@@ -163,7 +164,7 @@ macro_rules! operation {
         };
     };
     (@name $field:ident) => {
-        Name(stringify!($field), [concat!(stringify!($field), ".data"), concat!(stringify!($field), ".scales")])
+        Name(stringify!($field), $crate::steps::operand::tensor_names!(stringify!($field)))
     };
     (@new ($($parameters:tt)*) ($($values:tt)*)) => {
         /// With default settings.

@@ -5,6 +5,7 @@ use super::product::Tensors;
 use super::staging::needs_workspace;
 use super::steps::{Operation, Steps};
 use super::tokens::Quantizer;
+use crate::abi::Reserved;
 use crate::spec::formats::Format;
 use crate::steps::Work;
 use crate::steps::operand::{self, ScaledView};
@@ -54,7 +55,7 @@ operation! {
     /// case the query may still ask for some, where two kernels are quicker.
     Linear, first_size = 592 {
         /// `[M, K]`, after an optional batch axis: FG_BF16, FG_F16 or FG_F32. With 16-bit weights it has their type,
-        /// or is FG_F32 and is rounded to it. With GGUF weights it is rounded to FG_BF16.
+        /// or is FG_F32 and is rounded to it. With GGUF, integer or NVFP4 weights it is rounded to FG_BF16.
         pub a: Tensor,
         /// As for fg_gemm. On a GPU, FG_E4M3 must be contiguous along K.
         pub b: Operand,
@@ -65,7 +66,7 @@ operation! {
         /// As for fg_gemm.
         pub bias: Option<Tensor> = None,
         /// The values of a row of A that share a scale. 0 is as many as in B, or 128 if B is FG_E2M1, which also
-        /// takes 32.
+        /// takes 32. The CPU context also takes FG_WHOLE, and any multiple of 32 if B's blocks are that.
         pub block_k: u32 = 0,
         /// If set, those scales are rounded up to powers of two.
         pub power_of_two_scales: bool = false,
@@ -77,6 +78,19 @@ operation! {
         /// `[T, K]`, or `[T, top_k, K]` with a row for each choice. D is `[T, top_k, N]`, and gets zeros for an id that is
         /// no expert. A bias is `[E, N]`, and there is no C. On a GPU it needs workspace.
         pub ids: Option<Indices> = None,
+        /// If set, A is rounded to FG_BF16 where it would be quantised. Only the CPU context offers that.
+        pub weight_only: bool = false,
+        pub(crate) reserved: Reserved = Reserved,
+    }
+}
+
+impl Linear<'_> {
+    pub(super) fn quantizer(&self) -> Quantizer {
+        Quantizer {
+            block_k: self.block_k,
+            power_of_two_scales: self.power_of_two_scales,
+            weight_only: self.weight_only,
+        }
     }
 }
 
@@ -127,10 +141,10 @@ impl Operation for Linear<'_> {
         if let Some(ids) = self.ids {
             return self.lower_by_ids(ids, steps);
         }
-        let Self { b, d, c, bias, alpha, has_alpha, block_k, power_of_two_scales, options, .. } = *self;
+        let Self { b, d, c, bias, alpha, has_alpha, power_of_two_scales, options, .. } = *self;
         let (values, weights) = (View::matrices("a", &self.a, FLOAT_TYPES)?, ScaledView::new(&operand::B, &b, false)?);
         let mut scratch = steps.scratch;
-        let (a, cast) = Quantizer { block_k, power_of_two_scales }.tokens("a", self.a, &weights, &mut scratch)?;
+        let (a, cast) = self.quantizer().tokens("a", self.a, &weights, &mut scratch)?;
         let product = Gemm { c, bias, alpha, has_alpha, options, ..Gemm::new(a, b, d) }.product()?;
         if product.is_empty() {
             return Ok(());

@@ -4,13 +4,13 @@ use super::activation::activation;
 use super::gate_up::{Experts, GateUp};
 use super::steps::Steps;
 use super::tokens::Quantizer;
-use crate::steps::Work;
 use crate::steps::cast::{Cast, CastKind};
 use crate::steps::epilogue::Epilogue;
 use crate::steps::moe::{SharedTerm, Weights};
 use crate::steps::operand::common_format;
 use crate::steps::product::Product;
 use crate::steps::view::View;
+use crate::steps::{Work, cpu_only};
 use crate::types::{DType, Operand, Result, Swiglu, Tensor};
 
 #[derive(Clone, Copy)]
@@ -72,7 +72,14 @@ impl FeedForward {
         let d = if is_final { output } else { scratch.matrix(dtype, rows, output.extents[2])? };
         let epilogue = Epilogue { bias: down_bias.filter(|_| fit.is_none()), ..Epilogue::to(d) };
         let second = Product::dense(hidden, down, common_format(&hidden, &down)?, epilogue);
-        Ok(Self { first: GateUp::new(tokens, weights.gate_up, activation, &steps.options)?, fit, second, weights })
+        let first = GateUp::new(tokens, weights.gate_up, activation, &steps.options)?;
+        // The way for one token has no products for `push` to judge.
+        let pairs =
+            [(first.tokens, Some(weights.gate_up.first)), (first.tokens, weights.gate_up.up), (hidden, Some(down))];
+        for (a, b) in pairs.into_iter().filter_map(|(a, b)| Some((a, b?))) {
+            steps.refuse_on_a_gpu(cpu_only::operands(&a, &b, common_format(&a, &b)?))?;
+        }
+        Ok(Self { first, fit, second, weights })
     }
 
     pub fn for_experts(mut self, experts: Experts) -> Self {

@@ -13,14 +13,14 @@ use crate::steps::Work;
 use crate::steps::epilogue::Epilogue;
 use crate::steps::groups::Groups;
 use crate::steps::moe::{Activate, Activation, GateUpWeights, Gather, Unfused};
-use crate::steps::operand::{ScaledView, Side, common_format};
+use crate::steps::operand::{ScaledView, Side, common_format, tensor_names};
 use crate::steps::product::{Fused, Product};
 use crate::steps::scratch::Scratch;
 use crate::steps::shape::Grouping;
 use crate::steps::view::{INDEX_TYPES, View};
 use crate::types::{DType, Indices, Operand, Options, Result, Swiglu, Tensor, unsupported};
 
-const TOKENS: Side = Side { data: "tokens.data", scales: "tokens.scales", rows: "T", is_weights: false };
+const TOKENS: Side = Side { tensors: tensor_names!("tokens"), rows: "T", is_weights: false };
 /// The rows of a gated tile that share a scale of E4M3 weights.
 const SCALE_RUN: u32 = 16;
 /// What the activation takes as a kernel of its own, beyond its reading.

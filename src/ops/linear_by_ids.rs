@@ -5,7 +5,6 @@ use super::dense::Linear;
 use super::gate_up::Experts;
 use super::moe_stages::{MoeRoute, choices};
 use super::steps::Steps;
-use super::tokens::Quantizer;
 use crate::steps::Work;
 use crate::steps::cast::Cast;
 use crate::steps::epilogue::Epilogue;
@@ -67,7 +66,7 @@ impl Linear<'_> {
     /// As one matrix that the weights meet, with any cast that makes it.
     fn merged_tokens(&self, weights: &ScaledView, steps: &mut Steps) -> Result<(ScaledView, Option<Cast>)> {
         let values = View::matrices("a", &self.a, FLOAT_TYPES)?;
-        let quantizer = Quantizer { block_k: self.block_k, power_of_two_scales: self.power_of_two_scales };
+        let quantizer = self.quantizer();
         let Some(matrix) = merged(self.a) else {
             // They are cast as they lie, into rows that do merge.
             let room =

@@ -6,6 +6,7 @@ use super::feed_forward::{FeedForward, Results, Settings};
 use super::steps::{Operation, Steps};
 use super::tokens::{Quantizer, check_tokens};
 use super::weights::{GateUpArguments, MLP};
+use crate::abi::Reserved;
 use crate::steps::Work;
 use crate::steps::moe::Combine;
 use crate::steps::view::{FLOAT_TYPES, View};
@@ -36,6 +37,9 @@ operation! {
         pub block_k: u32 = 0,
         /// As for fg_linear.
         pub power_of_two_scales: bool = false,
+        /// As for fg_moe.
+        pub weight_only: bool = false,
+        pub(crate) reserved: Reserved = Reserved,
     }
 }
 
@@ -46,7 +50,11 @@ impl Operation for Mlp<'_> {
         let shape = [matrix("output", &self.output, FLOAT_TYPES)?.extents[1], weights.down.data.extents[1]];
         check_tokens(&self.tokens, shape)?;
         let output = shaped("output", &self.output, FLOAT_TYPES, &shape, "[T, H]")?;
-        let settings = Settings { activation, quantizer: Quantizer { block_k, power_of_two_scales }, output };
+        let settings = Settings {
+            activation,
+            quantizer: Quantizer { block_k, power_of_two_scales, weight_only: self.weight_only },
+            output,
+        };
         let (tokens, cast) =
             settings.quantizer.layer_tokens(&self.tokens, &weights.gate_up.first, &mut steps.scratch)?;
         let layer = FeedForward::new(&tokens, weights, &settings, Results::Final, steps)?;

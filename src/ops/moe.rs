@@ -9,6 +9,7 @@ use super::router::Routing;
 use super::steps::{Operation, Steps};
 use super::tokens::{Quantizer, check_tokens};
 use super::weights::{EXPERTS, GateUpArguments, SHARED};
+use crate::abi::Reserved;
 use crate::arch::routing_can_quantize;
 use crate::spec::params::groups::Listing;
 use crate::steps::Work;
@@ -72,6 +73,9 @@ operation! {
         pub shared_up: Option<Operand> = None,
         /// Optional, `[H]`: the shared result counts for the sigmoid of the token's product with this.
         pub shared_gate: Option<Tensor> = None,
+        /// As for fg_linear, for the tokens and the activation.
+        pub weight_only: bool = false,
+        pub(crate) reserved: Reserved = Reserved,
     }
 }
 
@@ -188,7 +192,11 @@ impl Moe<'_> {
         if self.weights_before_down && self.down_bias.is_some() {
             return Err(invalid!("weights_before_down is set, but the weights would then miss down_bias"));
         }
-        let settings = Settings { activation, quantizer: Quantizer { block_k, power_of_two_scales }, output };
+        let settings = Settings {
+            activation,
+            quantizer: Quantizer { block_k, power_of_two_scales, weight_only: self.weight_only },
+            output,
+        };
         let routing = self
             .router
             .map(|router| Routing::new(&router, values.map(|_| self.tokens.data), &ids, &self.weights, steps));
@@ -271,11 +279,13 @@ impl Moe<'_> {
         if weights.down.data.extents[1] != model_width {
             return Err(invalid!(
                 "shared_down.data has shape {:?}, but must be [H, S], where H = {model_width}",
-                down.data.shape()
+                down.shape()
             ));
         }
         // The layer's block_k is for the experts' format.
-        let suits_them = common_format(&routed.tokens, &weights.gate_up.first).is_ok();
+        let (first, has_their_type) = (&weights.gate_up.first, |dtype| dtype == routed.tokens.data.dtype);
+        let suits_them =
+            has_their_type(settings.quantizer.token_type(first)) && common_format(&routed.tokens, first).is_ok();
         let block_k = if suits_them { settings.quantizer.block_k } else { 0 };
         let settings = Settings { quantizer: Quantizer { block_k, ..settings.quantizer }, ..*settings };
         let (tokens, cast) = match suits_them {

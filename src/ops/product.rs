@@ -40,7 +40,7 @@ impl Tensors {
 
         let ([_, m, k], [_, n, _], batches) = (a.data.extents, b.data.extents, d.extents[0]);
         if b.k() != k {
-            let (a, b) = (self.a.data.shape(), self.b.data.shape());
+            let (a, b) = (self.a.shape(), self.b.shape());
             return Err(invalid!("a.data has shape {a:?} and b.data {b:?}, but their last axes must be the same K"));
         }
         let gaps = self.heads.map(|heads| Gaps::new(heads, n)).transpose()?.flatten();

@@ -14,7 +14,7 @@ use crate::steps::router::{Choose, MOST_CHOICES, MOST_EXPERTS};
 use crate::steps::view::FLOAT_TYPES;
 use crate::types::{DType, Indices, Operand, Result, Router, Tensor, invalid, unsupported};
 
-const WEIGHTS: Side = Side { data: "router.weights", scales: "router.weights", rows: "E", is_weights: true };
+const WEIGHTS: Side = Side { tensors: ["router.weights"; 4], rows: "E", is_weights: true };
 
 operation! {
     /// Writes each token's experts and what they count for. With the router's weights, on a GPU it needs workspace.
@@ -114,7 +114,7 @@ fn logits_of(
     bias: Option<Tensor>,
     steps: &mut Steps,
 ) -> Result<(Option<Cast>, Product)> {
-    check_rank(WEIGHTS.data, &weights, 2)?;
+    check_rank(WEIGHTS.data(), &weights, 2)?;
     if !matches!(weights.dtype, DType::BF16 | DType::F16) {
         return Err(unsupported!(
             "router.weights has type {}, but must be BF16 or F16; for others, give router.logits",
@@ -127,8 +127,7 @@ fn logits_of(
     let [_, experts, model_width] = b.data.extents;
     shaped("tokens", &tokens, FLOAT_TYPES, &[count, model_width], "[T, H], as router.weights is [E, H]")?;
     bias.map(|bias| shaped("router.bias", &bias, FLOAT_TYPES, &[experts], "[E]")).transpose()?;
-    let (a, cast) =
-        Quantizer { block_k: 0, power_of_two_scales: false }.tokens("tokens", tokens, &b, &mut steps.scratch)?;
+    let (a, cast) = Quantizer::default().tokens("tokens", tokens, &b, &mut steps.scratch)?;
     let logits = steps.scratch.tensor(DType::F32, &[count, experts]);
     Ok((cast, Tensors { bias, ..Tensors::new(a, Operand::unscaled(weights), logits) }.product(&steps.options, false)?))
 }

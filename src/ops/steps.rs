@@ -4,7 +4,7 @@ use super::declare::Arguments;
 use crate::arch::Planner;
 use crate::steps::product::Product;
 use crate::steps::scratch::Scratch;
-use crate::steps::{Step, Work};
+use crate::steps::{Step, Work, cpu_only};
 use crate::types::{Options, Result, Workspace, unsupported};
 
 pub(crate) trait Operation: Arguments {
@@ -54,14 +54,17 @@ pub(crate) fn lower<'a>(
 impl Steps<'_> {
     /// It leaves out a step that has nothing to write.
     pub(super) fn push(&mut self, work: Work) -> Result<()> {
-        if let Some(what) = work.cpu_only().filter(|_| self.planner.is_some()) {
-            return Err(unsupported!("{what}, which only the CPU context offers"));
-        }
+        self.refuse_on_a_gpu(cpu_only::work(&work))?;
         if !work.is_empty() {
             self.list.push(Step { work, options: self.options });
             self.options.dependent_launch |= self.overlaps;
         }
         Ok(())
+    }
+
+    pub(super) fn refuse_on_a_gpu(&self, what: Option<String>) -> Result<()> {
+        let refusal = |what| Err(unsupported!("{what}, which only the CPU context offers"));
+        what.filter(|_| self.planner.is_some()).map_or(Ok(()), refusal)
     }
 
     /// Pushes steps that a forced kernel is not meant for, and that a query does not go by.

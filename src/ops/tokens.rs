@@ -15,28 +15,37 @@ pub(super) fn check_tokens(tokens: &Operand, shape: [i64; 2]) -> Result<Option<V
     shaped("tokens.data", &tokens.data, types, &shape, "[T, H]").map(|values| tokens.scales.is_none().then_some(values))
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Quantizer {
     /// 0 for the default of the weights' format.
     pub block_k: u32,
     pub power_of_two_scales: bool,
+    pub weight_only: bool,
 }
 
 impl Quantizer {
+    pub fn token_type(self, weights: &ScaledView) -> DType {
+        if self.weight_only && weights.scales.is_some() { DType::BF16 } else { weights.token_type() }
+    }
+
     /// Room for them in the workspace.
     pub fn claim(self, extents: &[i64], weights: &ScaledView, scratch: &mut Scratch) -> Result<Operand> {
-        if weights.token_type() != DType::E4M3 {
-            return Ok(Operand::unscaled(scratch.tensor(weights.token_type(), extents)));
+        if self.token_type(weights) != DType::E4M3 {
+            return Ok(Operand::unscaled(scratch.tensor(self.token_type(weights), extents)));
         }
-        let blocks = || {
-            weights.formats().filter_map(|format| {
-                if let Tokens::E4m3 { block_k } = format.row().tokens { Some(block_k) } else { None }
-            })
+        let usual = match weights.formats().next().map(|format| format.row().tokens) {
+            Some(Tokens::E4m3 { block_k }) => block_k,
+            _ => weights.block_k,
         };
-        let block_k = blocks().find(|&block_k| self.block_k == 0 || self.block_k == block_k).ok_or_else(|| {
-            let known = listed(blocks().map(|block_k| block_k.to_string()));
-            unsupported!("block_k is {}, but must be 0 or one that {} takes: {known}", self.block_k, weights.data.name)
-        })?;
+        let block_k = if self.block_k == 0 { usual } else { self.block_k };
+        if !weights.meets_block(block_k) {
+            let blocks = [usual, weights.block_k].into_iter().map(|block_k| block_k.to_string());
+            let known = if usual == Operand::WHOLE { "a multiple of 32".to_owned() } else { listed(blocks) };
+            return Err(unsupported!(
+                "block_k is {block_k}, but must be 0 or one that {} takes: {known}",
+                weights.data.name
+            ));
+        }
         let (batch, rows, k) = (extents.len() - 2, extents[extents.len() - 2], extents[extents.len() - 1]);
         // Column-major scales load fastest.
         let transposed = [extents[0], round_up(k, block_k.into()) / i64::from(block_k), rows];
@@ -68,7 +77,7 @@ impl Quantizer {
         weights: &ScaledView,
         scratch: &mut Scratch,
     ) -> Result<(Operand, Option<Cast>)> {
-        if values.dtype == weights.token_type() && self.block_k == 0 {
+        if values.dtype == self.token_type(weights) && self.block_k == 0 {
             return Ok((Operand::unscaled(values), None));
         }
         let operand = self.claim(values.shape(), weights, scratch)?;

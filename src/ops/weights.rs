@@ -2,7 +2,7 @@
 
 use super::checks::{check_group_count, check_rank, check_shape};
 use crate::steps::moe::{GateUpWeights, Weights};
-use crate::steps::operand::{ScaledView, Side};
+use crate::steps::operand::{ScaledView, Side, tensor_names};
 use crate::steps::view::{FLOAT_TYPES, View};
 use crate::types::{Operand, Result, Swiglu, Tensor, invalid};
 
@@ -19,7 +19,7 @@ macro_rules! names {
         Names { gate_up: names!($prefix "gate_up", "2I"), up: names!($prefix "up", "I"), down: names!($prefix "down", "H"), has_experts: $has_experts }
     };
     ($prefix:literal $name:literal, $rows:literal) => {
-        Side { data: concat!($prefix, $name, ".data"), scales: concat!($prefix, $name, ".scales"), rows: $rows, is_weights: true }
+        Side { tensors: tensor_names!(concat!($prefix, $name)), rows: $rows, is_weights: true }
     };
 }
 
@@ -58,7 +58,7 @@ impl Names {
         if up.is_some() && (activation.interleave != 0 || !activation.has_gate()) {
             return Err(invalid!(
                 "{} is given, but that needs an activation with a gate and no interleave",
-                self.up.data
+                self.up.data()
             ));
         }
         let all_rows = activation.inputs_for(width);
@@ -66,14 +66,15 @@ impl Names {
         let checked = |side: &Side, operand: &Operand| {
             let (weights, shape) =
                 (self.matrices(side, operand)?, &[experts, rows, model_width][usize::from(!self.has_experts)..]);
-            if operand.data.shape() != shape {
+            if operand.shape() != shape {
                 let letters = self.in_letters(if rows == width && width > 0 { "I, H" } else { "2I, H" });
                 let reason = if follows_down {
-                    format!(", as {} is {}", self.down.data, self.in_letters("H, I"))
+                    format!(", as {} is {}", self.down.data(), self.in_letters("H, I"))
                 } else {
                     String::new()
                 };
-                check_shape(side.data, &operand.data, shape, &format!("{letters}{reason}"))?;
+                let (name, found) = (side.data(), operand.shape());
+                return Err(invalid!("{name} has shape {found:?}, but must be {letters}{reason}, here {shape:?}"));
             }
             Ok(weights)
         };
@@ -89,9 +90,9 @@ impl Names {
     }
 
     fn matrices(&self, side: &Side, operand: &Operand) -> Result<ScaledView> {
-        check_rank(side.data, &operand.data, 2 + usize::from(self.has_experts))?;
+        check_rank(side.data(), &operand.data, 2 + usize::from(self.has_experts))?;
         let weights = ScaledView::new(side, operand, false)?;
-        check_group_count(side.data, weights.data.extents[0]).map(|_| weights)
+        check_group_count(side.data(), weights.data.extents[0]).map(|_| weights)
     }
 
     fn bias(&self, name: &'static str, bias: Option<Tensor>, shape: [i64; 2]) -> Result<Option<View>> {

@@ -80,6 +80,13 @@ table! {
         GgufIq4Xs = gguf(23, "GGUF_IQ4_XS", 4, Block { values: 256, bytes: 136 }, 2),
         /// GGUF's IQ2_XXS, in blocks of 256. Only the CPU context reads it.
         GgufIq2Xxs = gguf(24, "GGUF_IQ2_XXS", 2, Block { values: 256, bytes: 66 }, 2),
+        /// Weights as signed bytes. Only the CPU context reads it.
+        I8 = scalar(25, "I8", 8, Ue8m0),
+        /// A 32-bit word of eight unsigned 4-bit codes of weights, the first in the lowest bits. Extents and strides count
+        /// words. A weight is its code less its zero point, by default 8. Only the CPU context reads it.
+        U4X8 = scalar(26, "U4X8", 32, Int32),
+        /// The same for four 8-bit codes, whose zero point is by default 128.
+        U8X4 = scalar(27, "U8X4", 32, Int32),
     }
 }
 
@@ -97,9 +104,12 @@ table! {
         GgufFp4 = unscaled("_gguffp4", Kind::Gguf { decoder: "Mxfp4Block" }, &[DType::GgufMxfp4], Tokens::Bf16),
         GgufQ4 = unscaled("_ggufq4", Kind::Gguf { decoder: "Q4Block" }, &[DType::GgufQ4_0], Tokens::Bf16),
         OtherGguf = unscaled("", Kind::CpuOnly, OTHER_GGUF_TYPES, Tokens::Bf16),
+        /// Also E4M3 and E2M1, with blocks, scales or tokens that no other row has.
+        OtherScaled = Operands { scale_block: Some((1, 128)), ..unscaled("", Kind::CpuOnly, INTEGER_TYPES, Tokens::Bf16) },
     }
 }
 
+const INTEGER_TYPES: &[DType] = &[DType::I8, DType::U4X8, DType::U8X4];
 const OTHER_GGUF_TYPES: &[DType] = &[
     DType::GgufQ4_1,
     DType::GgufQ5_0,
@@ -206,6 +216,15 @@ impl DType {
 
     pub(crate) fn formats(self) -> impl Iterator<Item = Format> {
         Format::ALL.iter().copied().filter(move |format| format.row().weights.contains(&self))
+    }
+
+    /// For a type that is a word of unsigned codes.
+    pub(crate) fn codes_in_word(self) -> Option<u32> {
+        match self {
+            Self::U4X8 => Some(8),
+            Self::U8X4 => Some(4),
+            _ => None,
+        }
     }
 
     /// As GGUF's blocks do.

@@ -1,6 +1,7 @@
 //! The steps that change a tensor's type or layout.
 
 use super::groups::Groups;
+use super::operand::ScaledView;
 use super::view::View;
 
 /// How a block's largest magnitude becomes its scale.
@@ -36,8 +37,8 @@ pub(crate) struct Cast {
     pub block: (u32, u32),
     /// Along K, for a quantiser.
     pub groups: Option<Groups>,
-    /// Of E2M1 that is dequantised.
-    pub is_repacked: bool,
+    /// To be dequantised, where `data`, `scales` and `block` cannot describe them.
+    pub weights: Option<ScaledView>,
     /// It makes the tokens of the same call's product.
     pub precedes_product: bool,
 }
@@ -53,7 +54,7 @@ impl Cast {
             extents: values.sizes(),
             block,
             groups: None,
-            is_repacked: false,
+            weights: None,
             precedes_product: false,
         }
     }

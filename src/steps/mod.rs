@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod cast;
+pub mod cpu_only;
 pub mod epilogue;
 pub mod gaps;
 pub mod gemv;
@@ -10,6 +11,7 @@ pub mod groups;
 pub mod indexer;
 pub mod moe;
 pub mod operand;
+pub mod operand_checks;
 pub mod overlap;
 pub mod prenorm;
 pub mod product;
@@ -19,7 +21,6 @@ pub mod shape;
 pub mod staging;
 pub mod view;
 
-use crate::spec::formats::Kind;
 use crate::types::Options;
 
 pub(crate) struct Step<'a> {
@@ -48,23 +49,6 @@ pub(crate) enum Work {
 }
 
 impl Work {
-    /// What it asks for that no GPU has a kernel for.
-    pub fn cpu_only(&self) -> Option<String> {
-        match self {
-            Self::Product(product::Product { b, format, .. }) if format.kind() == Kind::CpuOnly => {
-                Some(format!("{} has type {}", b.data.name, b.data.dtype))
-            }
-            Self::Cast(cast::Cast { kind: cast::CastKind::Dequantize, data: Some(data), scales: None, .. }) => {
-                Some(format!("{} of {} is to be dequantised", data.name, data.dtype))
-            }
-            Self::Cast(cast::Cast { is_repacked: true, .. }) => Some("repacked FP4 is to be dequantised".to_owned()),
-            Self::Route(moe::Route { sources_are_choices: true, .. }) => {
-                Some("a has a row for each choice, while ids has gaps between its rows".to_owned())
-            }
-            _ => None,
-        }
-    }
-
     /// Whether it has nothing to write.
     pub fn is_empty(&self) -> bool {
         match self {

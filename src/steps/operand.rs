@@ -1,123 +1,91 @@
-//! The operands of a product, checked against the table of formats.
+//! The operands of a product, and the format that a pair of them has.
 
 use super::view::View;
 use crate::spec::formats::{Format, Tokens};
-use crate::types::{DType, Operand, Packing, Result, Tensor, invalid, unsupported};
+use crate::types::{DType, Operand, Packing, Result, unsupported};
 
-pub(crate) const SCALE_TYPES: &[DType] = &[DType::F32, DType::BF16, DType::F16, DType::UE8M0, DType::UE8M0X4];
 /// Of data without scales: the columns in which kernels take it.
 const UNSCALED_BLOCK_K: u32 = 128;
 
-pub(crate) fn check_can_repack(name: &str, data: &Tensor) -> Result<()> {
-    match (data.dtype, data.shape()) {
-        (DType::E2M1, [.., k]) if k % 32 == 0 => Ok(()),
-        (dtype, shape) => {
-            Err(invalid!("{name} is {shape:?} of {dtype}, but repacked weights are E2M1, and 32 divides their K"))
-        }
-    }
+/// Of an operand's tensors, in the order of their fields.
+macro_rules! tensor_names {
+    ($name:expr) => {
+        [
+            concat!($name, ".data"),
+            concat!($name, ".scales"),
+            concat!($name, ".zero_points"),
+            concat!($name, ".global_scales"),
+        ]
+    };
 }
+pub(crate) use tensor_names;
 
 /// What differs between the operands of a product.
 pub(crate) struct Side {
-    pub data: &'static str,
-    pub scales: &'static str,
+    pub tensors: [&'static str; 4],
     /// What the manual calls its rows.
     pub rows: &'static str,
     pub is_weights: bool,
 }
 
-pub(crate) const A: Side = Side { data: "a.data", scales: "a.scales", rows: "M", is_weights: false };
-pub(crate) const B: Side = Side { data: "b.data", scales: "b.scales", rows: "N", is_weights: true };
+pub(crate) const A: Side = Side { tensors: tensor_names!("a"), rows: "M", is_weights: false };
+pub(crate) const B: Side = Side { tensors: tensor_names!("b"), rows: "N", is_weights: true };
+
+impl Side {
+    pub fn data(&self) -> &'static str {
+        self.tensors[0]
+    }
+}
 
 /// An operand whose scales fit its data. 16-bit data has none, and GGUF's blocks hold their own.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ScaledView {
-    /// A type with blocks is seen as bytes.
+    /// A type with blocks is seen as bytes. For words of codes, the extents count values and the strides are of words.
     pub data: View,
     pub scales: Option<View>,
     pub block_rows: u32,
     pub block_k: u32,
-    /// Each group along K is a row-major matrix of its own.
-    pub by_groups: bool,
-    pub is_repacked: bool,
+    pub packing: Packing,
+    pub zero_points: Option<View>,
+    /// As a row.
+    pub global_scales: Option<View>,
 }
 
 impl ScaledView {
     pub fn unscaled(data: View) -> Self {
         let block_k = data.dtype.row().block.map_or(UNSCALED_BLOCK_K, |block| block.values);
-        Self { data, scales: None, block_rows: 1, block_k, by_groups: false, is_repacked: false }
-    }
-
-    /// Groups along K decide how many columns the scales need, so those are left open.
-    pub fn new(side: &Side, operand: &Operand, has_k_groups: bool) -> Result<Self> {
-        let (name, dtype) = (side.data.trim_end_matches(".data"), operand.data.dtype);
-        let takes = |dtype: &DType| {
-            dtype.formats().next().is_some() && (dtype.row().block.is_none() || (side.is_weights && !has_k_groups))
-        };
-        if !takes(&dtype) {
-            let types = listed(DType::ALL.iter().copied().filter(takes).map(|dtype| dtype.to_string()));
-            return Err(match (dtype, dtype.row().block) {
-                (DType::F32, _) => unsupported!("{name}.data has type F32, but only {types} are supported"),
-                (_, Some(_)) => {
-                    unsupported!("{name}.data has type {dtype}, which is only for a layer's weights; it takes {types}")
-                }
-                _ => invalid!("{name}.data has type {dtype}, but must be one of {types}"),
-            });
-        }
-        let data = View::codes(side.data, &operand.data, &[dtype])?;
-        let by_groups = operand.packing == Packing::ByGroups;
-        if by_groups && !(has_k_groups && dtype == DType::E4M3 && data.is_packed()) {
-            return Err(invalid!(
-                "{name} is packed by groups, which needs groups along K, and E4M3 without gaps in row-major strides"
-            ));
-        }
-        let is_repacked = operand.packing == Packing::Fp4V1;
-        if is_repacked {
-            check_can_repack(side.data, &operand.data)?;
-        }
-        let unscaled = Self { by_groups, is_repacked, ..Self::unscaled(data) };
-        match (dtype.scale_block(), &operand.scales) {
-            (Some((_, block_k)), Some(scales)) => {
-                Self { block_k, ..unscaled }.with_scales(side, operand, scales, has_k_groups)
-            }
-            (Some(_), None) => Err(invalid!("{name}.scales is absent, but {dtype} data needs scales")),
-            (None, Some(_)) => {
-                let types =
-                    listed(DType::ALL.iter().filter(|dtype| dtype.scale_block().is_some()).map(DType::to_string));
-                Err(unsupported!("{name}.data has type {dtype} and scales, but only {types} can be scaled"))
-            }
-            (None, None) => Ok(unscaled),
+        Self {
+            data,
+            scales: None,
+            block_rows: 1,
+            block_k,
+            packing: Packing::Plain,
+            zero_points: None,
+            global_scales: None,
         }
     }
 
-    fn with_scales(self, side: &Side, operand: &Operand, tensor: &Tensor, has_k_groups: bool) -> Result<Self> {
-        let (name, dtype, scales) = (self.name(), self.data.dtype, View::matrices(side.scales, tensor, SCALE_TYPES)?);
-        let blocks = || dtype.formats().filter_map(|format| format.row().scale_block);
-        let block_k = if operand.block_k == 0 { self.block_k } else { operand.block_k };
-        let usual = if side.is_weights && dtype.scale_block().is_some_and(|(rows, k)| rows == k) { block_k } else { 1 };
-        let block_rows = if operand.block_rows == 0 { usual } else { operand.block_rows };
-        if !blocks().any(|block| block == (block_rows, block_k)) {
-            let known = listed(blocks().map(|(rows, k)| format!("{rows}x{k}")));
-            return Err(unsupported!(
-                "{name} has scale blocks of {block_rows}x{block_k}, but {dtype} takes only {known}"
-            ));
-        }
+    /// In words.
+    pub(super) fn block(&self) -> String {
+        let side = |side: u32| if side == Operand::WHOLE { "WHOLE".to_owned() } else { side.to_string() };
+        format!("{}x{}", side(self.block_rows), side(self.block_k))
+    }
 
-        let ([batches, rows, _], k) = (self.data.extents, self.k());
-        let per_element = if scales.dtype == DType::UE8M0X4 { 4 } else { 1 };
-        let blocks = |extent: i64, size: u32| i64::from((extent as u32).div_ceil(size));
-        let columns = if has_k_groups { scales.extents[2] } else { blocks(k, block_k * per_element) };
-        let needed = [batches, blocks(rows, block_rows), columns];
-        if scales.extents != needed {
-            let packing = if per_element > 1 { ", four to a word," } else { "" };
-            return Err(invalid!(
-                "{name}.scales has shape {:?}, but {} = {rows} and K = {k} in {block_rows}x{block_k} blocks{packing} need {:?}",
-                tensor.shape(),
-                side.rows,
-                &needed[3 - operand.data.rank..]
-            ));
-        }
-        Ok(Self { scales: Some(scales), block_rows, block_k, ..self })
+    /// Its type, and what else makes its format.
+    pub fn format_in_words(&self) -> String {
+        let of_scales = self.scales.map(|scales| format!(" with {} scales in {} blocks", scales.dtype, self.block()));
+        let more = [(self.zero_points, " and zero points"), (self.global_scales, " and global scales")];
+        let more: String = more.into_iter().filter_map(|(view, words)| view.map(|_| words)).collect();
+        format!("{}{}{more}", self.data.dtype, of_scales.unwrap_or_default())
+    }
+
+    /// Each group along K is then a row-major matrix of its own.
+    pub fn is_by_groups(&self) -> bool {
+        self.packing == Packing::ByGroups
+    }
+
+    pub fn is_repacked(&self) -> bool {
+        self.packing == Packing::Fp4V1
     }
 
     pub fn name(&self) -> &'static str {
@@ -134,7 +102,7 @@ impl ScaledView {
     pub fn lies_like(&self, other: &Self) -> bool {
         let form = |view: View| (view.dtype, view.strides);
         let whole = |it: &Self| {
-            (form(it.data), it.data.address % 16, it.scales.map(form), it.block_rows, it.block_k, it.is_repacked)
+            (form(it.data), it.data.address % 16, it.scales.map(form), it.block_rows, it.block_k, it.is_repacked())
         };
         whole(self) == whole(other)
     }
@@ -147,40 +115,57 @@ impl ScaledView {
         std::iter::once(&self.data).chain(&self.scales)
     }
 
-    /// Those in which it is the weights. There is at least one.
+    /// The rows of the table that have it as the weights.
     pub fn formats(&self) -> impl Iterator<Item = Format> {
         let block = self.scales.map(|_| (self.block_rows, self.block_k));
-        self.data.dtype.formats().filter(move |format| format.row().scale_block == block)
+        let is_plain = self.global_scales.is_none() && self.scales.is_none_or(|scales| scales.dtype != DType::E4M3);
+        self.data.dtype.formats().filter(move |format| is_plain && format.row().scale_block == block)
     }
 
-    /// Of the tokens that it meets as the weights.
+    /// Of the tokens that it meets as the weights, unless the caller keeps them from being quantised.
     pub fn token_type(&self) -> DType {
         match self.formats().next().map(|format| format.row().tokens) {
             Some(Tokens::E4m3 { .. }) => DType::E4M3,
-            Some(Tokens::Bf16) => DType::BF16,
-            Some(Tokens::AsWeights) | None => self.data.dtype,
+            Some(Tokens::AsWeights) => self.data.dtype,
+            None if self.data.dtype == DType::E4M3 => DType::E4M3,
+            Some(Tokens::Bf16) | None => DType::BF16,
         }
     }
+
+    /// Whether, as the weights, it meets E4M3 tokens with a scale for so many.
+    pub fn meets_block(&self, block_k: u32) -> bool {
+        let is_whole = [block_k, self.block_k].contains(&Operand::WHOLE);
+        let is_listed = self.formats().any(|format| format.row().tokens == Tokens::E4m3 { block_k });
+        is_listed || block_k == self.block_k || (is_whole && is_a_side(block_k))
+    }
+}
+
+pub(super) fn is_a_side(of_block: u32) -> bool {
+    of_block == Operand::WHOLE || of_block.is_multiple_of(32)
 }
 
 pub(crate) fn common_format(a: &ScaledView, b: &ScaledView) -> Result<Format> {
     let (a_name, b_name, [a_type, b_type], wanted) =
         (a.name(), b.name(), [a, b].map(|side| side.data.dtype), b.token_type());
-    if a_type != wanted {
+    if a_type != wanted && (a_type != DType::BF16 || b.scales.is_none()) {
         let hint =
             if wanted == DType::BF16 && b_type != wanted { "; linear and moe also take F16 and F32" } else { "" };
         return Err(unsupported!(
             "{a_name}.data has type {a_type}, but must be {wanted} to meet {b_name}.data of {b_type}{hint}"
         ));
     }
-    let fits = |format: &Format| a.scales.is_none() || format.row().tokens == Tokens::E4m3 { block_k: a.block_k };
-    b.formats().find(fits).ok_or_else(|| {
-        unsupported!(
+    if a.scales.is_some() && !b.meets_block(a.block_k) {
+        return Err(unsupported!(
             "{a_name} has a scale for each {} along K and {b_name} for each {}, but they must be the same",
             a.block_k,
             b.block_k
-        )
-    })
+        ));
+    }
+    let fits = |format: &Format| match format.row().tokens {
+        Tokens::E4m3 { block_k } => a.scales.is_some() && a.block_k == block_k && a.formats().next().is_some(),
+        Tokens::AsWeights | Tokens::Bf16 => true,
+    };
+    Ok(b.formats().find(fits).unwrap_or(Format::OtherScaled))
 }
 
 /// Such as "a, b and c". Neighbours that are the same count once.

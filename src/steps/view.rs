@@ -5,7 +5,7 @@ use crate::spec::params::view as params;
 use crate::types::{DType, Result, Tensor, invalid, unsupported};
 
 /// Keeps every index, with a few tiles of overhang, inside the kernels' 32-bit coordinates.
-const MAX_EXTENT: i64 = 1 << 30;
+pub(super) const MAX_EXTENT: i64 = 1 << 30;
 /// More than any address space holds, and small enough that sums of offsets cannot overflow.
 const MAX_SPAN: i64 = 1 << 56;
 

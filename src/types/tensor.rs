@@ -59,6 +59,10 @@ pub enum Packing {
     ScalesOnGrid,
     /// As `Plain`, and says to a product grouped along K that each group starts a column of scales.
     ScalesByGroups,
+    /// As `Plain`, but each zero point is stored as one less, as in GPTQ's first format.
+    Gptq,
+    /// U4X8 whose words hold eight rows, in the order 0, 2, 4, 6, 1, 3, 5, 7, as AWQ has them. The data is `[N / 8, K]`.
+    Awq,
 }
 
 /// An input of a product: a value is its element of `data` times its block's element of `scales`.
@@ -75,9 +79,17 @@ pub struct Operand {
     pub block_k: u32,
     /// Of `data`.
     pub packing: Packing,
+    /// For weights of U4X8 or U8X4, in that type: `[rows / codes in a word, blocks]`, rounded up. Each word holds those of
+    /// neighbouring rows.
+    pub zero_points: Option<Tensor>,
+    /// For weights, `[1]` or `[rows]` after the optional batch axis: a second factor of each scale, as NVFP4 has.
+    pub global_scales: Option<Tensor>,
 }
 
 impl Operand {
+    /// A side of a block that has all the rows, or all of K.
+    pub const WHOLE: u32 = u32::MAX;
+
     /// A scaled operand with the default block size.
     pub fn new(data: Tensor, scales: Tensor) -> Self {
         Self { scales: Some(scales), ..Self::unscaled(data) }
@@ -85,6 +97,28 @@ impl Operand {
 
     /// A BF16 or FP16 operand, or GGUF weights, which hold their own scales.
     pub fn unscaled(data: Tensor) -> Self {
-        Self { data, scales: None, block_rows: 0, block_k: 0, packing: Packing::Plain }
+        Self {
+            data,
+            scales: None,
+            block_rows: 0,
+            block_k: 0,
+            packing: Packing::Plain,
+            zero_points: None,
+            global_scales: None,
+        }
+    }
+
+    /// In values, where the data counts words.
+    pub(crate) fn shape(&self) -> Vec<i64> {
+        let (mut shape, from_last) = (self.data.shape().to_vec(), usize::from(self.packing == Packing::Awq));
+        if let Some(extent) = shape.iter_mut().nth_back(from_last) {
+            *extent = extent.saturating_mul(self.data.dtype.codes_in_word().unwrap_or(1).into());
+        }
+        shape
+    }
+
+    /// In the order of their fields.
+    pub(crate) fn tensors(&self) -> [Option<Tensor>; 4] {
+        [Some(self.data), self.scales, self.zero_points, self.global_scales]
     }
 }

@@ -18,6 +18,8 @@ def declarations(folder):
 def members(fields):
     """With each reserved word on its own."""
     spread = re.sub(r"uint32_t reserved\[(\d+)\];", lambda found: "uint32_t reserved;" * int(found[1]), fields)
+    # A pointer takes the place of two.
+    spread = re.sub(r"const struct \w+ \*extension;", "uint32_t extension;" * 2, spread)
     return [member.strip() for member in spread.split(";")[:-1]]
 
 
@@ -25,7 +27,9 @@ def members(fields):
 @pytest.mark.parametrize("header", ["released", "current"])
 def test_its_program_runs_with_this_library(release, header, tmp_path):
     folder = f"tests/released/{release}"
-    assert run(link_program(f"{folder}/program.c", tmp_path, folder if header == "released" else "include")) == "ok\n"
+    # A list of initialisers that ends at the reserved words leaves the fields after them zero.
+    headers, *flags = (folder,) if header == "released" else ("include", "-Wno-missing-field-initializers")
+    assert run(link_program(f"{folder}/program.c", tmp_path, headers, *flags)) == "ok\n"
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -29,9 +29,13 @@ def test_ggmls_own_cases(operation):
 
 
 def test_gpt_2_keeps_its_perplexity_in_q4_k_m(tmp_path):
-    hub, (whole, model, text) = pytest.importorskip("huggingface_hub"), (tmp_path / name for name in "abc")
-    files = ["config.json", "model.safetensors", "tokenizer*.json", "vocab.json", "merges.txt"]
-    checkpoint = hub.snapshot_download("openai-community/gpt2", allow_patterns=files)
+    transformers, (checkpoint, whole, model, text) = (
+        pytest.importorskip("transformers"),
+        (tmp_path / name for name in "abcd"),
+    )
+    # Saved anew, it lacks the attention masks that the converter refuses.
+    for kind in transformers.AutoModelForCausalLM, transformers.AutoTokenizer:
+        kind.from_pretrained("openai-community/gpt2").save_pretrained(checkpoint)
     run(sys.executable, FOLDER / "source/convert_hf_to_gguf.py", checkpoint, "--outfile", whole)
     run(TOOLS / "llama-quantize", whole, model, "Q4_K_M")
     text.write_text(" ".join((topics["objects"] + topics["execmodel"] + topics["types"]).split()))

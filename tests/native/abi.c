@@ -55,7 +55,7 @@ static void sizes_and_reserved_words(const fg_context* cpu) {
     }
     args = valid(), args.options.flags = 1u << 20;
     REFUSED(fg_gemm(cpu, &args, NULL), FG_UNSUPPORTED, "options.flags");
-    args = valid(), args.b.reserved[4] = 1;
+    args = valid(), args.b.reserved[2] = 1;
     REFUSED(fg_gemm(cpu, &args, NULL), FG_UNSUPPORTED, "b.reserved");
     args = valid(), args.b.packing = 1000;
     REFUSED(fg_gemm(cpu, &args, NULL), FG_UNSUPPORTED, "b.packing");
@@ -70,6 +70,22 @@ static void sizes_and_reserved_words(const fg_context* cpu) {
     REQUIRE(d == 0);
     longer.from_a_later_version = 0;
     REQUIRE(fg_gemm(cpu, &longer.args, NULL) == FG_OK && d == 4);
+}
+
+static void an_operands_extension(const fg_context* cpu, const fg_context* gpu) {
+    struct {
+        fg_operand_extension known;
+        uint64_t from_a_later_version;
+    } more = {{.struct_size = sizeof more, .global_scales = {&scale, FG_F32, 1, {1}, {1}}}, 0};
+    fg_plan_info plan = {.struct_size = sizeof plan};
+    fg_gemm_args args = valid();
+    args.b.extension = &more.known;
+    REQUIRE(fg_gemm(cpu, &args, NULL) == FG_OK && d == 8);
+    REFUSED(fg_gemm_query(gpu, &args, &plan), FG_UNSUPPORTED, "global scales");
+    more.from_a_later_version = 1;
+    REFUSED(fg_gemm(cpu, &args, NULL), FG_UNSUPPORTED, "b.extension sets fields");
+    more.known.struct_size = 0;
+    REFUSED(fg_gemm(cpu, &args, NULL), FG_INVALID, "b.extension.struct_size");
 }
 
 static void outputs(const fg_context* cpu) {
@@ -95,6 +111,7 @@ static void garbage(const fg_context* model) {
         fg_gemm_args args = valid();
         for (int changes = 1 + rand() % 6; changes > 0; --changes)
             memcpy((char*)&args + 8 * (first + (size_t)rand() % (words - first)), &extremes[rand() % 10], 8);
+        args.a.extension = args.b.extension = NULL;  // it would be followed
         const fg_status status = fg_gemm_query(model, &args, NULL);
         REQUIRE(status == FG_OK || status == FG_INVALID || status == FG_UNSUPPORTED);
         // A model context validates the pointers too before it declines to run.
@@ -114,6 +131,7 @@ int main(void) {
     contexts();
     sizes_and_reserved_words(cpu);
     outputs(cpu);
+    an_operands_extension(cpu, model);
     garbage(model);
     fg_context_destroy(cpu);
     fg_context_destroy(model);

@@ -121,8 +121,9 @@ def test_every_pair_of_data_types_is_right_or_refused(device):
             ferrogemm.gemm(**arguments)
             product.verify()
         else:
-            # FP4 weights are a type that fits, but not with these scales.
-            words = "1x32 blocks" if (a_type, b_type) == (DType.E4M3, DType.E2M1) else r"[ab]\.data has type"
+            # These are types that weights can have, but not with these scales.
+            has_other_blocks = a_type == DType.E4M3 and b_type in (DType.E2M1, DType.I8, DType.U4X8, DType.U8X4)
+            words = r"in 1x\d+ blocks" if has_other_blocks else r"[ab]\.data has type"
             with pytest.raises((ferrogemm.InvalidArgumentError, ferrogemm.UnsupportedError), match=words):
                 ferrogemm.gemm(**arguments)
 

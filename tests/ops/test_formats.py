@@ -192,7 +192,7 @@ def scaled(rows, k, block_rows, block_k):
     ("a", "b", "d", "keywords", "error", "message"),
     [
         (half(4, 64), half(8, 64, dtype=DType.F16), half(4, 8), {}, UnsupportedError, "must be F16 to meet"),
-        ((half(4, 64), half(4, 1)), half(8, 64), half(4, 8), {}, UnsupportedError, "only E4M3 and E2M1 can be scaled"),
+        ((half(4, 64), half(4, 1)), half(8, 64), half(4, 8), {}, UnsupportedError, "only E4M3, .* can be scaled"),
         (
             scaled(4, 128, 1, 32),
             scaled(8, 128, 1, 128),

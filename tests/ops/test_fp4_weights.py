@@ -121,7 +121,7 @@ def test_bad_arguments():
         ((a, b._replace(scales=None)), InvalidArgumentError, "E2M1 data needs scales"),
         ((a, b._replace(data=replace(b.data, shape=(4, 62)))), InvalidArgumentError, "must be the same K"),
         ((a, b._replace(data=replace(b.data, strides=(1, 4)))), InvalidArgumentError, "whole, contiguous bytes"),
-        ((halves.tensor, b), UnsupportedError, "must be E4M3 to meet b.data of E2M1"),
+        ((replace(halves.tensor, dtype=DType.F16), b), UnsupportedError, "must be E4M3 to meet b.data of E2M1"),
         ((b, b), UnsupportedError, "E2M1, which is only for a layer's weights"),
     ]:
         with pytest.raises(error, match=message):

@@ -114,7 +114,7 @@ def test_bad_arguments():
         (replace(b, strides=(68, 1)), {}, InvalidArgumentError, "whole, contiguous blocks of 32"),
         (replace(b, address=b.address + 1), {}, InvalidArgumentError, "aligned to 2 bytes"),
         (replace(b, shape=(4, 32)), {}, InvalidArgumentError, "must be the same K"),
-        ((b, weights.scales.tensor), {}, UnsupportedError, "only E4M3 and E2M1 can be scaled"),
+        ((b, weights.scales.tensor), {}, UnsupportedError, "only E4M3, .* can be scaled"),
         (b, {"block_k": 32}, InvalidArgumentError, "nothing is quantised"),
     ]:
         with pytest.raises(error, match=message):

@@ -16,11 +16,13 @@ from sweep.draw import Draw
 
 import ferrogemm
 from ferrogemm import CPU, Context, DType, Tensor
+from ferrogemm._abi import OPERATIONS
 from ferrogemm._library import library
 
 FG_DRIVER_ERROR, FG_INTERNAL_ERROR = 4, 5
 LONGEST_STRUCT, FLAGS_AT, KERNEL_AT, WORKSPACE_AT, TRUST_POINTERS = 4096, 8, 16, 24, 8
 MOST_SECONDS = 1
+HEAD_BYTES, FIELD_BYTES = 72, {"tensor": 80, "indices": 80, "operand": 192, "heads": 12, "swiglu": 32, "router": 464}
 EDGES = [
     sign * ((1 << bits) + step)
     for bits in (0, 2, 4, 7, 14, 16, 30, 31, 32, 40, 62, 63)
@@ -56,7 +58,15 @@ def valid_calls():
     return calls
 
 
-def garble(draw, valid):
+def extensions_of(name):
+    at = HEAD_BYTES
+    for _, kind, _ in OPERATIONS[name]:
+        at += FIELD_BYTES.get(kind, 4)
+        if kind == "operand":
+            yield at - 8
+
+
+def garble(draw, name, valid):
     args = bytearray(valid.ljust(LONGEST_STRUCT, b"\0"))
     args[FLAGS_AT] |= TRUST_POINTERS
     struct.pack_into("QQ", args, WORKSPACE_AT, 1 << 62, 1 << 60)
@@ -81,6 +91,9 @@ def garble(draw, valid):
             [index for index, word in enumerate(words) if word == old] if old and draw.random() < 0.6 else [chosen]
         ):
             words[index] = new % (1 << 8 * size)
+    # The library must trust that an extension lies where its pointer says.
+    for at in extensions_of(name):
+        args[at : at + 8] = bytes(8)
     return args
 
 
@@ -103,7 +116,7 @@ def main(rounds):
     )
     info = ctypes.create_string_buffer(struct.pack("Q", LONGEST_STRUCT), LONGEST_STRUCT)
     for name in draw.choices(list(calls), k=rounds):
-        args, kernel = garble(draw, draw.choice(calls[name])), forced_kernel(draw, kernels)
+        args, kernel = garble(draw, name, draw.choice(calls[name])), forced_kernel(draw, kernels)
         struct.pack_into("P", args, KERNEL_AT, ctypes.addressof(kernel) * (draw.random() < 0.1))
         attempts = [(name, draw.choice(gpus), None)]
         if hasattr(library, f"{name}_query"):

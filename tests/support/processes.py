@@ -42,6 +42,6 @@ def compile_program(source, folder, *flags, name="program"):
     return folder / name
 
 
-def link_program(source, folder, headers="include"):
+def link_program(source, folder, headers="include", *flags):
     (folder / "libferrogemm.so.1").symlink_to(LIBRARY)
-    return compile_program(source, folder, f"-I{ROOT / headers}", LIBRARY, f"-Wl,-rpath,{folder}", "-ldl")
+    return compile_program(source, folder, f"-I{ROOT / headers}", LIBRARY, f"-Wl,-rpath,{folder}", "-ldl", *flags)

@@ -3,6 +3,7 @@
 from ._abi import Activation, Scoring
 from ._arrays import Tensor
 from ._casts import convert_scales, dequantize, explain_quantize, quantize, tma_aligned_size
+from ._checkpoints import from_checkpoint
 from ._context import Context, ContextInfo, device_count, device_info, kernel_names
 from ._errors import (
     DriverError,
@@ -47,12 +48,13 @@ from ._products import (
     supports_gemm,
 )
 from ._repack import repack_fp4
-from ._tensors import CPU, DType, Operand, Packing
+from ._tensors import CPU, WHOLE, DType, Operand, Packing
 
 __version__ = _version()
 
 __all__ = [
     "CPU",
+    "WHOLE",
     "Activation",
     "Context",
     "ContextInfo",
@@ -91,6 +93,7 @@ __all__ = [
     "explain_paged_indexer_logits",
     "explain_prenorm_gemm",
     "explain_quantize",
+    "from_checkpoint",
     "gemm",
     "grouped_gemm",
     "indexer_logits",

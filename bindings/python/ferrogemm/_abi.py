@@ -41,11 +41,17 @@ FG_GGUF_Q6_K = 21
 FG_GGUF_IQ4_NL = 22
 FG_GGUF_IQ4_XS = 23
 FG_GGUF_IQ2_XXS = 24
+FG_I8 = 25
+FG_U4X8 = 26
+FG_U8X4 = 27
 FG_PACKING_PLAIN = 0
 FG_PACKING_BY_GROUPS = 1
 FG_PACKING_FP4_V1 = 2
 FG_PACKING_SCALES_ON_GRID = 3
 FG_PACKING_SCALES_BY_GROUPS = 4
+FG_PACKING_GPTQ = 5
+FG_PACKING_AWQ = 6
+FG_WHOLE = 4294967295
 FG_LAYOUT_IDS = 1
 FG_LAYOUT_ENDS = 2
 FG_LAYOUT_OFFSETS = 3
@@ -93,6 +99,9 @@ class DType(enum.IntEnum):
     GGUF_IQ4_NL = 22
     GGUF_IQ4_XS = 23
     GGUF_IQ2_XXS = 24
+    I8 = 25
+    U4X8 = 26
+    U8X4 = 27
 
     @property
     def bits(self) -> int:
@@ -108,6 +117,8 @@ class Packing(enum.IntEnum):
     FP4_V1 = 2
     SCALES_ON_GRID = 3
     SCALES_BY_GROUPS = 4
+    GPTQ = 5
+    AWQ = 6
 
 
 class Activation(enum.IntEnum):
@@ -154,6 +165,9 @@ _BITS = {
     DType.GGUF_IQ4_NL: 4,
     DType.GGUF_IQ4_XS: 4,
     DType.GGUF_IQ2_XXS: 2,
+    DType.I8: 8,
+    DType.U4X8: 32,
+    DType.U8X4: 32,
 }
 
 #: For the types that arrays hold as bytes: the values in a block, and its bytes.
@@ -207,13 +221,19 @@ STRUCTS = {
         "shape": "4q",
         "strides": "4q",
     },
+    "fg_operand_extension": {
+        "struct_size": "Q",
+        "zero_points": "fg_tensor",
+        "global_scales": "fg_tensor",
+    },
     "fg_operand": {
         "data": "fg_tensor",
         "scales": "fg_tensor",
         "block_rows": "I",
         "block_k": "I",
         "packing": "I",
-        "reserved": "5I",
+        "reserved": "3I",
+        "extension": "Q",
     },
     "fg_plan_info": {
         "struct_size": "Q",
@@ -356,6 +376,8 @@ OPERATIONS = {
         ("alpha", "number", False),
         ("has_alpha", "flag", False),
         ("ids", "indices", False),
+        ("weight_only", "flag", False),
+        ("reserved", "count", False),
     ],
     "fg_mlp": [
         ("tokens", "operand", False),
@@ -368,6 +390,8 @@ OPERATIONS = {
         ("activation", "swiglu", False),
         ("block_k", "count", False),
         ("power_of_two_scales", "flag", False),
+        ("weight_only", "flag", False),
+        ("reserved", "count", False),
     ],
     "fg_moe": [
         ("tokens", "operand", False),
@@ -390,6 +414,8 @@ OPERATIONS = {
         ("shared_down", "operand", False),
         ("shared_up", "operand", False),
         ("shared_gate", "tensor", False),
+        ("weight_only", "flag", False),
+        ("reserved", "count", False),
     ],
     "fg_choose_experts": [
         ("router", "router", False),

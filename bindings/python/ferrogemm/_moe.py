@@ -31,6 +31,7 @@ def moe(
     activation: Swiglu = SILU,
     block_k: int = 0,
     power_of_two_scales: bool = False,
+    weight_only: bool = False,
     weights_before_down: bool = False,
     workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
@@ -48,7 +49,7 @@ def moe(
     - `identity_experts`: so many ids after the experts' choose the token itself;
     - `router`, a `Router`, which first writes `ids` and `weights`;
     - shared experts as the weights of `mlp`, whose result counts for sigmoid(token · `shared_gate` [H]), or else for 1;
-    - `block_k` and `power_of_two_scales`, as for `linear`, for what the layer itself quantises;
+    - `block_k`, `power_of_two_scales` and `weight_only`, as for `linear`, for what the layer itself quantises;
     - `weights_before_down`: the weights multiply the activation before it is quantised.
     """
     run("fg_moe", locals(), *(() if router is None else ("ids", "weights")))
@@ -70,6 +71,7 @@ def mlp(
     activation: Swiglu = SILU,
     block_k: int = 0,
     power_of_two_scales: bool = False,
+    weight_only: bool = False,
     workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,

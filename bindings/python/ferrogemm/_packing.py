@@ -13,7 +13,10 @@ from ._options import Router, Swiglu
 from ._tensors import CPU, DType, Operand, Packing
 
 _TENSOR, _OPERAND_TAIL, _SWIGLU, _ROUTER_TAIL = map(Layout, ("fg_tensor", "fg_operand", "fg_swiglu", "fg_router"))
-_ROUTER_TENSORS = [member for member, code in _abi.STRUCTS["fg_router"].items() if code == "fg_tensor"]
+_ROUTER_TENSORS, _EXTENSION_TENSORS = (
+    [member for member, code in _abi.STRUCTS[name].items() if code == "fg_tensor"]
+    for name in ("fg_router", "fg_operand_extension")
+)
 _DTYPE_AT, _PACKING_AT, _AXES = _TENSOR.offset_of("dtype"), _OPERAND_TAIL.offset_of("packing"), _TENSOR.codes["shape"]
 _MAX_RANK = int(_AXES[:-1])
 _BY_RANK = [
@@ -33,7 +36,7 @@ _torch_dtypes: dict[Any, int] = {}
 class Call:
     """Where an operation runs, which its first output says, and the arrays that packing has met."""
 
-    __slots__ = "arrays", "described", "device", "has_stream", "outputs", "stream"
+    __slots__ = "arrays", "described", "device", "extensions", "has_stream", "outputs", "stream"
 
     def __init__(self, stream: Any, outputs: dict[str, Any]) -> None:
         name, first = next(iter(outputs.items()))
@@ -43,6 +46,7 @@ class Call:
         self.arrays: list[tuple[str, Any]] = []
         #: Those that took no short cut.
         self.described: list[Tensor] = []
+        self.extensions: tuple[Any, ...] = ()
 
 
 def _pack_tensor(name: str, array: Any, call: Call) -> bytes:
@@ -68,8 +72,9 @@ def _pack_operand(name: str, operand: Any, call: Call) -> bytes:
     if operand is None:
         return _NO_OPERAND
     if isinstance(operand, Operand):
+        extension = 0 if operand.zero_points is operand.global_scales is None else _extension_of(name, operand, call)
         try:
-            tail = _OPERAND_TAIL.pack(operand.block_rows, operand.block_k, operand.packing)
+            tail = _OPERAND_TAIL.pack(operand.block_rows, operand.block_k, operand.packing, extension)
         except struct.error:
             raise _not_counts(block_rows=operand.block_rows, block_k=operand.block_k, packing=operand.packing) from None
     elif not isinstance(operand, (tuple, list)):
@@ -82,6 +87,14 @@ def _pack_operand(name: str, operand: Any, call: Call) -> bytes:
     if data[_DTYPE_AT] == DType.E2M1 and tail[_PACKING_AT] != Packing.FP4_V1 and data_name not in call.outputs:
         check_not_repacked(data_name, operand[0])
     return data + _pack_tensor(name + ".scales", operand[1], call) + tail
+
+
+def _extension_of(name: str, operand: Operand, call: Call) -> int:
+    """The address of a struct that lasts as long as the call."""
+    tensors = b"".join(_pack_tensor(f"{name}.{part}", getattr(operand, part), call) for part in _EXTENSION_TENSORS)
+    extension = ctypes.create_string_buffer(struct.pack("Q", 8 + len(tensors)) + tensors)
+    call.extensions += (extension,)
+    return ctypes.addressof(extension)
 
 
 def _pack_count(name: str, count: int, _: Call) -> bytes:

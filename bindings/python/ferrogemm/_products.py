@@ -64,6 +64,7 @@ def linear(
     ids: Any = None,
     block_k: int = 0,
     power_of_two_scales: bool = False,
+    weight_only: bool = False,
     alpha: float = 1.0,
     workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
@@ -73,7 +74,8 @@ def linear(
     """As `gemm`, but `a` is a BF16, FP16 or FP32 array, which is first quantised as `quantize` would.
 
     Each `block_k` values of a row share a scale. 0 is as many as in `b`, or 128 if that is FP4.
-    For GGUF weights, `Tensor.of(bytes, DType.GGUF_Q8_0)`, `a` is rounded to BF16 instead.
+    For GGUF weights, `Tensor.of(bytes, DType.GGUF_Q8_0)`, `a` is rounded to BF16 instead. So it is for integer and
+    NVFP4 weights, and with `weight_only`.
 
     With `ids` [T, top_k], each choice meets its own matrix of `b` [E, N, K]. `a` is then [T, K] or [T, top_k, K],
     `d` is [T, top_k, N], and `bias` is [E, N].

@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from ._abi import DType, Packing
+from ._abi import FG_WHOLE, DType, Packing
 
-__all__ = ["CPU", "DType", "Operand", "Packing"]
+__all__ = ["CPU", "WHOLE", "DType", "Operand", "Packing"]
 
 #: The `device` of host memory.
 CPU = -1
+#: A side of a scale block that has all the rows, or all of K.
+WHOLE = FG_WHOLE
 
 
 class Operand(NamedTuple):
@@ -18,3 +20,6 @@ class Operand(NamedTuple):
     block_rows: int = 0
     block_k: int = 0
     packing: Packing = Packing.PLAIN
+    #: As in ferrogemm.h's `fg_operand_extension`. `from_checkpoint` fills these in.
+    zero_points: Any = None
+    global_scales: Any = None

@@ -134,9 +134,15 @@ def _checked(tokens: Any, ids: Any, weights: Any, output: Any, expert_loads: Any
 def _as_they_travel(tokens: Operand, gate_up: Any, layer: dict[str, Any], common: dict[str, Any]) -> Operand:
     """With the codes that `moe` would give them, if it would quantise them."""
     experts = Operand(*gate_up) if isinstance(gate_up, (tuple, list)) else Operand(gate_up, None)
-    if tokens.scales is not None or experts.scales is None:
+    if tokens.scales is not None or experts.scales is None or layer.get("weight_only"):
         return tokens
-    block_k = layer.get("block_k") or (Tensor.of(experts.data).dtype is DType.E4M3 and experts.block_k) or BLOCK
+    dtype, scale_type = (Tensor.of(each).dtype for each in experts[:2])
+    is_mxfp4 = (
+        dtype is DType.E2M1 and scale_type is not DType.E4M3 and experts.block_k != 16 and experts.global_scales is None
+    )
+    if dtype is not DType.E4M3 and not is_mxfp4:
+        return tokens
+    block_k = layer.get("block_k") or (not is_mxfp4 and experts.block_k) or BLOCK
     rule = {"power_of_two_scales": layer.get("power_of_two_scales", False)}
     return quantize(tokens.data, new_codes(tokens.data, 1, block_k), **rule, **common)
 

@@ -18,7 +18,9 @@ __all__ = ["call"]
 
 # Or `jit` would trace the block sizes.
 jax.tree_util.register_pytree_node(
-    Operand, lambda each: (each[:2], each[2:]), lambda rest, arrays: Operand(*arrays, *rest)
+    Operand,
+    lambda each: ((*each[:2], *each[5:]), each[2:5]),
+    lambda form, arrays: Operand(*arrays[:2], *form, *arrays[2:]),
 )
 
 

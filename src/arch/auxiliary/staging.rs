@@ -43,12 +43,12 @@ pub(in crate::arch) fn restage(
     }
     // Groups that stay in place leave the blocks nothing to do but start.
     let most_blocks =
-        (most_blocks(options, gpu) / if step.from.iter().all(|side| side.by_groups) { 16 } else { 1 }).max(1);
+        (most_blocks(options, gpu) / if step.from.iter().all(|side| side.is_by_groups()) { 16 } else { 1 }).max(1);
     let [a, b] = [0, 1].map(|side| RestagedOperand {
         from: param(step.from[side].data),
         to: param(targets[side]),
         rows: step.from[side].data.sizes()[1],
-        by_groups: step.from[side].by_groups.into(),
+        by_groups: step.from[side].is_by_groups().into(),
         work: work[side] as u32,
         blocks: (work[side] * u64::from(most_blocks) / all_work).max(1).min(work[side]) as u32,
         row_tiles: Divisor::new(row_tiles[side]),

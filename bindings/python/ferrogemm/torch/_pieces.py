@@ -7,7 +7,7 @@ import torch
 
 from .._abi import BLOCKS, Activation, DType
 from .._arrays import Tensor
-from .._errors import InvalidArgumentError
+from .._errors import InvalidArgumentError, UnsupportedError
 from .._options import SWITCHES, Options, Swiglu
 from .._tensors import Operand, Packing
 
@@ -23,6 +23,10 @@ def operand_pieces(operand: Any) -> tuple[Any, Any, list[int]]:
     """The form ends in the data's type, if the tensor's own is only that of its bytes."""
     if not isinstance(operand, Operand):
         operand = Operand(*operand) if isinstance(operand, (tuple, list)) else Operand(operand, None)
+    if operand.zero_points is not None or operand.global_scales is not None or operand.packing == Packing.AWQ:
+        raise UnsupportedError(
+            "the operators take no zero points, global scales or AWQ's words; the plain functions do"
+        )
     data, form = operand.data, [operand.block_rows, operand.block_k, int(operand.packing)]
     if not isinstance(data, Tensor):
         return data, operand.scales, form
@@ -41,8 +45,9 @@ def operand_from(data: Any, scales: Any, form: list[int]) -> Operand | None:
 
 def stored_block(dtype: Any, form: list[int]) -> tuple[int, int]:
     """The fewest values of a row that lie apart from the others, and the elements of `dtype` that hold them."""
-    is_fp4 = dtype.itemsize == 1 and dtype != torch.float8_e4m3fn
-    return BLOCKS.get(DType(form[3]), (1, 1)) if form[3:] else (1 + is_fp4, 1)
+    if form[3:]:
+        return (BLOCKS | {DType.U4X8: (8, 1), DType.U8X4: (4, 1)}).get(DType(form[3]), (1, 1))
+    return (2 if dtype.itemsize == 1 and dtype != torch.float8_e4m3fn else 1), 1
 
 
 def pieces_named(given: dict[str, Any], name: str) -> tuple[Any, Any, list[int]]:

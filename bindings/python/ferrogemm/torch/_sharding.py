@@ -56,11 +56,11 @@ def _way(given: Given, result: Any, cut: dict[str, int], partial: tuple[str, ...
 
 
 def _block(data: Any, scales: Any, form: list[int], axis: int) -> int | None:
-    """In elements of the data. The sides of a product's blocks are powers of two."""
+    """In elements of the data. If a block's sides are powers of two, the count of scales tells them."""
     if scales is None:
         return stored_block(data.tensor_meta.dtype, form)[1] if axis == -1 else 1
     side, rest = divmod(data.shape[axis], max(scales.shape[axis], 1))
-    return side if rest == 0 and side.bit_count() == 1 else None
+    return side if rest == 0 and side > 0 and all(each.bit_count() <= 1 for each in (side, form[axis == -1])) else None
 
 
 @_rule("quantize")
