@@ -182,3 +182,18 @@ def test_a_mistake_is_refused_before_anything_is_written(arguments, message, tmp
         pytest.importorskip("torch")
     assert message in bench(*arguments, "--device", "cpu", "--out", tmp_path / "out", expect=2)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_list_runs_nothing_and_is_read_back_as_it_is(tmp_path):
+    listed = bench("--suites", "masked", "indexer", "--list", "--out", tmp_path / "report")
+    (tmp_path / "shapes.csv").write_text(listed)
+    assert {row["suite"] for row in csv.DictReader(listed.splitlines())} == {"masked", "indexer"}
+    assert bench("--shapes", tmp_path / "shapes.csv", "--list", "--device", "cpu") == listed
+    assert not (tmp_path / "report").exists()
+
+
+def test_the_cpu_keeps_to_small_shapes_unless_they_are_named():
+    *rows, said = bench("--sweep", 16384, 16384, "--list", "--device", "cpu").splitlines()
+    assert f"The CPU takes {len(rows) - 1} of the 17 shapes" in said
+    assert rows[1].endswith(",1,16384,16384")
+    assert bench("--sweep", 16384, 16384, "--m", 4096, "--list", "--device", "cpu").endswith(",4096,16384,16384\n")

@@ -100,11 +100,16 @@ def test_a_dense_model_whose_ranks_may_outnumber_its_kv_heads(saved, ranks, qkv)
 def test_a_known_model_has_the_weights_of_its_last_layer_in_transformers(saved, kind):
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
     sizes = {"num_experts_per_tok": 6} if kind == "deepseek_v2" else {}
-    config = transformers.AutoConfig.for_model(kind, **sizes)
+    # Kimi K2 has the layers of DeepSeek-V3, under its own name.
+    config = transformers.AutoConfig.for_model({"kimi_k2": "deepseek_v3"}.get(kind, kind), **sizes)
     with torch.device("meta"):
-        layer = transformers.AutoModel.from_config(config).layers[-1]
-    skipped = re.compile(r"indexer|compressor|_hc|gate\.|router|bias")
-    theirs = [weight for name, weight in layer.named_parameters() if weight.dim() > 1 and not skipped.search(name)]
+        first, *_, last = transformers.AutoModel.from_config(config).layers
+    weights = [
+        *last.named_parameters(),
+        *(first.linear_attn.named_parameters() if hasattr(first, "linear_attn") else ()),
+    ]
+    skipped = re.compile(r"indexer|compressor|_hc|gate\.|router|bias|conv1d")
+    theirs = [weight for name, weight in weights if weight.dim() > 1 and not skipped.search(name)]
     shapes = read_model(saved(config.to_json_string(use_diff=False)), 1, [4096], pytest.fail)
     has_experts = any(shape.groups > 1 for shape in shapes)
     ours = [shape for shape in shapes if not (has_experts and shape.name in ("gate_up", "down"))]

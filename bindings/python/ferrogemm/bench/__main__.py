@@ -1,6 +1,7 @@
 """Times ferrogemm beside whichever rivals are installed, and writes a CSV and a Markdown report."""
 
 import argparse
+import csv
 import os
 import sys
 from pathlib import Path
@@ -11,9 +12,11 @@ from .charts import plain
 from .models import read_model
 from .report import render
 from .results import Run
-from .shapes import BenchError, Shape
+from .shapes import BenchError, Shape, for_the_cpu
 from .tables import read_shapes, read_size
 
+_COLUMNS = "suite", "name", "op", "groups", "m", "n", "k"
+_CPU_SECONDS = 45
 _MODEL_TOKENS = [1, 16, 128, 1024, 4096]
 _SWEEP_TOKENS = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024]
 
@@ -30,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument("--results", type=Path, metavar="CSV", help="only write the report of an earlier run")
     parser.add_argument("--tp", metavar="RANKS", help="with --model: the degree of tensor parallelism")
     parser.add_argument("--m", nargs="+", help="with --model or --sweep: the counts of tokens")
+    parser.add_argument("--list", action="store_true", help="only print the shapes, in the form that --shapes reads")
     parser.add_argument("--mode", choices=("chained", "isolated", "constant-weights", "unsplit"), default="chained")
     parser.add_argument("--device", default="0", help="a GPU's ordinal, or cpu")
     parser.add_argument("--out", type=Path, default=Path("ferrogemm-report"), metavar="FOLDER")
@@ -60,10 +64,29 @@ def _shapes(args: argparse.Namespace) -> list[Shape]:
     return [shape for shape in shapes if shape.suite in (args.suites or known)]
 
 
-def _measure(args: argparse.Namespace) -> Run:
+def _shapes_to_run(args: argparse.Namespace) -> list[Shape]:
     shapes = _shapes(args)
     if args.device != "cpu" and not args.device.isdecimal():
         raise BenchError(f"--device is {args.device!r}, but must be a GPU's ordinal, or cpu")
+    if args.device != "cpu" or args.shapes or args.m:
+        return shapes
+    if len(kept := for_the_cpu(shapes, _CPU_SECONDS)) < len(shapes):
+        _say(
+            f"The CPU takes {len(kept)} of the {len(shapes)} shapes, to end in about a minute. --shapes or --m takes any."
+        )
+    return kept
+
+
+def _list(args: argparse.Namespace) -> None:
+    if args.results:
+        raise BenchError("--list goes with shapes to time, and not with --results")
+    shapes, writer = _shapes_to_run(args), csv.DictWriter(sys.stdout, _COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({column: plain(str(value)) for column, value in vars(shape).items()} for shape in shapes)
+
+
+def _measure(args: argparse.Namespace) -> Run:
+    shapes = _shapes_to_run(args)
     try:
         from .race import Race  # noqa: PLC0415 (reading and reporting need no torch)
     except ImportError as error:
@@ -104,6 +127,9 @@ def _write(folder: Path, files: dict[str, str]) -> None:
 def main() -> int:
     args = _parser().parse_args()
     try:
+        if args.list:
+            _list(args)
+            return 0
         run = Run.read(args.results) if args.results else _measure(args)
         _make_folder(args.out)
         _write(args.out, render(run, _stem(run)))

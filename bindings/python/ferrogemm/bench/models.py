@@ -15,6 +15,10 @@ _MOST_DEPTH = 100
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*"?|[][{}]')
 KNOWN_TYPES = {"deepseek_v2", "deepseek_v3", "deepseek_v32", "deepseek_v4", "gemma3_text", "glm4_moe", "gpt_oss"}
 KNOWN_TYPES |= {"llama", "minimax_m2", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
+KNOWN_TYPES |= {"glm4_moe_lite", "glm_moe_dsa", "kimi_k2", "phi3"}
+# Their queries come with as many values that gate the result.
+_GATED_ATTENTION = {"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"}
+KNOWN_TYPES |= _GATED_ATTENTION
 
 
 class _Config:
@@ -52,7 +56,7 @@ def read_model(path: Path, ranks: int, tokens: list[int], say: Callable[[str], N
         if not isinstance(values, dict) or not isinstance(values := values.get("text_config", values), dict):
             raise BenchError("it is not a JSON object")
         config = _Config(values, ranks)
-        layers = [*_attention(config), *_dense_mlp(config), *_shared_expert(config)]
+        layers = [*_attention(config), *_linear_attention(config), *_dense_mlp(config), *_shared_expert(config)]
         if (kind := str(values.get("model_type"))) not in KNOWN_TYPES:
             say(f"The model_type {kind} is not known, so its layers are a guess. If they are wrong, use --shapes.")
         dense = [Shape(m, n, k, suite="layers", name=name) for name, n, k in layers for m in tokens]
@@ -91,8 +95,20 @@ def _attention(config: _Config) -> Iterator[tuple[str, int, int]]:
     # With more ranks than such heads, each rank has a copy of one.
     kv_names = "num_key_value_heads", "num_attention_heads"
     kv_heads = config.share(*kv_names) if config.need(*kv_names) > config.ranks else 1
-    yield "qkv", (heads + 2 * kv_heads) * size, width
+    gates = heads if str(config.values.get("model_type")) in _GATED_ATTENTION else 0
+    yield "qkv", (heads + gates + 2 * kv_heads) * size, width
     yield "o", width, heads * size
+
+
+def _linear_attention(config: _Config) -> Iterator[tuple[str, int, int]]:
+    """A gated delta net, which takes the place of attention in most layers of such a model."""
+    if config.get("linear_num_value_heads"):
+        width, heads = config.need("hidden_size"), config.share("linear_num_value_heads")
+        keys = config.share("linear_num_key_heads") * config.need("linear_key_head_dim")
+        values = heads * config.need("linear_value_head_dim")
+        yield "delta net qkvz", 2 * (keys + values), width
+        yield "delta net ba", 2 * heads, width
+        yield "delta net out", width, values
 
 
 def _expert_count(config: _Config) -> int:
@@ -100,7 +116,11 @@ def _expert_count(config: _Config) -> int:
 
 
 def _dense_mlp(config: _Config) -> Iterator[tuple[str, int, int]]:
-    if not _expert_count(config) or config.get("first_k_dense_replace"):
+    if (
+        not _expert_count(config)
+        or config.get("first_k_dense_replace")
+        or "dense" in str(config.values.get("mlp_layer_types"))
+    ):
         yield "gate_up", 2 * config.share("intermediate_size"), config.need("hidden_size")
         yield "down", config.need("hidden_size"), config.share("intermediate_size")
 

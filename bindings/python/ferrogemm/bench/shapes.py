@@ -1,5 +1,6 @@
 """What is timed."""
 
+import collections
 from dataclasses import dataclass
 
 OPERATIONS = ("dense", "wgrad", "bf16", "contiguous", "masked", "mqa", "paged")
@@ -47,3 +48,24 @@ class Shape:
         # The rows that a group has room for, and the most that it fills.
         room, rows = (2 * m, 4 * m // 3) if self.op in ("contiguous", "masked") else (m, m)
         return self.groups * (room * (4 * k + 2 * n) + n * k * 9 // 8) + 16 * (rows * k + n * k + rows * n)
+
+    def cpu_seconds(self) -> float:
+        """A rough guess at making, checking and timing it on two cores."""
+        if self.op in ("mqa", "paged"):
+            return 0.1 + 6e-9 * self.m * self.n * self.k * self.groups
+        return 0.1 + self.groups * self.n * self.k * (6e-8 + 4e-10 * self.m)
+
+
+def for_the_cpu(shapes: list[Shape], seconds: float) -> list[Shape]:
+    """Those that fit the time, in their order. The suites take turns, each with its smallest first."""
+    turns, kept = collections.Counter[str](), set()
+
+    def turn_of(shape: Shape) -> int:
+        turns[shape.suite] += 1
+        return turns[shape.suite]
+
+    for shape in sorted(sorted(shapes, key=Shape.cpu_seconds), key=turn_of):
+        if shape.cpu_seconds() <= seconds / 2 or not kept:
+            seconds -= shape.cpu_seconds()
+            kept.add(shape)
+    return [shape for shape in shapes if shape in kept]
