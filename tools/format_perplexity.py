@@ -72,8 +72,8 @@ def on_ferrogemm(layer: Any, weights: Operand, weight_only: bool, x: Any) -> Any
     return ferrogemm.linear(x, weights, output, bias=layer.bias, weight_only=weight_only)
 
 
-@torch.no_grad()
 def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+    torch.set_grad_enabled(False)
     original = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     text, tokenizer = (
         " ".join((topics["objects"] + topics["execmodel"]).split()),

@@ -19,9 +19,13 @@ struct State {
 State& state_of(ggml_backend_t backend) { return *static_cast<State*>(backend->context); }
 
 ggml_status compute(ggml_backend_t backend, ggml_cgraph* graph) try {
-    for (int index = 0; index < graph->n_nodes; ++index)
-        if (const ggml_tensor& node = *graph->nodes[index]; node.flags & GGML_TENSOR_FLAG_COMPUTE)
-            for (const fg::Linear& call : calls_of(node)) state_of(backend).context.run(call);
+    for (int index = 0; index < graph->n_nodes; ++index) {
+        const ggml_tensor& node = *graph->nodes[index];
+        if (!(node.flags & GGML_TENSOR_FLAG_COMPUTE) || ggml_op_is_empty(node.op) || ggml_is_empty(&node)) continue;
+        const std::vector<fg::Linear> calls = calls_of(node);
+        if (calls.empty()) throw fg::UnsupportedError(ggml_op_desc(&node));
+        for (const fg::Linear& call : calls) state_of(backend).context.run(call);
+    }
     return GGML_STATUS_SUCCESS;
 } catch (const fg::Error& error) {
     GGML_LOG_ERROR("%s: %s\n", NAME, error.what());

@@ -67,6 +67,10 @@ std::vector<fg::Linear> calls_of(const ggml_tensor& node) {
     const ggml_tensor *weights = node.src[0], *tokens = node.src[1], *ids = node.src[2];
     if (!is_describable(weights) || !is_describable(tokens) || !is_describable(ids) || !is_describable(&node))
         return {};
+    // A node may ask that its tokens be rounded to no less than some type.
+    const ggml_prec least = ggml_prec_get_src(&node, 1),
+                    ours = weights->type == GGML_TYPE_F16 ? GGML_PREC_F16 : GGML_PREC_BF16;
+    if (least != GGML_PREC_UNDEFINED && least < ours) return {};
     if (node.op == GGML_OP_MUL_MAT) return by_matrices(*weights, *tokens, node);
     fg::Linear call(part_of(*tokens, 3), fg::operand(part_of(*weights, 3)), part_of(node, 3));
     call.ids = part_of(*ids, 2);

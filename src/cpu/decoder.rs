@@ -7,6 +7,9 @@ use super::repack::load_repacked;
 use super::rows::{Place, load_row};
 use crate::steps::operand::ScaledView;
 
+/// A power of two that no code passes.
+const LARGEST_CODE: f32 = 512.0;
+
 pub(super) struct Decoder {
     operand: ScaledView,
     /// For each block of the part.
@@ -23,6 +26,24 @@ impl Decoder {
     /// # Safety
     /// As for [`load_row`]. Validation has checked that all else covers the data.
     pub unsafe fn decode(&mut self, place: Place, scale_column: usize, values: &mut [f32]) {
+        // SAFETY: the caller's duty.
+        unsafe { self.decode_below(f32::INFINITY, place, scale_column, values) };
+    }
+
+    /// The same, but it shrinks values that could pass FP32's range, since their products need not. It returns the factor
+    /// that undoes that.
+    pub unsafe fn decode_in_range(&mut self, place: Place, scale_column: usize, values: &mut [f32]) -> f32 {
+        // SAFETY: the caller's duty.
+        unsafe { self.decode_below(f32::MAX / LARGEST_CODE, place, scale_column, values) }
+    }
+
+    unsafe fn decode_below(
+        &mut self,
+        largest_scale: f32,
+        place: Place,
+        scale_column: usize,
+        values: &mut [f32],
+    ) -> f32 {
         let (Self { operand, numbers }, [batch, row, _]) = (self, place);
         // SAFETY: the caller's duty.
         unsafe {
@@ -31,7 +52,7 @@ impl Decoder {
                 None if operand.is_repacked() => load_repacked(&operand.data, place, values),
                 None => load_row(&operand.data, place, values),
             }
-            let (Some(scales), block_k) = (&operand.scales, operand.block_k as usize) else { return };
+            let (Some(scales), block_k) = (&operand.scales, operand.block_k as usize) else { return 1.0 };
             let (first, lead) = (scale_column / block_k, scale_column % block_k);
             numbers.resize((lead + values.len()).div_ceil(block_k), 0.0);
             if let Some(zero_points) = &operand.zero_points {
@@ -42,7 +63,12 @@ impl Decoder {
             if let Some(factor) = operand.global_scales.map(|factors| load(&factors, batch, 0, row)) {
                 numbers.iter_mut().for_each(|scale| *scale *= factor);
             }
+            let is_huge = numbers.iter().fold(false, |is_huge, scale| is_huge | (scale.abs() > largest_scale));
+            if is_huge {
+                numbers.iter_mut().for_each(|scale| *scale /= LARGEST_CODE);
+            }
             by_blocks::<false>(values, numbers, block_k, lead);
+            if is_huge { LARGEST_CODE } else { 1.0 }
         }
     }
 }

@@ -35,33 +35,51 @@ pub(super) unsafe fn multiply(tokens: &Rows, weights: &Rows, depth: &[KRun], by_
             let (mut decoder, batch) = (Decoder::new(in_run(rows.operand, run)), run.batch.unwrap_or(rows.batch));
             // SAFETY: the caller's duty.
             move |row: usize, offset: usize, values: &mut [f32]| unsafe {
-                decoder.decode([batch, row, run.columns.start + offset], run.scale_column + offset, values)
+                decoder.decode_in_range([batch, row, run.columns.start + offset], run.scale_column + offset, values)
             }
         });
         for offset in (0..run.columns.len()).step_by(panel_k) {
             let k = panel_k.min(run.columns.len() - offset);
             let token_panel = on_cache_lines(&mut token_lines, m * k);
             let weight_panel = on_cache_lines(&mut weight_lines, if by_dots { k } else { n * k });
-            tokens.rows.clone().zip(token_panel.chunks_mut(k)).for_each(|(row, to)| decode_token(row, offset, to));
+            let decode_all = |rows: &Rows,
+                              panel: &mut [f32],
+                              decode: &mut dyn FnMut(usize, usize, &mut [f32]) -> f32| {
+                rows.rows.clone().zip(panel.chunks_mut(k)).map(|(row, to)| decode(row, offset, to)).collect::<Vec<_>>()
+            };
+            let token_factors = decode_all(tokens, token_panel, &mut decode_token);
             if by_dots {
                 for (column, row) in weights.rows.clone().enumerate() {
-                    decode_weight(row, offset, weight_panel);
-                    let sums_of_column = sums[column..].iter_mut().step_by(n);
-                    sums_of_column.zip(token_panel.chunks(k)).for_each(|(sum, token)| *sum += dot(token, weight_panel));
+                    let factor = decode_weight(row, offset, weight_panel);
+                    for (index, token) in token_panel.chunks(k).enumerate() {
+                        sums[index * n + column] += dot(token, weight_panel) * (token_factors[index] * factor);
+                    }
                 }
             } else {
-                weights
-                    .rows
-                    .clone()
-                    .zip(weight_panel.chunks_mut(k))
-                    .for_each(|(row, to)| decode_weight(row, offset, to));
-                let (a, b, c) = (token_panel.as_ptr(), weight_panel.as_ptr(), sums.as_mut_ptr());
-                // SAFETY: the three have these shapes.
-                unsafe { sgemm(m, k, n, 1.0, a, k as isize, 1, b, 1, k as isize, 1.0, c, n as isize, 1) };
+                let weight_factors = decode_all(weights, weight_panel, &mut decode_weight);
+                add_product(&mut sums, [token_panel, weight_panel], [&token_factors, &weight_factors]);
             }
         }
     }
     sums
+}
+
+/// Of two row-major panels, whose rows count for their factors.
+fn add_product(sums: &mut [f32], [a, b]: [&[f32]; 2], factors: [&[f32]; 2]) {
+    let ([m, n], k) = (factors.map(<[f32]>::len), a.len() / factors[0].len());
+    assert_eq!([sums.len(), b.len()], [m * n, n * k]);
+    // SAFETY: the three have these shapes.
+    let add_to = |c: &mut [f32]| unsafe {
+        sgemm(m, k, n, 1.0, a.as_ptr(), k as isize, 1, b.as_ptr(), 1, k as isize, 1.0, c.as_mut_ptr(), n as isize, 1)
+    };
+    if factors.iter().copied().flatten().all(|&factor| factor == 1.0) {
+        return add_to(sums);
+    }
+    let mut product = vec![0.0; m * n];
+    add_to(&mut product);
+    for (at, (sum, value)) in sums.iter_mut().zip(product).enumerate() {
+        *sum += value * (factors[0][at / n] * factors[1][at % n]);
+    }
 }
 
 /// Vectors that straddle two are slower to store.

@@ -122,7 +122,7 @@ impl Gemm<'_> {
             ));
         }
         if product.format != Format::SixteenBit {
-            return Err(unsupported!("a.data has type {}, but sum_batches takes BF16 or F16", product.a.data.dtype));
+            return Err(unsupported!("b.data has type {}, but sum_batches takes BF16 or F16", product.b.data.dtype));
         }
         let ([batches, m, n, k], block) = (product.extents, product.format.block_elements());
         let blocks = a[0] * i64::from(k.div_ceil(block));

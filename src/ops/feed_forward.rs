@@ -74,11 +74,8 @@ impl FeedForward {
         let second = Product::dense(hidden, down, common_format(&hidden, &down)?, epilogue);
         let first = GateUp::new(tokens, weights.gate_up, activation, &steps.options)?;
         // The way for one token has no products for `push` to judge.
-        let pairs =
-            [(first.tokens, Some(weights.gate_up.first)), (first.tokens, weights.gate_up.up), (hidden, Some(down))];
-        for (a, b) in pairs.into_iter().filter_map(|(a, b)| Some((a, b?))) {
-            steps.refuse_on_a_gpu(cpu_only::operands(&a, &b, common_format(&a, &b)?))?;
-        }
+        first.check_has_kernels(steps)?;
+        steps.refuse_on_a_gpu(cpu_only::operands(&hidden, &down, second.format))?;
         Ok(Self { first, fit, second, weights })
     }
 

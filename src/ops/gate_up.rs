@@ -9,7 +9,6 @@ use super::weights::{EXPERTS, GateUpArguments};
 use crate::arch::Planner;
 use crate::spec::formats::Kind;
 use crate::spec::params::groups::GroupKind;
-use crate::steps::Work;
 use crate::steps::epilogue::Epilogue;
 use crate::steps::groups::Groups;
 use crate::steps::moe::{Activate, Activation, GateUpWeights, Gather, Unfused};
@@ -18,6 +17,7 @@ use crate::steps::product::{Fused, Product};
 use crate::steps::scratch::Scratch;
 use crate::steps::shape::Grouping;
 use crate::steps::view::{INDEX_TYPES, View};
+use crate::steps::{Work, cpu_only};
 use crate::types::{DType, Indices, Operand, Options, Result, Swiglu, Tensor, unsupported};
 
 const TOKENS: Side = Side { tensors: tensor_names!("tokens"), rows: "T", is_weights: false };
@@ -125,7 +125,15 @@ impl GateUp {
         self.activation.hidden.data.is_empty() || self.experts.is_some_and(|experts| experts.groups.count == 0)
     }
 
+    /// A fused kernel takes both tensors of weights, but its step has the format of one.
+    pub fn check_has_kernels(&self, steps: &Steps) -> Result<()> {
+        std::iter::once(self.weights.first).chain(self.weights.up).try_for_each(|weights| {
+            steps.refuse_on_a_gpu(cpu_only::operands(&self.tokens, &weights, common_format(&self.tokens, &weights)?))
+        })
+    }
+
     pub fn lower(&self, steps: &mut Steps) -> Result<()> {
+        self.check_has_kernels(steps)?;
         if self.is_empty() {
             return Ok(());
         }

@@ -11,6 +11,9 @@ use crate::types::{DType, Operand, Result, Tensor, invalid, unsupported};
 
 /// Of a layer. It returns their values, unless they are quantised.
 pub(super) fn check_tokens(tokens: &Operand, shape: [i64; 2]) -> Result<Option<View>> {
+    if tokens.zero_points.or(tokens.global_scales).is_some() {
+        return Err(invalid!("tokens has zero points or global scales, which are only for scaled weights"));
+    }
     let types: &[_] = if tokens.scales.is_some() { &[DType::E4M3] } else { FLOAT_TYPES };
     shaped("tokens.data", &tokens.data, types, &shape, "[T, H]").map(|values| tokens.scales.is_none().then_some(values))
 }

@@ -171,16 +171,34 @@ def test_block_fp8_as_transformers_writes_it(weight):
 def test_a_layout_that_is_not_read_is_named():
     words, gptq = torch.zeros(8, 8, dtype=torch.int32), {"quant_method": "gptq", "bits": 4, "group_size": 32}
     tensors = {"qweight": words, "qzeros": words[:2, :1], "scales": torch.ones(2, 8), "g_idx": torch.arange(64) // 32}
+    scheme = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32, "actorder": "group"}
+    reordered = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"": {"weights": scheme}},
+    }
+    assert from_checkpoint(tensors | {"g_idx": torch.empty(0)}, gptq).block_k == 32
+    assert from_checkpoint(tensors, {"quant_method": "awq", "w_bit": 4, "q_group_size": 32}).block_k == 32
     assert from_checkpoint(tensors, gptq | {"desc_act": True}).block_k == 32
-    for changed, config, words in [
+    for changed, config, message in [
         ({"g_idx": torch.arange(64) % 2}, gptq, "reordered groups"),
+        ({"g_idx": None}, gptq | {"desc_act": True}, "reordered groups"),
+        ({"weight_packed": words, "weight_scale": words}, reordered, "reordered groups"),
         ({}, gptq | {"bits": 3}, "3-bit integers"),
         ({}, gptq | {"checkpoint_format": "marlin"}, "GPTQ's marlin layout"),
         ({}, gptq | {"quant_method": "awq", "version": "GEMV"}, "AWQ's gemv layout"),
         ({}, {"quant_method": "bitsandbytes"}, "'bitsandbytes', but the methods known"),
         ({"weight": 0, "weight_scale": 0}, {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
     ]:
-        with pytest.raises(UnsupportedError, match=words):
+        with pytest.raises(UnsupportedError, match=message):
             from_checkpoint(tensors | changed, config)
     with pytest.raises(InvalidArgumentError, match="need 'qweight'"):
         from_checkpoint({}, gptq)
+
+
+def test_scales_are_not_taken_for_others_of_the_same_count():
+    data = torch.ones(2, 256, 16384).to(torch.float8_e4m3fn)
+    with pytest.raises(InvalidArgumentError, match="one for each matrix or row"):
+        from_checkpoint({"weight": data[0], "weight_scale": torch.ones(2, 128)}, {"quant_method": "fp8"})
+    shared = from_checkpoint({"weight": data[..., :32], "weight_scale": torch.tensor(3.0)}, {"quant_method": "fp8"})
+    assert (ferrogemm.dequantize(shared, torch.empty(2, 256, 32)) == 3).all()

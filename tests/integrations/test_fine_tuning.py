@@ -1,6 +1,7 @@
 """Models of transformers: trained whole in FP8, and with LoRA over frozen FP8 weights."""
 
 import copy
+import pickle
 
 import pytest
 from support.hugging_face import integration, torch, transformers
@@ -56,6 +57,29 @@ def test_a_converted_model_has_the_same_parameters_and_gradients(place):
     assert_alike(*(gradients_of(each, tokens.to(place)) for each in (model, plain)), 0.2)
 
 
+def test_converted_experts_keep_their_hooks_and_their_models_way_to_start(place):
+    model, calls = convert(new_model("qwen3_moe", "meta", num_experts=4)).to_empty(device=place), []
+    experts = model.model.layers[0].mlp.experts
+    torch.nn.init.zeros_(experts.down_proj), model._init_weights(experts)
+    assert experts.down_proj.std().item() == pytest.approx(0.02, rel=0.1)
+    assert isinstance(pickle.loads(pickle.dumps(experts)), Experts)
+
+    model = new_model("qwen3_moe", place, num_experts=4)
+    model.model.layers[0].mlp.experts.register_forward_hook(lambda *_: calls.append(1))
+    copy.deepcopy(convert(model))(torch.ones(1, 2, dtype=torch.long, device=place))
+    assert calls == [1]
+
+
+def test_a_router_with_layers_of_its_own_stays(place):
+    model = convert(new_model("hunyuan_v1_moe", place, num_experts=4, moe_topk=2))
+    block = model.model.layers[0].mlp
+    assert (type(block.gate.wg), type(block.shared_mlp.up_proj), isinstance(block.experts, Experts)) == (
+        torch.nn.Linear,
+        Linear,
+        True,
+    )
+
+
 def test_what_cannot_be_converted_leaves_the_model_as_it_was(place):
     model = new_model("gpt_oss", place, num_local_experts=4)
     kinds = list(map(type, model.modules()))
@@ -63,6 +87,11 @@ def test_what_cannot_be_converted_leaves_the_model_as_it_was(place):
         convert(model)
     with pytest.raises(InvalidArgumentError, match="'expert', but GptOssForCausalLM has no such module"):
         convert(model, skip="expert")
+    layer = model.model.layers[1].self_attn.o_proj
+    layer.forward = layer.forward
+    with pytest.raises(UnsupportedError, match="o_proj has a forward of its own"):
+        convert(model, skip="experts")
+    del layer.forward
     assert kinds == list(map(type, model.modules()))
     assert isinstance(convert(model, skip="experts").model.layers[0].self_attn.q_proj, Linear)
     with pytest.raises(InvalidArgumentError, match=r"no plain torch\.nn\.Linear"):

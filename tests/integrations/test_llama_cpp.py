@@ -28,7 +28,7 @@ def test_ggmls_own_cases(operation):
     assert {name.lower() for name in passed} == ours | {"f16", "bf16"}
 
 
-def test_gpt_2_keeps_its_perplexity_in_q4_k_m(tmp_path):
+def test_gpt_2_in_q4_k_m_has_the_perplexity_of_its_dequantised_self(tmp_path):
     transformers, (checkpoint, whole, model, text) = (
         pytest.importorskip("transformers"),
         (tmp_path / name for name in "abcd"),
@@ -39,14 +39,20 @@ def test_gpt_2_keeps_its_perplexity_in_q4_k_m(tmp_path):
     run(sys.executable, FOLDER / "source/convert_hf_to_gguf.py", checkpoint, "--outfile", whole)
     run(TOOLS / "llama-quantize", whole, model, "Q4_K_M")
     text.write_text(" ".join((topics["objects"] + topics["execmodel"] + topics["types"]).split()))
-    command = TOOLS / "llama-perplexity", "-m", model, "-f", text, "-c", 512, "-b", 512, "--chunks", 8
+    run(TOOLS / "llama-quantize", "--allow-requantize", model, whole, "F32")
 
-    theirs, ours = (float(re.search(r"PPL = (\S+)", run(*command, **each))[1]) for each in ({}, ON_FERROGEMM))
-    print(f"perplexity {theirs} in llama.cpp, and {ours} on ferrogemm")
-    assert ours == pytest.approx(theirs, rel=0.005)
-    assert ours != theirs
+    def output_of(file, *more, **environment):
+        return run(TOOLS / "llama-perplexity", "-m", file, "-f", text, "-c", 512, "-b", 512, *more, **environment)
 
-    graphs = run(*command[:-1], 1, "--verbose", GGML_SCHED_DEBUG="2", **ON_FERROGEMM)
-    places = re.findall(r"\( *MUL_MAT\):[^\[]*\[ *(\w+).*weight", graphs)
+    exact, theirs, ours = (
+        float(re.search(r"PPL = (\S+)", output_of(file, "--chunks", 8, **environment))[1])
+        for file, environment in [(whole, {}), (model, {}), (model, ON_FERROGEMM)]
+    )
+    print(f"perplexity {exact} dequantised, {theirs} in llama.cpp, and {ours} on ferrogemm")
+    assert ours == pytest.approx(exact, rel=0.005)
+    assert abs(ours - exact) < abs(theirs - exact)
+
+    graphs = output_of(model, "--chunks", 1, "--verbose", GGML_SCHED_DEBUG="2", **ON_FERROGEMM)
+    places = re.findall(r"\( *MUL_MAT\):[^\[]*\[ *(\w+).*(?:blk\.|token_embd|output\.weight)", graphs)
     assert len(places) > 4 * 12
     assert set(places) == {"ferro"}

@@ -130,6 +130,31 @@ def test_experts_compile_for_any_number_of_tokens_and_follow_autocast(place):
     assert (y.shape, y.dtype, of_x.dtype) == ((1, 131, H), torch.bfloat16, torch.float32)
 
 
+def test_compiled_experts_can_be_checkpointed(place):
+    layer, given = ops.Experts(E, H, WIDTH), routed(20)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    y = torch.utils.checkpoint.checkpoint(compiled, *given, use_reentrant=False)
+    with torch.autograd.graph.save_on_cpu():
+        expected = results_of(layer, *given)[1]
+    assert error(torch.autograd.grad(y, given[0], given[0].detach())[0], expected) < 0.01
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda each: each.kind.name)
+def test_the_derivative_of_each_activation_up_to_and_past_its_limits(activation):
+    from ferrogemm.torch._activation import applied, through_activation  # noqa: PLC0415
+
+    gate, up = (torch.randn(50, 8).mul(8).requires_grad_() for _ in range(2))
+    sums, of_hidden = [gate, up] if activation.has_gate else [up], torch.randn(50, 8)
+    expected = torch.autograd.grad(applied(activation, gate, up), sums, 3 * of_hidden)
+    torch.testing.assert_close(through_activation(activation, sums, of_hidden, 3)[1], expected, rtol=1e-4, atol=1e-4)
+
+
+def test_an_exported_layer_keeps_its_gradient(place):
+    layer, x = ops.Linear(H, 8), torch.randn(3, H, requires_grad=True)
+    exported = torch.export.export(layer, (x,), strict=True).module()
+    assert torch.equal(*(torch.autograd.grad(each(x).sum() + x.sum(), x)[0] for each in (exported, layer)))
+
+
 def test_experts_never_wait_for_the_device(gpu):
     with torch.device("cuda"):
         layer, given = ops.Experts(E, H, WIDTH), routed(70)
@@ -237,6 +262,17 @@ def test_weights_that_were_made_in_inference_mode(place):
         weights, values = frozen((128, 128), 8, H)
     x = torch.randn(3, H, requires_grad=True)
     assert error(torch.autograd.grad(ops.linear(x, weights).sum(), x)[0][0], values.sum(0)) < 0.004
+
+
+def test_ids_of_inference_mode_may_change_before_the_backward_pass(place):
+    (first, firsts), (down, downs) = frozen("bfloat16", E, 2 * WIDTH, H), frozen("bfloat16", E, H, WIDTH)
+    x, ids, shares = routed(9)
+    with torch.inference_mode():
+        buffer = ids.clone()
+    found = ops.moe(x, buffer, shares, first, down)
+    with torch.inference_mode():
+        buffer.zero_()
+    assert max(errors_of(found, plain_moe(x, ids, shares, firsts, downs), (x, shares))) < 0.01
 
 
 def test_frozen_weights_get_no_gradient(place):

@@ -12,8 +12,12 @@ RANDOM = np.random.default_rng(0)
 X, WEIGHTS = (RANDOM.normal(size=(rows, 2500)).astype(np.float16) for rows in (530, 600))
 
 
+def product_of(a, b, shape, **keywords):
+    return ferrogemm.gemm(a, b, np.empty(shape, np.float32), **keywords)
+
+
 def product(x, weights=WEIGHTS, **keywords):
-    return ferrogemm.gemm(x, weights, np.empty((len(x), len(weights)), np.float32), **keywords)
+    return product_of(x, weights, (len(x), len(weights)), **keywords)
 
 
 @pytest.mark.parametrize("rows", [1, 16, 17, 530])
@@ -46,3 +50,19 @@ def test_every_code_is_read_exactly(copies):
     found = product(rows, np.ones((1, 16), np.float16))
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(found[:, 0], rows.astype(np.float64).sum(1), rtol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [1, 17])
+def test_values_past_fp32s_range_may_have_products_within_it(rows):
+    def largest(dtype, code, scales):
+        data = np.full((len(scales), 32 * dtype.bits // 8), code, np.uint8)
+        return ferrogemm.Operand(Tensor.of(data, dtype), np.array(scales, np.float32)[:, None], 1, 32)
+
+    tokens = largest(DType.E4M3, 0x7E, [2.0**-126] * rows)
+    for dtype, code, value in (DType.E4M3, 0x7E, 448), (DType.E2M1, 0x77, 6):
+        found = product_of(tokens, largest(dtype, code, [2.0**127, 2.0**100]), (rows, 2))
+        assert (found == [32 * 448 * value * 2, 32 * 448 * value * 2.0**-26]).all()
+        assert (
+            product_of(largest(DType.E4M3, 0x7E, [2.0**127] * rows), largest(dtype, code, [2.0**-126]), (rows, 1))
+            == found[0, 0]
+        ).all()

@@ -153,7 +153,13 @@ def test_a_gpu_refuses_what_differs_from_its_formats_in_one_thing():
     scaled = usual._replace(global_scales=Tensor(0, DType.F32, (1,)))
     codes = Operand(Tensor(0, DType.E4M3, (1, 256)), Tensor(0, DType.F32, (1, 4)), 1, 64)
     experts, offsets = Tensor(0, DType.BF16, (1, 512, 256)), Tensor(0, DType.I32, (2,))
+    gate, tokens = (
+        Operand(*(replace(each, shape=(1, *each.shape)) for each in usual[:2])),
+        codes._replace(scales=Tensor(0, DType.F32, (1, 2)), block_k=0),
+    )
+    up = gate._replace(global_scales=scaled.global_scales)
     for explain in [
+        lambda: ferrogemm.explain_moe_gate_up(tokens, gate, offsets, x, up=up, context=h100),
         lambda: ferrogemm.explain_mlp(x, usual, usual, x, up=scaled, context=h100),
         lambda: ferrogemm.explain_linear(x, usual, x, block_k=WHOLE, context=h100),
         lambda: ferrogemm.explain_gemm(x, usual, x, context=h100),
@@ -185,6 +191,9 @@ def test_bad_arguments():
             ferrogemm.linear(x, weights, y)
     with pytest.raises(UnsupportedError, match="only for a layer's weights"):
         ferrogemm.gemm(b, b, np.zeros((16, 16), np.float32))
+    square = Weights("int8", 128, 128).operand
+    with pytest.raises(InvalidArgumentError, match="tokens has zero points or global scales"):
+        ferrogemm.mlp(Operand(x, None, global_scales=y[0, :1]), square, square, x.copy(), up=square)
     with pytest.raises(UnsupportedError, match="the quantiser makes none"):
         ferrogemm.quantize(normal(16, 128), fp8._replace(global_scales=y[0, :1]))
     assert not y.any()

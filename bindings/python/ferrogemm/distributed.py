@@ -41,10 +41,8 @@ class ExpertParallel(ParallelStyle):
     def _apply(self, module: Any, device_mesh: Any) -> Any:
         if not isinstance(module, Experts):
             raise InvalidArgumentError(f"ExpertParallel takes a ferrogemm.torch.Experts, not a {type(module).__name__}")
-        if module.num_experts % device_mesh.size():
-            raise InvalidArgumentError(
-                f"{device_mesh.size()} ranks have no equal share of {module.num_experts} experts"
-            )
+        if (count := module.down_proj.shape[0]) % device_mesh.size():
+            raise InvalidArgumentError(f"{device_mesh.size()} ranks have no equal share of {count} experts")
         for name, whole in module.named_parameters():
             shard = distribute_tensor(whole, device_mesh, [Shard(0)], src_data_rank=self.src_data_rank)
             setattr(module, name, torch.nn.Parameter(shard, whole.requires_grad))

@@ -71,9 +71,7 @@ def _shapes_to_run(args: argparse.Namespace) -> list[Shape]:
     if args.device != "cpu" or args.shapes or args.m:
         return shapes
     if len(kept := for_the_cpu(shapes, _CPU_SECONDS)) < len(shapes):
-        _say(
-            f"The CPU takes {len(kept)} of the {len(shapes)} shapes, to end in about a minute. --shapes or --m takes any."
-        )
+        _say(f"The CPU takes {len(kept)} of the {len(shapes)} shapes, to end in a minute. --shapes or --m takes any.")
     return kept
 
 

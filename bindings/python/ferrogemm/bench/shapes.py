@@ -58,7 +58,7 @@ class Shape:
 
 def for_the_cpu(shapes: list[Shape], seconds: float) -> list[Shape]:
     """Those that fit the time, in their order. The suites take turns, each with its smallest first."""
-    turns, kept = collections.Counter[str](), set()
+    turns, kept = collections.Counter[str](), set[Shape]()
 
     def turn_of(shape: Shape) -> int:
         turns[shape.suite] += 1

@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import _functional_collectives as collectives
 
 from .._errors import InvalidArgumentError
+
+if dist.is_available():
+    from torch.distributed import _functional_collectives as collectives
 
 #: Of each part of a row, in bytes. TMA can then read the tokens where they arrive.
 _ALIGNMENT = 16

@@ -48,7 +48,6 @@ class Experts(torch.nn.Module):
             raise InvalidArgumentError(
                 f"the sizes are {sizes}, but must be positive, and any interleave must divide the last"
             )
-        self.num_experts, self.hidden_size, self.intermediate_size = sizes
         self.activation, self.fp8 = activation, fp8
         first = (1 + activation.has_gate) * intermediate_size, hidden_size
         for name, shape in (self._first_name, first), ("down_proj", (hidden_size, intermediate_size)):
@@ -66,11 +65,11 @@ class Experts(torch.nn.Module):
             torch.nn.init.uniform_(weights, -bound, bound)
 
     def extra_repr(self) -> str:
-        return f"{self.num_experts}, {self.hidden_size}, {self.intermediate_size}, fp8={self.fp8}"
+        return ", ".join([*map(str, self.down_proj.shape), f"fp8={self.fp8}"])
 
     def forward(self, tokens: Any, ids: Any, weights: Any) -> Any:
         """It takes [..., H] and twice [..., top_k]. The output has the tokens' type, or autocast's."""
-        _check_inputs(tokens, ids, weights, self.hidden_size)
+        _check_inputs(tokens, ids, weights, self.down_proj.shape[1])
         rows, choices = as_rows(autocast(tokens)), (as_rows(ids), as_rows(weights))
         matrices = getattr(self, self._first_name), self.down_proj
         if self.capacity is not None:

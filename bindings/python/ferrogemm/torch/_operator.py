@@ -101,10 +101,13 @@ def _save(names: list[str], backward: Backward | None, ctx: Any, inputs: tuple[A
         ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)
     given = {name: each for name, each in given.items() if name not in backward.unread}
-    # Autograd will not save what was made in inference mode, which cannot change outside it.
-    ctx.saved_names = [
-        name for name, each in given.items() if isinstance(each, torch.Tensor) and not each.is_inference()
-    ]
+    # Autograd will not save what was made in inference mode. Frozen weights are too large to copy, and are only held.
+    weights = {
+        name + part for name in given if f"{name}_form" in given and name != "tokens" for part in ("", "_scales")
+    }
+    tensors = {name: each for name, each in given.items() if isinstance(each, torch.Tensor)}
+    given |= {name: each.clone() for name, each in tensors.items() if each.is_inference() and name not in weights}
+    ctx.saved_names = [name for name in tensors if not given[name].is_inference()]
     ctx.save_for_backward(*(given.pop(name) for name in ctx.saved_names))
     ctx.others = given
 
@@ -117,7 +120,9 @@ def _gradients(names: list[str], backward: Backward | None, ctx: Any, *of_result
         refuse_second_derivative()
         given = ctx.others | dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
         with torch.autocast(gradient.device.type, enabled=False):
-            found = backward.gradients(gradient, given, {name: shape for name, (shape, _) in ctx.wanted.items()})
+            found = backward.gradients(
+                gradient.contiguous(), given, {name: shape for name, (shape, _) in ctx.wanted.items()}
+            )
     by_name = {
         name: found[name].to(dtype) if name in found else _no_gradient(gradient, shape, dtype)
         for name, (shape, dtype) in ctx.wanted.items()

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-from . import _ops  # noqa: F401 (it defines the operators)
+from . import _ops, _training  # noqa: F401 (they define the operators)
 from ._operator import argument_names
 from ._pieces import pieces_named, stored_block
 
@@ -107,9 +107,9 @@ def _of_router(given: Given) -> Iterator[Way | None]:
 @_rule("trained_linear")
 def _of_trained_linear(given: Given) -> Iterator[Way | None]:
     """Each rank quantises its own shard, so any is right."""
-    yield _way(given, Shard(0), {"rows": -2})
+    yield _way(given, Shard(0), {"rows": -2, "kept": -2})
     yield _way(given, Shard(1), {"weights": -2, "bias": -1})
-    yield _way(given, Partial(), {"rows": -1, "weights": -1}, partial=("bias",))
+    yield _way(given, Partial(), {"rows": -1, "kept": -1, "weights": -1}, partial=("bias",))
 
 
 @_rule("data_gradient")

@@ -82,15 +82,6 @@ def _new_rows(dtype: Any, rows: Any, offsets: Any, weights: Any, width: int) -> 
 
 
 @operator(
-    "Tensor rows, Tensor weights, Tensor? bias",
-    lambda rows, weights, _: rows.new_empty((rows.shape[0], weights.shape[0])),
-)
-def trained_linear(d: Any, options: Options, rows: Any, weights: Any, bias: Any) -> None:
-    codes = ferrogemm.quantize(weights, new_codes(weights, BLOCK, BLOCK), options=options)
-    ferrogemm.linear(rows, codes, d, bias=bias, options=options)
-
-
-@operator(
     "ScalarType dtype, Tensor rows, Tensor? offsets, Tensor weights, bool fp8",
     lambda dtype, rows, offsets, weights, _: _new_rows(dtype, rows, offsets, weights, weights.shape[-1]),
 )
