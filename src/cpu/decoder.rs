@@ -4,8 +4,9 @@ use super::element::load;
 use super::integers::{load_codes, load_zero_points};
 use super::lanes::by_blocks;
 use super::repack::load_repacked;
-use super::rows::{Place, load_row};
+use super::rows::{Place, load_row, load_scaled};
 use crate::steps::operand::ScaledView;
+use crate::types::DType;
 
 /// A power of two that no code passes.
 const LARGEST_CODE: f32 = 512.0;
@@ -13,12 +14,13 @@ const LARGEST_CODE: f32 = 512.0;
 pub(super) struct Decoder {
     operand: ScaledView,
     /// For each block of the part.
-    numbers: Vec<f32>,
+    scales: Vec<f32>,
+    zero_points: Vec<f32>,
 }
 
 impl Decoder {
     pub fn new(operand: ScaledView) -> Self {
-        Self { operand, numbers: Vec::new() }
+        Self { operand, scales: Vec::new(), zero_points: Vec::new() }
     }
 
     /// `scale_column` is the first value's place among the columns that the scales cover.
@@ -44,31 +46,42 @@ impl Decoder {
         scale_column: usize,
         values: &mut [f32],
     ) -> f32 {
-        let (Self { operand, numbers }, [batch, row, _]) = (self, place);
+        let (Self { operand, scales, zero_points }, [batch, row, _]) = (self, place);
+        let (data, block_k) = (&operand.data, operand.block_k as usize);
         // SAFETY: the caller's duty.
         unsafe {
-            match operand.data.dtype.codes_in_word() {
-                Some(_) => load_codes(operand, place, values),
-                None if operand.is_repacked() => load_repacked(&operand.data, place, values),
-                None => load_row(&operand.data, place, values),
-            }
-            let (Some(scales), block_k) = (&operand.scales, operand.block_k as usize) else { return 1.0 };
+            let Some(stored_scales) = &operand.scales else {
+                load_row(data, place, values);
+                return 1.0;
+            };
             let (first, lead) = (scale_column / block_k, scale_column % block_k);
-            numbers.resize((lead + values.len()).div_ceil(block_k), 0.0);
-            if let Some(zero_points) = &operand.zero_points {
-                load_zero_points(zero_points, operand.packing, [batch, row, first], numbers);
-                by_blocks::<true>(values, numbers, block_k, lead);
-            }
-            load_row(scales, [batch, row / operand.block_rows as usize, first], numbers);
+            scales.resize((lead + values.len()).div_ceil(block_k), 0.0);
+            load_row(stored_scales, [batch, row / operand.block_rows as usize, first], scales);
             if let Some(factor) = operand.global_scales.map(|factors| load(&factors, batch, 0, row)) {
-                numbers.iter_mut().for_each(|scale| *scale *= factor);
+                scales.iter_mut().for_each(|scale| *scale *= factor);
             }
-            let is_huge = numbers.iter().fold(false, |is_huge, scale| is_huge | (scale.abs() > largest_scale));
+            let is_huge = scales.iter().fold(false, |is_huge, scale| is_huge | (scale.abs() > largest_scale));
             if is_huge {
-                numbers.iter_mut().for_each(|scale| *scale /= LARGEST_CODE);
+                scales.iter_mut().for_each(|scale| *scale /= LARGEST_CODE);
             }
-            by_blocks::<false>(values, numbers, block_k, lead);
-            if is_huge { LARGEST_CODE } else { 1.0 }
+            let factor = if is_huge { LARGEST_CODE } else { 1.0 };
+
+            match data.dtype {
+                _ if operand.is_repacked() => load_repacked(data, place, values),
+                DType::E4M3 | DType::E2M1 if lead == 0 && block_k.is_multiple_of(32) && data.rows_are_contiguous() => {
+                    load_scaled(data, place, values, scales, block_k);
+                    return factor;
+                }
+                DType::U4X8 | DType::U8X4 => load_codes(operand, place, values),
+                _ => load_row(data, place, values),
+            }
+            if let Some(stored) = &operand.zero_points {
+                zero_points.resize(scales.len(), 0.0);
+                load_zero_points(stored, operand.packing, [batch, row, first], zero_points);
+                by_blocks::<true>(values, zero_points, block_k, lead);
+            }
+            by_blocks::<false>(values, scales, block_k, lead);
+            factor
         }
     }
 }

@@ -110,45 +110,51 @@ fn write_run<S: Simd>(values: &mut [f32], number: usize, codes: i8x16<S>, scale:
 
 #[inline(always)]
 fn q8_0<S: Simd>(block: Block<S, 34>, values: &mut [f32; 32]) {
+    let scale = block.half(0);
     for run in 0..2 {
-        write_run(values, run, block.plane(2 + 16 * run, 0, 8), block.half(0), NO_OFFSET);
+        write_run(values, run, block.plane(2 + 16 * run, 0, 8), scale, NO_OFFSET);
     }
 }
 
 #[inline(always)]
 fn q4_0<S: Simd>(block: Block<S, 18>, values: &mut [f32; 32]) {
+    let scale = block.half(0);
     for run in 0..2 {
-        write_run(values, run, block.plane(2, 4 * run, 4) - 8, block.half(0), NO_OFFSET);
+        write_run(values, run, block.plane(2, 4 * run, 4) - 8, scale, NO_OFFSET);
     }
 }
 
 #[inline(always)]
 fn q4_1<S: Simd>(block: Block<S, 20>, values: &mut [f32; 32]) {
+    let (scale, offset) = (block.half(0), block.half(2));
     for run in 0..2 {
-        write_run(values, run, block.plane(4, 4 * run, 4), block.half(0), block.half(2));
+        write_run(values, run, block.plane(4, 4 * run, 4), scale, offset);
     }
 }
 
 #[inline(always)]
 fn q5_0<S: Simd>(block: Block<S, 22>, values: &mut [f32; 32]) {
+    let scale = block.half(0);
     for run in 0..2 {
         let codes = block.plane(6, 4 * run, 4) | block.flags(block.word(2) >> (16 * run)) & 16;
-        write_run(values, run, codes - 16, block.half(0), NO_OFFSET);
+        write_run(values, run, codes - 16, scale, NO_OFFSET);
     }
 }
 
 #[inline(always)]
 fn q5_1<S: Simd>(block: Block<S, 24>, values: &mut [f32; 32]) {
+    let (scale, offset) = (block.half(0), block.half(2));
     for run in 0..2 {
         let codes = block.plane(8, 4 * run, 4) | block.flags(block.word(4) >> (16 * run)) & 16;
-        write_run(values, run, codes, block.half(0), block.half(2));
+        write_run(values, run, codes, scale, offset);
     }
 }
 
 #[inline(always)]
 fn iq4_nl<S: Simd>(block: Block<S, 18>, values: &mut [f32; 32]) {
+    let scale = block.half(0);
     for run in 0..2 {
-        write_run(values, run, look_up(IQ4_LEVELS, block.plane(2, 4 * run, 4)), block.half(0), NO_OFFSET);
+        write_run(values, run, look_up(IQ4_LEVELS, block.plane(2, 4 * run, 4)), scale, NO_OFFSET);
     }
 }
 

@@ -34,7 +34,7 @@ pub(super) unsafe fn load_row(view: &View, place: Place, values: &mut [f32]) {
     // SAFETY: the caller's duty.
     unsafe {
         match (view.dtype, view.dtype.row().block, view.rows_are_contiguous()) {
-            (DType::E2M1, ..) => widen_e2m1(stored(view, [batch, row, first / 2], count / 2), values),
+            (DType::E2M1, ..) | (DType::E4M3, _, true) => load_scaled(view, place, values, &[1.0], count),
             (dtype, Some(Block { values: in_block, bytes }), _) => {
                 let [first, count] = [first, count].map(|values| values / in_block as usize * bytes as usize);
                 gguf::decode(dtype, stored(view, [batch, row, first], count), values);
@@ -45,7 +45,6 @@ pub(super) unsafe fn load_row(view: &View, place: Place, values: &mut [f32]) {
                 let widen = |bits: u16| f32::from_bits(u32::from(bits) << 16);
                 vectorized!(_ => convert(stored(view, place, count), values, widen));
             }
-            (DType::E4M3, _, true) => widen_e4m3(stored(view, place, count), values),
             (DType::I8, _, true) => vectorized!(_ => convert(stored::<i8>(view, place, count), values, f32::from)),
             (DType::UE8M0, _, true) => vectorized!(_ => convert(stored(view, place, count), values, widen_ue8m0)),
             _ => values.iter_mut().zip(first..).for_each(|(value, column)| *value = load(view, batch, row, column)),
@@ -75,15 +74,29 @@ fn widen_f16(halves: &[f16], values: &mut [f32]) {
     odd.convert_to_f32_slice(odd_values);
 }
 
-fn widen_e4m3(bytes: &[i8], values: &mut [f32]) {
-    vectorized!(simd => by_vectors(simd, bytes, values, #[inline(always)] |codes| [e4m3_values(codes)]));
-}
-
-fn widen_e2m1(bytes: &[i8], values: &mut [f32]) {
-    vectorized!(simd => by_vectors(simd, bytes, values, #[inline(always)] |pairs| {
-        let (first, second) = (pairs & 15).interleave(pairs >> 4 & 15);
-        [e2m1_values(first), e2m1_values(second)]
-    }));
+/// As `load_row`, of contiguous E4M3 or E2M1, with a scale for each `block` of values, which starts on a byte.
+pub(super) unsafe fn load_scaled(
+    view: &View,
+    [batch, row, first]: Place,
+    values: &mut [f32],
+    scales: &[f32],
+    block: usize,
+) {
+    let in_byte = 8 / view.dtype.bits() as usize;
+    // SAFETY: the caller's duty.
+    let bytes = unsafe { stored(view, [batch, row, first / in_byte], values.len() / in_byte) };
+    let blocks = bytes.chunks(block / in_byte).zip(values.chunks_mut(block)).zip(scales);
+    if view.dtype == DType::E4M3 {
+        return vectorized!(simd => for ((bytes, values), &scale) in blocks {
+            by_vectors(simd, bytes, values, #[inline(always)] |codes| [e4m3_values(codes) * scale]);
+        });
+    }
+    vectorized!(simd => for ((bytes, values), &scale) in blocks {
+        by_vectors(simd, bytes, values, #[inline(always)] |pairs| {
+            let (first, second) = (pairs & 15).interleave(pairs >> 4 & 15);
+            [e2m1_values(first) * scale, e2m1_values(second) * scale]
+        });
+    })
 }
 
 /// Each byte stands for `N` values.
