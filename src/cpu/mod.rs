@@ -30,7 +30,7 @@ pub(crate) unsafe fn run(Step { work, options }: &Step, threads: usize) -> Resul
     // SAFETY: the caller's duty.
     unsafe {
         match work {
-            Work::Product(step) => product::product(step, options.batch_invariant, threads)?,
+            Work::Product(step) => product::product(step, options.may_split_k(), threads)?,
             Work::Cast(step) => cast::cast(step, threads),
             Work::Repack(step) => repack::repack_fp4(step, threads),
             Work::Choose(step) => router::choose(step, threads),

@@ -20,7 +20,7 @@ const LEAST_WIDTH: usize = 64;
 /// So that a thread that runs slowly holds up the others little.
 const TILES_PER_THREAD: usize = 2;
 
-pub(super) unsafe fn product(step: &Product, is_invariant: bool, threads: usize) -> Result<()> {
+pub(super) unsafe fn product(step: &Product, may_split_k: bool, threads: usize) -> Result<()> {
     let (m, n) = (step.extents[1] as usize, step.extents[2] as usize);
     // SAFETY: the caller's duty.
     let (segments, depths) = unsafe { (segments(step), k_runs(step)?) };
@@ -29,7 +29,7 @@ pub(super) unsafe fn product(step: &Product, is_invariant: bool, threads: usize)
     let across = n.div_ceil(width);
     for_each_task(strips.len() * across, threads, |task| {
         let (strip, left) = (&strips[task / across], task % across * width);
-        let (depth, by_dots) = (&depths[strip.batch % depths.len()], strip.rows.len() <= FEW_ROWS && !is_invariant);
+        let (depth, by_dots) = (&depths[strip.batch % depths.len()], strip.rows.len() <= FEW_ROWS && may_split_k);
         // SAFETY: the caller's duty; tasks write different tiles, and D's elements do not overlap.
         unsafe { multiply_tile(step, strip, depth, left..n.min(left + width), by_dots) }
     });

@@ -23,7 +23,7 @@ pub(super) struct Rows<'a> {
     pub rows: Range<usize>,
 }
 
-/// The sums by token and then by weight. With `by_dots` or without, the order of one depends on `depth` alone.
+/// The sums by token and then by weight. `by_dots` splits K among vector lanes. With it or without, the order of one depends on `depth` alone.
 ///
 /// # Safety
 /// The operands must be live host memory, and hold the runs.

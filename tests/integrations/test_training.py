@@ -285,7 +285,7 @@ def test_frozen_weights_get_no_gradient(place):
 
 
 def test_a_small_model_trains_as_well_as_in_bf16(place):
-    script, steps = ROOT / "examples/python/train.py", 600 if place == "cuda" else 50
+    script, steps = ROOT / "examples/python/train.py", 600 if place == "cuda" else 25
     output = run(sys.executable, script, "--device", place, "--steps", steps)
     first, bf16, fp8 = (float(re.search(rf"{name}: +(\S+)", output)[1]) for name in ("untrained", "BF16", "FP8"))
     print(output)

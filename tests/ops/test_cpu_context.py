@@ -27,8 +27,9 @@ def test_the_bits_do_not_depend_on_the_threads(rows):
     assert relative_error(first, X[:rows].astype(np.float64) @ WEIGHTS.T.astype(np.float64)) < 5e-7
 
 
-def test_a_batch_invariant_row_has_the_same_bits_anywhere():
-    invariant = {"options": Options(batch_invariant=True)}
+@pytest.mark.parametrize("option", ["batch_invariant", "unsplit_k"])
+def test_with_k_unsplit_a_row_has_the_same_bits_anywhere(option):
+    invariant = {"options": Options(**{option: True})}
     whole = product(X, **invariant)
     for rows in (slice(0, 1), slice(529, 530), slice(3, 8), slice(500, 517), slice(1, 530)):
         assert np.array_equal(product(X[rows], **invariant), whole[rows])
