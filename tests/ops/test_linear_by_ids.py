@@ -72,6 +72,6 @@ def test_bad_arguments():
 def test_what_a_gpu_makes_of_it():
     a, b, h100 = Tensor(0, DType.F32, (9, 2, 256)), Tensor(0, DType.BF16, (8, 256, 256)), Context.model("h100")
     plan = ferrogemm.explain_linear(a, b, a, ids=Tensor(0, DType.I32, (9, 2)), context=h100)
-    assert (plan.path, plan.workspace_bytes > 0) == ("hopper", True)
+    assert (plan.path, plan.workspace_bytes > 0) == (h100.info().path, True)
     with pytest.raises(UnsupportedError, match="ids has gaps"):
         ferrogemm.explain_linear(a, b, a, ids=Tensor(0, DType.I32, (9, 2), (8, 1)), context=h100)

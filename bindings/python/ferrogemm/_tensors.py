@@ -23,3 +23,8 @@ class Operand(NamedTuple):
     #: As in ferrogemm.h's `fg_operand_extension`. `from_checkpoint` fills these in.
     zero_points: Any = None
     global_scales: Any = None
+
+
+def as_operand(value: Any) -> Operand:
+    """Of an operand, a (data, scales) pair, or data that has no scales."""
+    return Operand(*value) if isinstance(value, (tuple, list)) else Operand(value, None)

@@ -17,7 +17,7 @@ from ._errors import InvalidArgumentError, UnsupportedError
 from ._moe import explain_moe, moe
 from ._moe_stages import moe_combine
 from ._options import DEFAULT_OPTIONS, Options
-from ._tensors import DType, Operand
+from ._tensors import DType, Operand, as_operand
 from .torch import Experts
 from .torch._exchange import check_capacity, expert_map_of, gather_choices, sum_rows
 from .torch._stages import BLOCK, new_codes
@@ -122,7 +122,7 @@ def _checked(tokens: Any, ids: Any, weights: Any, output: Any, expert_loads: Any
         raise UnsupportedError(
             "the layer has a router, shared experts or identities; apply those on each token's own rank"
         )
-    operand = Operand(*tokens) if isinstance(tokens, (tuple, list)) else Operand(tokens, None)
+    operand = as_operand(tokens)
     _check_torch(
         tokens=operand.data, scales=operand.scales, ids=ids, weights=weights, output=output, expert_loads=expert_loads
     )
@@ -131,7 +131,7 @@ def _checked(tokens: Any, ids: Any, weights: Any, output: Any, expert_loads: Any
 
 def _as_they_travel(tokens: Operand, gate_up: Any, layer: dict[str, Any], common: dict[str, Any]) -> Operand:
     """With the codes that `moe` would give them, if it would quantise them."""
-    experts = Operand(*gate_up) if isinstance(gate_up, (tuple, list)) else Operand(gate_up, None)
+    experts = as_operand(gate_up)
     if tokens.scales is not None or experts.scales is None or layer.get("weight_only"):
         return tokens
     dtype, scale_type = (Tensor.of(each).dtype for each in experts[:2])

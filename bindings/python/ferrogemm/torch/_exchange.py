@@ -46,7 +46,7 @@ def gather_choices(ids: Any, others: list[Any], capacity: int, group: Any) -> li
 def sum_rows(rows: Any, count: int, group: Any) -> Any:
     """The reverse of `gather_rows`: over all ranks, the FP32 sum of what they have for this one's first `count`."""
     returned = collectives.wait_tensor(collectives.all_to_all_single(rows.contiguous(), None, None, group))
-    return returned.unflatten(0, (dist.get_world_size(group), -1))[:, :count].sum(0, dtype=torch.float32)
+    return torch.unflatten(returned, 0, (dist.get_world_size(group), -1))[:, :count].sum(0, dtype=torch.float32)
 
 
 def expert_map_of(experts: int, group: Any, device: Any) -> Any:

@@ -9,7 +9,7 @@ from .._abi import BLOCKS, Activation, DType
 from .._arrays import Tensor
 from .._errors import InvalidArgumentError, UnsupportedError
 from .._options import SWITCHES, Options, Swiglu
-from .._tensors import Operand, Packing
+from .._tensors import Operand, Packing, as_operand
 
 OPTIONS = "int[] options, str? kernel"
 ACTIVATION = "int[] activation, float[] numbers"
@@ -22,7 +22,7 @@ def operands(*names: str) -> str:
 def operand_pieces(operand: Any) -> tuple[Any, Any, list[int]]:
     """The form ends in the data's type, if the tensor's own is only that of its bytes."""
     if not isinstance(operand, Operand):
-        operand = Operand(*operand) if isinstance(operand, (tuple, list)) else Operand(operand, None)
+        operand = as_operand(operand)
     if operand.zero_points is not None or operand.global_scales is not None or operand.packing == Packing.AWQ:
         raise UnsupportedError(
             "the operators take no zero points, global scales or AWQ's words; the plain functions do"
