@@ -104,6 +104,59 @@ def test_compiled_operators_replay_in_cuda_graphs(gpu):
         assert all(map(torch.equal, compiled(*given), every_operator(*given)))
 
 
+def packed_weights(form, place, *shape):
+    """With zero points, with them in AWQ's words, or with global scales; and their values."""
+    *front, n, k = shape
+
+    def words(*sizes):
+        return torch.randint(-(2**31), 2**31, (*front, *sizes), dtype=torch.int32)
+
+    if form == "nvfp4":
+        scales, factors = (torch.rand(*front, n, k // 16) + 1).to(torch.float8_e4m3fn), torch.rand(*front, 1) / 40
+        tensors = {"weight": words(n, k // 8).view(torch.uint8), "weight_scale": scales, "weight_scale_2": factors}
+        config = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    else:
+        tensors = {"qweight": words(k, n // 8) if form == "awq" else words(k // 8, n), "qzeros": words(k // 64, n // 8)}
+        tensors["scales"] = (torch.rand(*front, k // 64, n) / 50).bfloat16()
+        config = {"quant_method": form, "bits": 4, "group_size": 64}
+    values = ferrogemm.dequantize(ferrogemm.from_checkpoint(tensors, config), torch.empty(shape)).to(place)
+    return ferrogemm.from_checkpoint({name: each.to(place) for name, each in tensors.items()}, config), values
+
+
+@pytest.mark.parametrize("form", ["gptq", "awq", "nvfp4"])
+def test_weights_with_zero_points_or_global_scales_compile_and_pass_gradients(place, form):
+    x, *_, ids, shares, counts = inputs(place, 9)
+    shapes = (128, 256), (256, 64), (3, 128, 256), (3, 256, 64)
+    (first, second, gate_up, down), values = zip(*(packed_weights(form, place, *each) for each in shapes), strict=True)
+
+    def layers(x):
+        return ops.linear(x, first), ops.mlp(x, first, second), ops.moe(x, ids, shares, gate_up, down)
+
+    def plain_mlp(first, second):
+        gates, ups = (x.float() @ first.mT).chunk(2, -1)
+        return torch.nn.functional.silu(gates) * ups @ second.mT
+
+    found = torch.compile(layers, fullgraph=True, backend="aot_eager")(x.requires_grad_())
+    chosen = plain_mlp(*values[2:])[ids, torch.arange(9)[:, None]]
+    expected = x.float() @ values[0].T, plain_mlp(*values[:2]), (chosen * shares[..., None]).sum(1)
+    assert max(map(error, found, expected)) < 0.01
+    assert error(ops.grouped_gemm(x.detach(), gate_up, sizes=counts)[2:5], x[2:5].float() @ values[2][2].T) < 0.01
+    if place == "cpu":  # the backward pass dequantises them, which no GPU does
+        gradients = (torch.autograd.grad(sum(y.square().sum() for y in each), x)[0] for each in (found, expected))
+        assert error(*gradients) < 0.02
+
+
+def test_weight_only_keeps_the_tokens(place):
+    x, w, gate_up, down, ids, shares, _ = inputs(place, 9)
+    first, second = (Operand(each.data[0], each.scales[0]) for each in (gate_up, down))
+    gates, ups = (x.float() @ values_of(gate_up).mT).chunk(2, -1)
+    results = torch.nn.functional.silu(gates) * ups @ values_of(down).mT
+    routed = (results[ids, torch.arange(9)[:, None]] * shares[..., None]).sum(1)
+    assert error(ops.linear(x, w, weight_only=True), x.float() @ values_of(w).T) < 0.01
+    assert error(ops.mlp(x, first, second, weight_only=True), results[0]) < 0.01
+    assert error(ops.moe(x, ids, shares, gate_up, down, weight_only=True), routed) < 0.01
+
+
 def test_mistakes_are_refused(place):
     x, w, *_ = inputs(place, 4)
     for call, message in [

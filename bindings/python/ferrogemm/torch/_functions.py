@@ -57,6 +57,7 @@ def linear(
     alpha: float = 1.0,
     block_k: int = 0,
     power_of_two_scales: bool = False,
+    weight_only: bool = False,
     dtype: Any = None,
     options: Options = DEFAULT_OPTIONS,
 ) -> Any:
@@ -64,9 +65,8 @@ def linear(
     weights, front = _matrix_pieces("b", b), a.shape[:-1]
     if flattens := a.dim() != 2 and weights[0].dim() == 2:
         a, c = as_rows(a), None if c is None else as_rows(c.expand(*front, -1))
-    d = _ops.linear(
-        dtype or a.dtype, a, *weights, c, bias, float(alpha), block_k, power_of_two_scales, *option_pieces(options)
-    )
+    rounding = block_k, power_of_two_scales, weight_only
+    d = _ops.linear(dtype or a.dtype, a, *weights, c, bias, float(alpha), *rounding, *option_pieces(options))
     return d.view(*front, d.shape[-1]) if flattens else d
 
 
@@ -121,6 +121,7 @@ def moe(
     shared_gate: Any = None,
     block_k: int = 0,
     power_of_two_scales: bool = False,
+    weight_only: bool = False,
     weights_before_down: bool = False,
     dtype: Any = None,
     options: Options = DEFAULT_OPTIONS,
@@ -128,7 +129,7 @@ def moe(
     """[T, H]. `choose_experts` is its router."""
     block = _block_pieces(dtype, (tokens, gate_up, down, up), activation)
     shared = *operand_pieces(shared_gate_up), *operand_pieces(shared_up), *operand_pieces(shared_down), shared_gate
-    layer = gate_up_bias, down_bias, block_k, power_of_two_scales, *shared, expert_map, identity_experts
+    layer = gate_up_bias, down_bias, block_k, power_of_two_scales, weight_only, *shared, expert_map, identity_experts
     return _ops.moe(*block, *layer, weights_before_down, ids, weights, *option_pieces(options))
 
 
@@ -143,13 +144,15 @@ def mlp(
     down_bias: Any = None,
     block_k: int = 0,
     power_of_two_scales: bool = False,
+    weight_only: bool = False,
     dtype: Any = None,
     options: Options = DEFAULT_OPTIONS,
 ) -> Any:
     """Tokens that are not quantised may have any axes before H."""
     flattens = isinstance(tokens, torch.Tensor) and tokens.dim() != 2
     block = _block_pieces(dtype, (as_rows(tokens) if flattens else tokens, gate_up, down, up), activation)
-    output = _ops.mlp(*block, gate_up_bias, down_bias, block_k, power_of_two_scales, *option_pieces(options))
+    rounding = block_k, power_of_two_scales, weight_only
+    output = _ops.mlp(*block, gate_up_bias, down_bias, *rounding, *option_pieces(options))
     return output.view(tokens.shape) if flattens else output
 
 
@@ -177,7 +180,7 @@ def as_rows(tensor: Any) -> Any:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def _matrix_pieces(name: str, operand: Any) -> tuple[Any, Any, list[int]]:
+def _matrix_pieces(name: str, operand: Any) -> tuple[Any, ...]:
     pieces = operand_pieces(operand)
     if not isinstance(pieces[0], torch.Tensor) or pieces[0].dim() < 2:
         raise InvalidArgumentError(f"{name} must be a torch tensor of 2 or 3 axes, alone or with its scales")

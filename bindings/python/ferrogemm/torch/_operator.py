@@ -9,7 +9,7 @@ import torch
 
 from .._autograd import raise_no_gradient, refuse_tangents
 from .._errors import InvalidArgumentError, UnsupportedError
-from ._pieces import OPTIONS, options_from
+from ._pieces import OPTIONS, PARTS, options_from
 
 _guards = torch.library.Library("ferrogemm", "IMPL")
 
@@ -102,9 +102,7 @@ def _save(names: list[str], backward: Backward | None, ctx: Any, inputs: tuple[A
         ctx.set_materialize_grads(False)
     given = {name: each for name, each in given.items() if name not in backward.unread}
     # Autograd will not save what was made in inference mode. Frozen weights are too large to copy, and are only held.
-    weights = {
-        name + part for name in given if f"{name}_form" in given and name != "tokens" for part in ("", "_scales")
-    }
+    weights = {name + part for name in given if f"{name}_form" in given and name != "tokens" for part in PARTS}
     tensors = {name: each for name, each in given.items() if isinstance(each, torch.Tensor)}
     given |= {name: each.clone() for name, each in tensors.items() if each.is_inference() and name not in weights}
     ctx.saved_names = [name for name in tensors if not given[name].is_inference()]

@@ -1,6 +1,5 @@
 """The operators in `torch.ops.ferrogemm` that are the library's operations."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,17 +12,27 @@ from .._options import Options, Router
 from .._tensors import Operand
 from ._frozen import OF_LINEAR, OF_MLP, OF_MOE
 from ._operator import operator
-from ._pieces import ACTIVATION, activation_from, operand_from, operands
+from ._pieces import ACTIVATION, PARTS, activation_from, keywords_from, matrix_shape, operands
 from ._stages import new_codes
 
-
-def _new_product(dtype: Any, a: Any, _scales: Any, _form: Any, b: Any, *_: Any) -> Any:
-    return a.new_empty((*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2]), dtype=dtype)
+_TOKENS = "int block_k, bool power_of_two_scales, bool weight_only"
 
 
-def _new_groups(dtype: Any, a: Any, _scales: Any, _form: Any, b: Any, *_: Any) -> Any:
+def _rows_of(data: Any, _scales: Any, _zero_points: Any, _global_scales: Any, form: list[int], *_: Any) -> int:
+    return matrix_shape(data, form)[0]
+
+
+def _new_linear(dtype: Any, a: Any, *b: Any) -> Any:
+    return a.new_empty((*torch.broadcast_shapes(a.shape[:-2], b[0].shape[:-2]), a.shape[-2], _rows_of(*b)), dtype=dtype)
+
+
+def _new_product(dtype: Any, a: Any, *rest: Any) -> Any:
+    return _new_linear(dtype, a, *rest[len(PARTS) :])
+
+
+def _new_groups(dtype: Any, a: Any, *rest: Any) -> Any:
     # An operator's result may not depend on what its memory held before.
-    return a.new_zeros((*a.shape[:-1], b.shape[-2]), dtype=dtype)
+    return a.new_zeros((*a.shape[:-1], _rows_of(*rest[len(PARTS) :])), dtype=dtype)
 
 
 def _new_codes(values: Any, block_rows: int, block_k: int, *_: Any) -> tuple[Any, Any]:
@@ -39,21 +48,17 @@ def quantize(output: Any, options: Options, values: Any, block_rows: int, block_
 
 @operator(f"ScalarType dtype, {operands('a', 'b')}, Tensor? c, Tensor? bias, float alpha", _new_product)
 def gemm(d: Any, options: Options, _dtype: Any, *pieces: Any) -> None:
-    c, bias, alpha = pieces[6:]
-    ferrogemm.gemm(
-        operand_from(*pieces[:3]), operand_from(*pieces[3:6]), d, c=c, bias=bias, alpha=alpha, options=options
-    )
+    ferrogemm.gemm(d=d, options=options, **keywords_from(iter(pieces), "a b", "c bias alpha"))
 
 
 @operator(
-    f"ScalarType dtype, Tensor a, {operands('b')}, Tensor? c, Tensor? bias, float alpha, int block_k, "
-    "bool power_of_two_scales",
-    lambda dtype, a, b, *_: _new_product(dtype, a, None, None, b),
+    f"ScalarType dtype, Tensor a, {operands('b')}, Tensor? c, Tensor? bias, float alpha, {_TOKENS}",
+    _new_linear,
     backward=OF_LINEAR,
 )
 def linear(d: Any, options: Options, _dtype: Any, a: Any, *pieces: Any) -> None:
-    keywords = dict(zip(("c", "bias", "alpha", "block_k", "power_of_two_scales"), pieces[3:], strict=True))
-    ferrogemm.linear(a, operand_from(*pieces[:3]), d, options=options, **keywords)
+    keywords = keywords_from(iter(pieces), "b", "c bias alpha block_k power_of_two_scales weight_only")
+    ferrogemm.linear(a, d=d, options=options, **keywords)
 
 
 @operator(
@@ -62,22 +67,18 @@ def linear(d: Any, options: Options, _dtype: Any, a: Any, *pieces: Any) -> None:
     _new_groups,
 )
 def grouped_gemm(d: Any, options: Options, _dtype: Any, *pieces: Any) -> None:
-    names = "ids", "ends", "offsets", "sizes", "bias", "alignment", "expected_rows"
-    keywords = dict(zip(names, pieces[6:], strict=True))
-    ferrogemm.grouped_gemm(operand_from(*pieces[:3]), operand_from(*pieces[3:6]), d, options=options, **keywords)
+    keywords = keywords_from(iter(pieces), "a b", "ids ends offsets sizes bias alignment expected_rows")
+    ferrogemm.grouped_gemm(d=d, options=options, **keywords)
 
 
 @operator(f"ScalarType dtype, {operands('a', 'b')}, Tensor counts, int expected_rows", _new_groups)
 def masked_gemm(d: Any, options: Options, _dtype: Any, *pieces: Any) -> None:
-    counts, rows = pieces[6:]
-    ferrogemm.masked_gemm(
-        operand_from(*pieces[:3]), operand_from(*pieces[3:6]), d, counts, expected_rows=rows, options=options
-    )
+    ferrogemm.masked_gemm(d=d, options=options, **keywords_from(iter(pieces), "a b", "counts expected_rows"))
 
 
 _BLOCK = (
     f"ScalarType dtype, {operands('tokens', 'gate_up', 'down', 'up')}, {ACTIVATION}, "
-    "Tensor? gate_up_bias, Tensor? down_bias, int block_k, bool power_of_two_scales"
+    f"Tensor? gate_up_bias, Tensor? down_bias, {_TOKENS}"
 )
 
 
@@ -85,17 +86,11 @@ def _new_tokens(dtype: Any, tokens: Any, *_: Any) -> Any:
     return tokens.new_empty(tokens.shape, dtype=dtype)
 
 
-def _keywords(pieces: Iterator[Any], operands: str, others: str) -> dict[str, Any]:
-    """Takes the pieces of the arguments that are named, in that order."""
-    found: dict[str, Any] = {name: operand_from(*itertools.islice(pieces, 3)) for name in operands.split()}
-    return found | {name: next(pieces) for name in others.split()}
-
-
 def _block_keywords(pieces: Iterator[Any]) -> dict[str, Any]:
-    found = _keywords(pieces, "tokens gate_up down up", "") | {
+    found = keywords_from(pieces, "tokens gate_up down up") | {
         "activation": activation_from(next(pieces), next(pieces))
     }
-    return found | _keywords(pieces, "", "gate_up_bias down_bias block_k power_of_two_scales")
+    return found | keywords_from(pieces, "", "gate_up_bias down_bias block_k power_of_two_scales weight_only")
 
 
 @operator(_BLOCK, _new_tokens, backward=OF_MLP)
@@ -111,7 +106,7 @@ def mlp(output: Any, options: Options, _dtype: Any, *pieces: Any) -> None:
 )
 def moe(output: Any, options: Options, _dtype: Any, *given: Any) -> None:
     pieces, others = iter(given), "shared_gate expert_map identity_experts weights_before_down ids weights"
-    layer = _block_keywords(pieces) | _keywords(pieces, "shared_gate_up shared_up shared_down", others)
+    layer = _block_keywords(pieces) | keywords_from(pieces, "shared_gate_up shared_up shared_down", others)
     ferrogemm.moe(output=output, options=options, **layer)
 
 
@@ -128,6 +123,6 @@ def _new_choices(top_k: int, tokens: Any, _weights: Any, _bias: Any, logits: Any
 )
 def choose_experts(output: Any, options: Options, _top_k: int, tokens: Any, *pieces: Any) -> None:
     names = "weights bias logits correction_bias is_padding scoring groups top_groups renormalize scale"
-    router = _keywords(iter(pieces), "", names)
+    router = keywords_from(iter(pieces), "", names)
     router["scoring"] = Scoring(router["scoring"])
     ferrogemm.choose_experts(None if tokens is router["logits"] else tokens, Router(**router), *output, options=options)

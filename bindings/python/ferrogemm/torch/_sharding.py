@@ -8,6 +8,7 @@ import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
+from .._tensors import Packing
 from . import _ops, _training  # noqa: F401 (they define the operators)
 from ._operator import argument_names
 from ._pieces import pieces_named, stored_block
@@ -50,13 +51,16 @@ def _way(given: Given, result: Any, cut: dict[str, int], partial: tuple[str, ...
     placements: dict[str, Any] = dict.fromkeys(partial, Partial())
     for name, axis in ((name, axis) for name, axis in cut.items() if given.get(name) is not None):
         placements[name] = placements[f"{name}_scales"] = Shard(given[name].ndim + axis)
-        if f"{name}_form" in given and not _keeps_blocks(given[name], axis, _block(*pieces_named(given, name), axis)):
+        if f"{name}_form" in given and not _keeps_blocks(given[name], axis, _block(pieces_named(given, name), axis)):
             return None
     return result, placements
 
 
-def _block(data: Any, scales: Any, form: list[int], axis: int) -> int | None:
+def _block(pieces: tuple[Any, ...], axis: int) -> int | None:
     """In elements of the data. If a block's sides are powers of two, the count of scales tells them."""
+    data, scales, zero_points, global_scales, form = pieces
+    if zero_points is not None or global_scales is not None or form[2] == Packing.AWQ:
+        return None
     if scales is None:
         return stored_block(data.tensor_meta.dtype, form)[1] if axis == -1 else 1
     side, rest = divmod(data.shape[axis], max(scales.shape[axis], 1))

@@ -12,7 +12,7 @@ import ferrogemm
 from .._options import Options
 from .._tensors import Operand, Packing
 from ._operator import operator
-from ._pieces import operand_from, operands, stored_block
+from ._pieces import matrix_shape, operand_from, operands
 
 BLOCK = 128
 #: Frozen experts are dequantised so many values at a time, or one by one.
@@ -119,21 +119,23 @@ def weight_gradient(d: Any, options: Options, _dtype: Any, of_outputs: Any, inpu
 
 
 def _new_frozen_rows(dtype: Any, rows: Any, offsets: Any, *given: Any) -> Any:
-    data, _, form, is_backward = given
-    values, elements = stored_block(data.dtype, form)
-    return _new_rows(dtype, rows, offsets, data, data.shape[-1] // elements * values if is_backward else data.shape[-2])
+    data, *_, form, is_backward = given
+    return _new_rows(dtype, rows, offsets, data, matrix_shape(data, form)[is_backward])
 
 
 @operator(f"ScalarType dtype, Tensor rows, Tensor? offsets, {operands('weights')}, bool is_backward", _new_frozen_rows)
 def frozen_product(d: Any, options: Options, _dtype: Any, rows: Any, offsets: Any, *given: Any) -> None:
     """rows · Wᵀ, or backward rows · W, in BF16 from weights of any format."""
-    data, scales, form, is_backward = given
-    shape = data.shape[-2], (d if is_backward else rows).shape[-1]
+    data, scales, zero_points, global_scales, form, is_backward = given
+    shape = (rows if is_backward else d).shape[-1], (d if is_backward else rows).shape[-1]
 
     def values_of(part: Any) -> Any:
         if data.dtype in (torch.bfloat16, torch.float16):
             return data[part].bfloat16()
-        weights: Any = operand_from(data[part], None if scales is None else scales[part], form)
+        # Global scales with one axis are those of every expert.
+        factors = global_scales if global_scales is None or global_scales.dim() == 1 else global_scales[part]
+        tensors = [None if each is None else each[part] for each in (data, scales, zero_points)]
+        weights: Any = operand_from(tensors[0], tensors[1], tensors[2], factors, form)
         if not weights.block_rows and ferrogemm.Tensor.of(weights.data).dtype is ferrogemm.DType.E4M3:
             weights = weights._replace(block_rows=weights.block_k or BLOCK)
         return ferrogemm.dequantize(weights, rows.new_empty((*data[part].shape[:-2], *shape)), options=options)
