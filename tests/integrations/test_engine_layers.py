@@ -118,11 +118,12 @@ def test_an_h100_takes_served_models_in_the_workspace_of_their_largest_batch(
     form, sizes, activation, is_invariant, monkeypatch
 ):
     layers, torch = pytest.importorskip("ferrogemm.engines._layers"), pytest.importorskip("torch")
+    formats = pytest.importorskip("ferrogemm.engines._formats")
     monkeypatch.setitem(ferrogemm._context.shared_contexts, 99, ferrogemm.Context.model("h100"))
     experts = layers.ExpertSizes(
-        layers.Format[form], torch.bfloat16, 99, *sizes, ferrogemm.Swiglu(**activation), is_invariant
+        getattr(formats, form), torch.bfloat16, 99, *sizes, ferrogemm.Swiglu(**activation), is_invariant
     )
     needed = [experts.workspace_bytes(tokens) for tokens in (*range(1, 130), 1000, 4096, 16384)]
     assert (experts.why_not(), needed) == (None, sorted(needed))
-    assert layers.why_not_linear(2112, 7168, (128, 128), torch.bfloat16, 99) is None
-    assert "16" in layers.why_not_linear(128, 360, (128, 128), torch.bfloat16, 99)
+    assert layers.why_not_linear(formats.BLOCK_FP8, 2112, 7168, torch.bfloat16, 99) is None
+    assert "16" in layers.why_not_linear(formats.BLOCK_FP8, 128, 360, torch.bfloat16, 99)

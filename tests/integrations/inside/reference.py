@@ -27,9 +27,12 @@ def matrix(form, n, k):
         return Matrix(stored, scales, stored.float() * spread)
     stored = torch.randint(256, (n, k // 2), dtype=torch.uint8, device="cpu")
     scales = torch.randint(121, 124, (n, k // 32), dtype=torch.uint8, device="cpu")
+    return Matrix(stored, scales, e2m1(stored) * (scales.float() - 127).exp2().repeat_interleave(32, 1))
+
+
+def e2m1(pairs):
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32, device="cpu")
-    values = torch.cat([magnitudes, -magnitudes])[torch.stack([stored & 15, stored >> 4], -1).flatten(1).long()]
-    return Matrix(stored, scales, values * (scales.float() - 127).exp2().repeat_interleave(32, 1))
+    return torch.cat([magnitudes, -magnitudes])[torch.stack([pairs & 15, pairs >> 4], -1).flatten(1).long()]
 
 
 def new_experts(form, width=WIDTH, inner=INNER):

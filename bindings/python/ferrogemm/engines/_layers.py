@@ -1,7 +1,6 @@
-"""The linear layer and the experts, as both engines run them. A new format or fusion belongs here."""
+"""The linear layer and the experts, as both engines run them. A new fusion belongs here."""
 
 import dataclasses
-import enum
 import functools
 from typing import Any, NamedTuple
 
@@ -15,40 +14,14 @@ from .._options import Explanation, Options, Swiglu
 from .._products import explain_linear, gemm, linear
 from .._tensors import CPU, DType
 from ..torch import moe as traced_moe
-from ..torch._pieces import activation_from
+from ..torch._pieces import ACTIVATION, activation_from, keywords_from, operand_from, operands
+from ._formats import BLOCK, DTYPES, Format
 
-BLOCK = 128
-_DTYPES = {torch.bfloat16: DType.BF16, torch.float16: DType.F16, torch.float32: DType.F32}
-
-
-class Format(enum.Enum):
-    BLOCK_FP8 = "block-FP8"
-    MXFP4 = "MXFP4"
-    SIXTEEN_BIT = "16-bit"
-
-    def describe(self, dtype: Any, *shape: int, device: int) -> Any:
-        """Row-major weights of that shape, for a query."""
-        *experts, n, k = shape
-        if self is Format.SIXTEEN_BIT:
-            return Tensor(0, _DTYPES[dtype], shape, device=device)
-        data, scales, blocks = {
-            Format.BLOCK_FP8: (DType.E4M3, DType.F32, (-(-n // BLOCK), -(-k // BLOCK))),
-            Format.MXFP4: (DType.E2M1, DType.UE8M0, (n, -(-k // 32))),
-        }[self]
-        return Tensor(0, data, shape, device=device), Tensor(0, scales, (*experts, *blocks), device=device)
-
-
-def operand(weight: Any, scales: Any) -> Any:
-    """An engine's weights, as its checkpoint has them. So they may be updated in place, and moved."""
-    return weight if scales is None else (weight.view(torch.int8) if weight.dtype == torch.uint8 else weight, scales)
-
-
-def block_fp8_operand(layer: Any) -> list[Any]:
-    """Of a linear layer. Quantisers name its scales in two ways."""
-    return [layer.weight, getattr(layer, name_of_scales(layer))]
+_SWITCHES = "bool weight_only, bool power_of_two_scales, bool is_invariant"
 
 
 def name_of_scales(layer: Any) -> str:
+    """Quantisers name those of an FP8 linear layer in two ways."""
     return "weight_scale" if getattr(layer, "weight_scale_inv", None) is None else "weight_scale_inv"
 
 
@@ -78,41 +51,36 @@ def _why_slow(explain: Any) -> str | None:
 
 
 @functools.cache
-def why_not_linear(n: int, k: int, block: tuple[int, ...], dtype: Any, device: int) -> str | None:
-    if block != (BLOCK, BLOCK):
-        return f"its scale blocks are {'x'.join(map(str, block))}"
-    x, y = (Tensor(0, _DTYPES[dtype], (64, width), device=device) for width in (k, n))
-    return _why_slow(lambda: explain_linear(x, Format.BLOCK_FP8.describe(dtype, n, k, device=device), y))
+def why_not_linear(weights: Format, n: int, k: int, dtype: Any, device: int) -> str | None:
+    x, y = (Tensor(0, DTYPES[dtype], (64, width), device=device) for width in (k, n))
+    b = weights.describe(dtype, n, k, device=device)
+    return _why_slow(lambda: explain_linear(x, b, y, weight_only=weights.weight_only))
 
 
-def _new_output(x: Any, _x_scales: Any, weight: Any, _scales: Any, _bias: Any, dtype: Any, *_: Any) -> Any:
+def _new_output(x: Any, _x_scales: Any, _bias: Any, dtype: Any, weight: Any, *_: Any) -> Any:
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
 
 
-def _linear(x: Any, x_scales: Any, weight: Any, scales: Any, bias: Any, dtype: Any, *switches: bool) -> Any:
-    power_of_two_scales, is_invariant = switches
-    y = _new_output(x, x_scales, weight, scales, bias, dtype)
+def _linear(x: Any, x_scales: Any, bias: Any, dtype: Any, *given: Any) -> Any:
+    *pieces, weight_only, power_of_two, is_invariant = given
+    y, weights = _new_output(x, x_scales, bias, dtype, *pieces), operand_from(*pieces)
     rows, d = (x, y) if x.dim() == 2 else (x.reshape(-1, x.shape[-1]), y.view(-1, y.shape[-1]))
     options = options_for(y, is_invariant)
     if x_scales is None:
-        linear(rows, (weight, scales), d, bias=bias, power_of_two_scales=power_of_two_scales, options=options)
+        linear(rows, weights, d, bias=bias, weight_only=weight_only, power_of_two_scales=power_of_two, options=options)
     else:
-        gemm((rows, x_scales.flatten(0, -2)[: len(rows)]), (weight, scales), d, bias=bias, options=options)
+        gemm((rows, x_scales.flatten(0, -2)[: len(rows)]), weights, d, bias=bias, options=options)
     return y
 
 
-def _mlp(x: Any, gate_up: list[Any], down: list[Any], gate_up_bias: Any, down_bias: Any, *settings: Any) -> Any:
-    (*activation, power_of_two_scales, is_invariant), y = settings, x.new_empty(x.shape)
+def _mlp(x: Any, activation: list[int], numbers: list[float], *given: Any) -> Any:
+    y = x.new_empty(x.shape)
     mlp(
         x.reshape(-1, x.shape[-1]),
-        tuple(gate_up),
-        tuple(down),
-        y.view(-1, y.shape[-1]),
-        gate_up_bias=gate_up_bias,
-        down_bias=down_bias,
-        activation=activation_from(*activation),
-        power_of_two_scales=power_of_two_scales,
-        options=options_for(y, is_invariant),
+        output=y.view(-1, y.shape[-1]),
+        activation=activation_from(activation, numbers),
+        options=options_for(y, given[-1]),
+        **keywords_from(iter(given), "gate_up down", "gate_up_bias down_bias weight_only power_of_two_scales"),
     )
     return y
 
@@ -120,18 +88,18 @@ def _mlp(x: Any, gate_up: list[Any], down: list[Any], gate_up_bias: Any, down_bi
 # Unlike those of `ferrogemm.torch`, they choose their options when they run, and not when they are traced.
 _operators = torch.library.Library("ferrogemm", "FRAGMENT")
 _operators.define(
-    "engine_linear(Tensor x, Tensor? x_scales, Tensor weight, Tensor scales, Tensor? bias, ScalarType dtype, "
-    "bool power_of_two_scales, bool is_invariant) -> Tensor"
+    f"engine_linear(Tensor x, Tensor? x_scales, Tensor? bias, ScalarType dtype, {operands('weights')}, {_SWITCHES}) "
+    "-> Tensor"
 )
 _operators.impl("engine_linear", _linear, "CompositeExplicitAutograd")
 torch.library.register_fake("ferrogemm::engine_linear", _new_output, lib=_operators)
 _operators.define(
-    "engine_mlp(Tensor x, Tensor[] gate_up, Tensor[] down, Tensor? gate_up_bias, Tensor? down_bias, int[] activation, "
-    "float[] numbers, bool power_of_two_scales, bool is_invariant) -> Tensor"
+    f"engine_mlp(Tensor x, {ACTIVATION}, {operands('gate_up', 'down')}, Tensor? gate_up_bias, Tensor? down_bias, "
+    f"{_SWITCHES}) -> Tensor"
 )
 _operators.impl("engine_mlp", _mlp, "CompositeExplicitAutograd")
 torch.library.register_fake("ferrogemm::engine_mlp", lambda x, *_: x.new_empty(x.shape), lib=_operators)
-block_fp8_linear, block_fp8_mlp = torch.ops.ferrogemm.engine_linear.default, torch.ops.ferrogemm.engine_mlp.default
+engine_linear, engine_mlp = torch.ops.ferrogemm.engine_linear.default, torch.ops.ferrogemm.engine_mlp.default
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,7 +131,7 @@ def _plan(sizes: ExpertSizes, tokens: int) -> Explanation:
     def tensor(dtype: DType, *shape: int) -> Tensor:
         return Tensor(0, dtype, shape, device=sizes.device)
 
-    output = tensor(_DTYPES[sizes.dtype], tokens, sizes.width)
+    output = tensor(DTYPES[sizes.dtype], tokens, sizes.width)
     quantized = tensor(DType.E4M3, tokens, sizes.width), tensor(DType.F32, tokens, -(-sizes.width // BLOCK))
     gate_up, down = (
         sizes.format.describe(sizes.dtype, sizes.experts, *shape, device=sizes.device)
@@ -181,6 +149,7 @@ def _plan(sizes: ExpertSizes, tokens: int) -> Explanation:
         output,
         expert_map=tensor(DType.I32, sizes.mapped_from) if sizes.mapped_from else None,
         activation=sizes.activation,
+        weight_only=sizes.format.weight_only,
         options=_options(sizes.is_invariant, False),
     )
 
@@ -191,12 +160,14 @@ class Experts(NamedTuple):
     gate_up_bias: Any
     down_bias: Any
     activation: Swiglu
+    weight_only: bool
     is_invariant: bool
 
     def run(self, tokens: Any, ids: Any, weights: Any, output: Any = None, **keywords: Any) -> Any:
         """`keywords` are those of `moe`."""
         arguments = tokens, ids, weights, self.gate_up, self.down
-        keywords |= {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias, "activation": self.activation}
+        keywords |= {"gate_up_bias": self.gate_up_bias, "down_bias": self.down_bias}
+        keywords |= {"activation": self.activation, "weight_only": self.weight_only}
         if torch.compiler.is_compiling():
             return traced_moe(*arguments, options=_TRACED[self.is_invariant], **keywords)
         output = torch.empty_like(tokens) if output is None else output

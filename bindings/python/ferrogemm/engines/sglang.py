@@ -15,18 +15,8 @@ from .. import deep_gemm
 from .._abi import Activation
 from .._options import SILU, Swiglu
 from ..torch._pieces import activation_pieces
-from ._layers import (
-    BLOCK,
-    Experts,
-    ExpertSizes,
-    Format,
-    block_fp8_linear,
-    block_fp8_mlp,
-    block_fp8_operand,
-    operand,
-    ordinal_of,
-    why_not_linear,
-)
+from ._formats import BLOCK, BLOCK_FP8, MXFP4, SIXTEEN_BIT, Format
+from ._layers import Experts, ExpertSizes, engine_linear, engine_mlp, name_of_scales, ordinal_of, why_not_linear
 from ._policy import standing_aside, summary, why_not_on
 
 logger = logging.getLogger("sglang.ferrogemm")
@@ -94,7 +84,9 @@ def _of_linear(layer: Any, device: int, is_invariant: bool, changes: list[Any]) 
         return "block-FP8 linear", f"--fp8-gemm-backend is {backend.value}"
     if getattr(method, "use_marlin", False) or layer.weight.dim() != 2:
         return "block-FP8 linear", "SGLang has rearranged its weights"
-    reason = why_not_linear(*layer.weight.shape, tuple(method.weight_block_size), layer.params_dtype, device)
+    if tuple(method.weight_block_size) != BLOCK_FP8.block:
+        return "block-FP8 linear", "its blocks"
+    reason = why_not_linear(BLOCK_FP8, *layer.weight.shape, layer.params_dtype, device)
     if reason is None:
         is_ue8m0 = getattr(getattr(method, "quant_config", None), "scale_fmt", None) == "ue8m0"
         ours = functools.partial(_linear, layer.params_dtype, is_ue8m0, is_invariant)
@@ -115,7 +107,16 @@ def _linear(
     bias: Any = None,
 ) -> Any:
     dtype = input.dtype if input_scale is None else dtype
-    return block_fp8_linear(input, input_scale, weight, weight_scale, bias, dtype, power_of_two_scales, is_invariant)
+    return engine_linear(
+        input,
+        input_scale,
+        bias,
+        dtype,
+        *BLOCK_FP8.pieces(weight, weight_scale),
+        False,
+        power_of_two_scales,
+        is_invariant,
+    )
 
 
 def _takes_mlp(mlp: Any, changes: list[Any]) -> bool:
@@ -146,8 +147,12 @@ def _forward(mlp: Any, whole: Any, get_forward: Callable[[], Any], x: Any, *rest
 
 
 def _mlp(first: Any, switches: tuple[bool, ...], second: Any, x: Any, bias: Any = None) -> Any:
-    weights = block_fp8_operand(first), block_fp8_operand(second)
-    return block_fp8_mlp(x, *weights, first.bias, bias, *activation_pieces(SILU), *switches)
+    weights = [
+        piece
+        for each in (first, second)
+        for piece in BLOCK_FP8.pieces(each.weight, getattr(each, name_of_scales(each)))
+    ]
+    return engine_mlp(x, *activation_pieces(SILU), *weights, first.bias, bias, False, *switches)
 
 
 def _of_experts(layer: Any, device: int, is_invariant: bool, changes: list[Any]) -> _Verdict:
@@ -161,17 +166,17 @@ def _of_experts(layer: Any, device: int, is_invariant: bool, changes: list[Any])
         return "experts", f"{type(method).__name__} does not describe its weights"
     weights = _format_of(info)
     # Triton cannot run MXFP4, but asking for it keeps SGLang from rearranging that.
-    if not backend.is_auto() and weights is not Format.MXFP4:
+    if not backend.is_auto() and weights != MXFP4:
         return "experts", f"--moe-runner-backend is {backend.value}"
     if weights is None:
         return "experts", "their format"
     activation = _activation_of(config, info)
     if activation is None:
-        return f"{weights.value} experts", "their activation"
+        return f"{weights.name} experts", "their activation"
     if runner.fused_func is None or runner.lora_enabled or _from_sglang("runtime_context", "get_lora")().enable_lora:
-        return f"{weights.value} experts", "they have LoRA, or an all-to-all back end"
+        return f"{weights.name} experts", "they have LoRA, or an all-to-all back end"
     if config.no_combine or config.apply_router_weight_on_input:
-        return f"{weights.value} experts", "they are no plain weighted sum"
+        return f"{weights.name} experts", "they are no plain weighted sum"
     (count, rows, _), width = info.w13_weight.shape, info.w2_weight.shape[1]
     inner = rows // 2 if config.is_gated else rows
     sizes = ExpertSizes(
@@ -179,19 +184,21 @@ def _of_experts(layer: Any, device: int, is_invariant: bool, changes: list[Any])
     )
     if (reason := sizes.why_not()) is None:
         combine_input = _from_sglang("layers.moe.token_dispatcher.standard", "StandardCombineInput")
-        changes.append((runner, "fused_func", functools.partial(_experts, activation, is_invariant, combine_input)))
-    return f"{weights.value} experts", reason
+        changes.append(
+            (runner, "fused_func", functools.partial(_experts, weights, activation, is_invariant, combine_input))
+        )
+    return f"{weights.name} experts", reason
 
 
 def _format_of(info: Any) -> Format | None:
     if info.w13_weight.dtype in (torch.bfloat16, torch.float16):
-        return Format.SIXTEEN_BIT
+        return SIXTEEN_BIT
     if not info.use_fp8_w8a8 or info.a13_scale is not None:
         return None
     if info.w13_weight.dtype == torch.int8:
-        return Format.MXFP4
+        return MXFP4
     blocks = {tuple(info.block_shape or ()), tuple(info.w2_block_shape or info.block_shape or ())}
-    return Format.BLOCK_FP8 if blocks == {(BLOCK, BLOCK)} else None
+    return BLOCK_FP8 if blocks == {(BLOCK, BLOCK)} else None
 
 
 def _activation_of(config: Any, info: Any) -> Swiglu | None:
@@ -209,14 +216,20 @@ def _activation_of(config: Any, info: Any) -> Swiglu | None:
 
 
 def _experts(
-    activation: Swiglu, is_invariant: bool, combine_input: Callable[..., Any], dispatched: Any, info: Any, config: Any
+    weights: Format,
+    activation: Swiglu,
+    is_invariant: bool,
+    combine_input: Callable[..., Any],
+    dispatched: Any,
+    info: Any,
+    config: Any,
 ) -> Any:
     """The dispatcher has mapped the ids to the experts here, or to -1."""
     shares, ids, _ = dispatched.topk_output
     if config.routed_scaling_factor not in (None, 1):
         shares = shares * config.routed_scaling_factor
-    weights = operand(info.w13_weight, info.w13_scale), operand(info.w2_weight, info.w2_scale)
-    experts = Experts(*weights, info.b13, info.b2, activation, is_invariant)
+    operands = weights.operand(info.w13_weight, info.w13_scale), weights.operand(info.w2_weight, info.w2_scale)
+    experts = Experts(*operands, info.b13, info.b2, activation, weights.weight_only, is_invariant)
     tokens = dispatched.hidden_states
     if dispatched.hidden_states_pre_quant is None:
         return combine_input(hidden_states=experts.run(tokens, ids, shares))

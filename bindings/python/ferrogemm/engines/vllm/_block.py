@@ -18,7 +18,7 @@ from ..._abi import Scoring
 from ..._errors import UnsupportedError
 from ..._moe_stages import explain_choose_experts
 from ..._options import Router
-from .._layers import block_fp8_operand
+from ...torch._pieces import operand_from
 from ._experts import FerrogemmExperts
 from ._linear import kernel_of
 from ._mlp import activation_if_plain
@@ -90,7 +90,8 @@ def _can_take_shared(runner: Any) -> bool:
         first.bias is second.bias is None
         and first.input_size == config.hidden_dim
         and not (second.reduce_results and second.tp_size > 1)
-        and not kernel_of(second).switches[0]
+        # The layer rounds its tokens in one way for all experts.
+        and kernel_of(second).switches[:2] == (_experts_of(runner).format.weight_only, False)
         and (gate is None or (_is_plain_product(gate, config.in_dtype) and gate.bias is None))
         # vLLM keeps FP16 in range by dividing the whole block by the factor.
         and (runner.routed_scaling_factor == 1 or config.in_dtype != torch.float16)
@@ -142,8 +143,8 @@ def _forward(runner: Any, tokens: Any, logits: Any, own_input: Any, input_ids: A
 def _shared_weights(mlp: Any) -> dict[str, Any]:
     gate = getattr(mlp, "expert_gate", None)
     return {
-        "shared_gate_up": tuple(block_fp8_operand(mlp.gate_up_proj)),
-        "shared_down": tuple(block_fp8_operand(mlp.down_proj)),
+        "shared_gate_up": operand_from(*kernel_of(mlp.gate_up_proj).pieces(mlp.gate_up_proj)),
+        "shared_down": operand_from(*kernel_of(mlp.down_proj).pieces(mlp.down_proj)),
         "shared_gate": None if gate is None else gate.weight[0],
     }
 

@@ -18,21 +18,20 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 )
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
     kFp8Dynamic128Sym,
-    kFp8Static128BlockSym,
     kMxfp4Static,
+    kNvfp4Dynamic,
+    kNvfp4Static,
 )
 
 from ..._abi import Activation
 from ..._errors import UnsupportedError
 from ..._options import Swiglu
 from ..._products import masked_gemm
-from .._layers import BLOCK, Experts, ExpertSizes, Format, operand, options_for, ordinal_of
+from .. import _formats as formats
+from .._formats import BLOCK, BLOCK_FP8, MXFP4, NVFP4, SIXTEEN_BIT, Format
+from .._layers import Experts, ExpertSizes, options_for, ordinal_of
+from ._linear import INTEGER_BITS
 
-_FORMATS = {
-    (kFp8Static128BlockSym, kFp8Dynamic128Sym): Format.BLOCK_FP8,
-    (kMxfp4Static, kFp8Dynamic128Sym): Format.MXFP4,
-    (None, None): Format.SIXTEEN_BIT,
-}
 _KINDS = {
     **dict.fromkeys(
         (MoEActivation.SILU, MoEActivation.SWIGLUOAI, MoEActivation.SWIGLUOAI_UNINTERLEAVE), Activation.SILU
@@ -45,6 +44,38 @@ _KINDS = {
 }
 # They put a step of their own between the second product and the sum, and only after the back end is chosen.
 _HOOKED_ARCHITECTURES = "Ergo", "MuseSpark"
+
+
+def _format_of(weights: Any, tokens: Any) -> Format | None:
+    """By vLLM's keys, which is all that it knows as it chooses a back end."""
+    if weights is None:
+        return SIXTEEN_BIT if tokens is None else None
+    if weights == kMxfp4Static:
+        return {None: formats.weight_only(MXFP4), kFp8Dynamic128Sym: MXFP4}.get(tokens)
+    if weights == kNvfp4Static:
+        return NVFP4 if tokens in (None, kNvfp4Dynamic) else None
+    if weights.dtype in INTEGER_BITS and tokens is None:
+        return formats.integers(INTEGER_BITS[weights.dtype], weights.scale.group_shape.col, not weights.symmetric)
+    if weights.dtype != torch.float8_e4m3fn or weights.scale.dtype != torch.float32:
+        return None
+    found = formats.fp8(weights.scale.group_shape)
+    return found if tokens is not None or found.weight_only else None
+
+
+def _loaded_format(given: Any) -> Format:
+    """By vLLM's description of the loaded weights."""
+    match given.weight_quant_dtype:
+        case None:
+            return SIXTEEN_BIT
+        case "mxfp4":
+            return MXFP4 if given.quant_dtype else formats.weight_only(MXFP4)
+        case "nvfp4":
+            return NVFP4
+        case "int4" | torch.int8 as kind:
+            group_size = given.block_shape and given.block_shape[1]
+            return formats.integers(4 if kind == "int4" else 8, group_size, given.w1_zp is not None)
+        case _:
+            return formats.fp8(given.block_shape)
 
 
 def _swiglu(config: Any, limit: float | None, alpha: float | None, beta: float | None) -> Swiglu:
@@ -67,7 +98,7 @@ def _swiglu(config: Any, limit: float | None, alpha: float | None, beta: float |
 def _sizes(config: Any, weights: Format, activation: Swiglu) -> ExpertSizes:
     # vLLM pads MXFP4 so, once it has chosen the back end.
     inner = config.intermediate_size_per_partition
-    inner += -inner % 64 if weights is Format.MXFP4 else 0
+    inner += -inner % 64 if weights.name == MXFP4.name else 0
     layer = config.num_local_experts, config.experts_per_token, config.hidden_dim, inner
     return ExpertSizes(
         weights, config.in_dtype, ordinal_of(config.device), *layer, activation, envs.VLLM_BATCH_INVARIANT
@@ -78,9 +109,16 @@ class _Experts(FusedMoEExpertsModular):
     _supports_current_device = _supports_batch_invariance = _supports_expert_bias = staticmethod(lambda: True)
     _supports_no_act_and_mul = staticmethod(lambda: True)
     _supports_activation = staticmethod(lambda activation: activation in _KINDS)
-    _supports_quant_scheme = staticmethod(lambda *keys: keys in _FORMATS)
+    _supports_quant_scheme = staticmethod(lambda *keys: _format_of(*keys) is not None)
     # These two bring kernels of their own.
     _supports_parallel_config = staticmethod(lambda each: not (each.use_passthrough_all2all or each.use_moonep_kernels))
+
+    @staticmethod
+    def executed_activation_key(weight_key: Any, activation_key: Any) -> Any:
+        """vLLM warns if it is not the checkpoint's, and under VLLM_STRICT_QUANT_SCHEME chooses another back end."""
+        if activation_key is None or (weights := _format_of(weight_key, activation_key)) is None:
+            return activation_key
+        return None if weights.weight_only else kFp8Dynamic128Sym
 
     @staticmethod
     def is_supported_config(
@@ -88,7 +126,7 @@ class _Experts(FusedMoEExpertsModular):
     ) -> tuple[bool, str | None]:
         keys = weight_key, activation_key
         _, reason = FusedMoEExpertsModular.is_supported_config(kind, moe_config, *keys, activation_format)
-        reason = reason or kind._why_not(moe_config, _FORMATS[keys])
+        reason = reason or kind._why_not(moe_config, _format_of(*keys))
         if kind.activation_format().is_superset(activation_format):
             moe_config.ferrogemm_refusal = reason
         return reason is None, reason
@@ -105,9 +143,17 @@ class _Experts(FusedMoEExpertsModular):
         activation = _swiglu(config, config.swiglu_limit, config.swiglu_alpha, config.swiglu_beta)
         return _sizes(config, weights, activation).why_not()
 
-    @property
+    @functools.cached_property
     def format(self) -> Format:
-        return {None: Format.SIXTEEN_BIT, "mxfp4": Format.MXFP4}.get(self.weight_quant_dtype, Format.BLOCK_FP8)
+        weights = _loaded_format(self.quant_config)
+        return dataclasses.replace(weights, packing=getattr(self.moe_config, "ferrogemm_packing", weights.packing))
+
+    def _operands(self, w1: Any, w2: Any) -> tuple[Any, Any]:
+        factors = (self.g1_alphas, self.g2_alphas) if self.format == NVFP4 else (None, None)
+        return (
+            self.format.operand(w1, self.w1_scale, self.w1_zp, factors[0]),
+            self.format.operand(w2, self.w2_scale, self.w2_zp, factors[1]),
+        )
 
 
 class FerrogemmExperts(_Experts):
@@ -121,7 +167,7 @@ class FerrogemmExperts(_Experts):
         travel = parallel.use_all2all_kernels and moe_config.hidden_dim % BLOCK == 0
         self.sizes = dataclasses.replace(
             _sizes(moe_config, self.format, activation),
-            has_quantized_tokens=travel and self.format is not Format.SIXTEEN_BIT,
+            has_quantized_tokens=travel and self.format in (BLOCK_FP8, MXFP4),
             mapped_from=moe_config.num_experts if parallel.ep_size > 1 else 0,
         )
 
@@ -132,8 +178,9 @@ class FerrogemmExperts(_Experts):
     def with_weights(self, w1: Any, w2: Any) -> Experts:
         if self.post_gemm2_hook is not None:
             raise UnsupportedError("this model has a step between an expert and the sum; name another --moe-backend")
-        weights = operand(w1, self.w1_scale), operand(w2, self.w2_scale)
-        return Experts(*weights, self.w1_bias, self.w2_bias, self.sizes.activation, self.sizes.is_invariant)
+        settings = self.sizes.activation, self.format.weight_only, self.sizes.is_invariant
+        gate_up, down = self._operands(w1, w2)
+        return Experts(gate_up, down, self.w1_bias, self.w2_bias, *settings)
 
     def finalize_weight_and_reduce_impl(self) -> Any:
         return TopKWeightAndReduceNoOP()
@@ -163,7 +210,7 @@ class FerrogemmExperts(_Experts):
         **_: Any,
     ) -> None:
         self.with_weights(w1, w2).run(
-            operand(hidden_states.contiguous(), a1q_scale),
+            hidden_states.contiguous() if a1q_scale is None else (hidden_states.contiguous(), a1q_scale),
             topk_ids,
             torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights,
             output,
@@ -180,10 +227,12 @@ class FerrogemmBatchedExperts(_Experts):
 
     @classmethod
     def _why_not(cls, config: Any, weights: Format) -> str | None:
+        if weights not in (SIXTEEN_BIT, BLOCK_FP8, MXFP4):
+            return "batched experts in this format"
         if config.has_bias:
             return "batched experts with biases"
         sizes = config.hidden_dim, config.intermediate_size_per_partition
-        if weights is not Format.SIXTEEN_BIT and any(size % BLOCK for size in sizes):
+        if weights != SIXTEEN_BIT and any(size % BLOCK for size in sizes):
             return f"batched experts with sizes that {BLOCK} does not divide"
         return super()._why_not(config, weights)
 
@@ -194,7 +243,7 @@ class FerrogemmBatchedExperts(_Experts):
         self, capacity: int, rows: int, width: int, _top_k: int, _global: int, local_experts: int, *_: Any
     ) -> tuple[tuple[int, ...], ...]:
         """The first product has been read by the time that the second takes its memory."""
-        inner = rows // 2 if self.format is Format.SIXTEEN_BIT else 0
+        inner = rows // 2 if self.format == SIXTEEN_BIT else 0
         return tuple((local_experts, capacity, columns) for columns in (rows, inner, width))
 
     def apply(
@@ -210,16 +259,16 @@ class FerrogemmBatchedExperts(_Experts):
         expert_tokens_meta: Any,
         **_: Any,
     ) -> None:
-        counts, hidden = expert_tokens_meta.expert_num_tokens, workspace2
+        counts, hidden, (gate_up, down) = expert_tokens_meta.expert_num_tokens, workspace2, self._operands(w1, w2)
         options = options_for(output, envs.VLLM_BATCH_INVARIANT)
         multiply = functools.partial(masked_gemm, counts=counts, expected_rows=self._expected_rows(), options=options)
-        multiply(operand(hidden_states, a1q_scale), operand(w1, self.w1_scale), workspace13)
-        if self.format is Format.SIXTEEN_BIT:
+        multiply((hidden_states, a1q_scale), gate_up, workspace13)
+        if self.format == SIXTEEN_BIT:
             self.activation(MoEActivation.SILU, hidden, workspace13, valid_token_counts=counts.int())
         else:
             limit = self.activation_config.clamp_limit
             hidden = batched_deep_gemm_moe.persistent_masked_m_silu_mul_quant(workspace13, counts, clamp_limit=limit)
-        multiply(hidden, operand(w2, self.w2_scale), output)
+        multiply(hidden, down, output)
 
     def _expected_rows(self) -> int:
         ranks = get_forward_context().dp_metadata if is_forward_context_available() else None

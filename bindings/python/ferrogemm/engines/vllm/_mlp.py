@@ -10,8 +10,8 @@ from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowPar
 from ..._options import Swiglu
 from ...torch._pieces import activation_pieces
 from ...torch._probe import activation_of_mlp, down_stand_in
-from .._layers import block_fp8_mlp, block_fp8_operand
-from ._linear import FerrogemmLinear, kernel_of
+from .._layers import engine_mlp
+from ._linear import is_ours, kernel_of
 
 
 def activation_if_plain(mlp: Any) -> Swiglu | None:
@@ -20,7 +20,7 @@ def activation_if_plain(mlp: Any) -> Swiglu | None:
     if type(first) is not MergedColumnParallelLinear or type(second) is not RowParallelLinear:
         return None
     kernels = kernel_of(first), kernel_of(second)
-    if not all(type(kernel) is FerrogemmLinear for kernel in kernels) or kernels[0].switches != kernels[1].switches:
+    if not all(is_ours(kernel) for kernel in kernels) or kernels[0].switches != kernels[1].switches:
         return None
     if first.gather_output or not second.input_is_parallel or first.skip_bias_add or second.skip_bias_add:
         return None
@@ -42,14 +42,15 @@ def activation_if_plain(mlp: Any) -> Swiglu | None:
 
 def fuse(mlp: Any) -> None:
     if "forward" not in vars(mlp) and (activation := activation_if_plain(mlp)):
-        mlp.ferrogemm_settings = *activation_pieces(activation), *kernel_of(mlp.down_proj).switches
+        mlp.ferrogemm_activation = activation_pieces(activation)
         mlp.ferrogemm_fuses, mlp.forward = ["whole MLP"], types.MethodType(_forward, mlp)
 
 
 def _forward(mlp: Any, *given: Any, **named: Any) -> Any:
     (x,), first, second = (*given, *named.values()), mlp.gate_up_proj, mlp.down_proj
     biases = first.bias, second.bias if second.tp_rank == 0 else None
-    y = block_fp8_mlp(x, block_fp8_operand(first), block_fp8_operand(second), *biases, *mlp.ferrogemm_settings)
+    weights = *kernel_of(first).pieces(first), *kernel_of(second).pieces(second)
+    y = engine_mlp(x, *mlp.ferrogemm_activation, *weights, *biases, *kernel_of(second).switches)
     if second.reduce_results and second.tp_size > 1:
         y = tensor_model_parallel_all_reduce(y)
     return y if getattr(mlp, "expert_gate", None) is None else mlp.expert_gate(x)[0].sigmoid() * y
