@@ -6,10 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.compiler import config as compiler_config
 
+from .. import __version__
 from .._autograd import raise_no_gradient, refuse_tangents
 from .._errors import InvalidArgumentError, UnsupportedError
 from ._pieces import OPTIONS, PARTS, options_from
+
+# torch finds a compiled backward pass on disk by its forward pass alone, and another release's calls other operators.
+compiler_config.cache_key_tag += f" ferrogemm {__version__}"
 
 _guards = torch.library.Library("ferrogemm", "IMPL")
 
