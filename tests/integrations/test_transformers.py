@@ -169,11 +169,20 @@ def test_a_grouped_linear_layer(place, rows):
     assert error(layer(x).flatten(2), expected.flatten(2)) < 0.04
 
 
+@pytest.mark.parametrize(("block", "limit"), [(None, 0.04), ((128, 128), 0.04), ((64, 64), 0.01)])
+def test_linear_layers_by_tensor_with_static_scales_and_in_other_blocks(place, block, limit):
+    layer, x = fp8.FP8Linear(256, 128, block, "static"), torch.randn(9, 256, dtype=torch.bfloat16)
+    layer.weight.copy_(torch.randn(128, 256)), layer.weight_scale_inv.uniform_(1, 2)
+    spread = torch.kron(torch.atleast_2d(layer.weight_scale_inv), torch.ones(block or (128, 256)))
+    expected = x.float() @ (layer.weight.float() * spread).T
+    assert error(layer.to(place)(x.to(place)).cpu(), expected) < limit
+
+
 def test_other_layers_stay_with_transformers_as_all_do_once_disabled(place, monkeypatch):
     monkeypatch.setattr(fp8, "finegrained_fp8_linear", lambda *_: "theirs")
     monkeypatch.setenv("TRANSFORMERS_DISABLE_DEEPGEMM_LINEAR", "1")
     x = torch.zeros(1, 128)
-    assert fp8.FP8Linear(128, 128)(x) == fp8.FP8Linear(128, 128, (128, 128), "static")(x) == "theirs"
+    assert fp8.FP8Linear(128, 128, (16, 16))(x) == "theirs"
     integration.disable()
     assert fp8.FP8Linear(128, 128, (128, 128))(x) == "theirs"
 

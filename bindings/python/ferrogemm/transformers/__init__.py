@@ -1,4 +1,4 @@
-"""Runs the block-FP8 linear layers and experts of transformers 5.17 on ferrogemm."""
+"""Runs the quantised linear layers and experts of transformers 5.17 on ferrogemm."""
 
 from ._dispatch import disable, enable
 from ._quantize import quantize

@@ -17,6 +17,7 @@ from .._errors import InvalidArgumentError, UnsupportedError
 from .._tensors import Operand
 from ..torch._definition import define
 from ._experts import has_cut_halves
+from ._gpt_oss import Mxfp4Experts
 from ._mlp import fuse_mlps
 
 logger = logging.get_logger("transformers.ferrogemm")
@@ -56,7 +57,8 @@ def adopt(model: Any) -> None:
     """For a model that has its weights. What cannot be put right is refused when it runs."""
     layers = {name: each for name, each in model.named_modules() if isinstance(each, (FP8Linear, FP8Experts))}
     if not layers:
-        return _say_it_is_left(model)
+        is_taken = hasattr(model, "ferrogemm_keeps_compressed") or Mxfp4Experts in map(type, model.modules())
+        return None if is_taken else _say_it_is_left(model)
     experts = {name: each for name, each in layers.items() if isinstance(each, FP8Experts)}
     if undefined := [name for name, each in experts.items() if not hasattr(each, "ferrogemm_definition")]:
         with torch.device("meta"):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 from transformers.integrations import finegrained_fp8 as theirs
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from .._options import DEFAULT_OPTIONS, Options, Swiglu
 from .._tensors import Operand
@@ -15,12 +16,15 @@ from ..torch import linear, mlp, moe
 from ..torch._definition import Definition, definition_of
 from . import _mlp
 from ._adopt import adopt, logger, replace_layers
+from ._compressed import adopt_compressed
 from ._experts import first_weights, for_each_row, has_cut_halves, operand_of, unfused_moe
+from ._gpt_oss import choose_quantizer
 
 _BLOCKS = [(128, 128), (1, 128), (32, 32), (1, 32)]
 _their_linear, _their_grouped_linear = theirs.fp8_linear, theirs.FP8GroupedLinear.forward
 _their_choice_of_experts = theirs.ALL_FP8_EXPERTS_FUNCTIONS.get_interface
 _their_replacement, _their_loader = theirs.replace_with_fp8_linear, PreTrainedModel.from_pretrained.__func__
+_their_mxfp4 = AUTO_QUANTIZER_MAPPING["mxfp4"]
 _options = DEFAULT_OPTIONS
 
 
@@ -28,17 +32,19 @@ def enable(options: Options = DEFAULT_OPTIONS) -> None:
     """From now on, in this process, for every model. A layer or a model of another kind is left, with a warning."""
     global _options  # noqa: PLW0603
     _options = options
+    AUTO_QUANTIZER_MAPPING["mxfp4"] = functools.partial(choose_quantizer, options)
     if theirs.fp8_linear is _linear:
         return
     _install(_linear, _grouped_linear, _choose_experts, replace_layers, _load, _whole_mlp)
     # An FP8 layer no longer knows its model, so those that were loaded before are looked for.
     for model in [each for each in gc.get_objects() if issubclass(type(each), PreTrainedModel)]:
         if getattr(model, "is_quantized", False):
-            adopt(model)
+            _adopt(model)
 
 
 def disable() -> None:
-    """Gives transformers its own kernels back."""
+    """Gives transformers its own kernels back. Loaded models of compressed-tensors and gpt-oss stay as they are."""
+    AUTO_QUANTIZER_MAPPING["mxfp4"] = _their_mxfp4
     _install(_their_linear, _their_grouped_linear, _their_choice_of_experts, _their_replacement, _their_loader, None)
 
 
@@ -52,8 +58,15 @@ def _install(plain: Any, grouped: Any, choose_experts: Any, replace: Any, load: 
 @functools.wraps(_their_loader)
 def _load(*arguments: Any, **keywords: Any) -> Any:
     loaded = _their_loader(*arguments, **keywords)
-    adopt(loaded[0] if isinstance(loaded, tuple) else loaded)
+    _adopt(loaded[0] if isinstance(loaded, tuple) else loaded)
     return loaded
+
+
+def _adopt(model: Any) -> None:
+    if hasattr(model, "ct_decompress_hook"):
+        adopt_compressed(model, _options)
+    else:
+        adopt(model)
 
 
 def _is_ours(weight: Any, block: Any, activation_scale: Any) -> bool:
@@ -77,7 +90,16 @@ def _linear(
 ) -> Any:
     if _is_ours(weight, block_size, activation_scale):
         return linear(input, operand_of(weight, weight_scale_inv, block_size), bias=bias, options=_options)
-    _warn(f"ferrogemm leaves a layer to transformers: it takes dynamic activation scales and the blocks {_BLOCKS}")
+    if weight.dtype == torch.float8_e4m3fn and not any(side % 32 for side in block_size or ()):
+        weights = operand_of(weight, weight_scale_inv, block_size)
+        return linear(
+            input,
+            weights,
+            bias=bias,
+            weight_only=bool(block_size) and tuple(block_size) not in _BLOCKS,
+            options=_options,
+        )
+    _warn("ferrogemm leaves a layer to transformers: 32 does not divide the sides of its blocks")
     return _their_linear(input, weight, weight_scale_inv, block_size, bias, activation_scale, **keywords)
 
 

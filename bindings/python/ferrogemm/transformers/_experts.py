@@ -7,12 +7,14 @@ from typing import Any
 import torch
 
 from .._options import Options
-from .._tensors import Operand
+from .._tensors import WHOLE, Operand
 from ..torch import grouped_gemm, quantize
 
 
 def operand_of(weight: Any, scales: Any, block: Any) -> Operand:
-    return Operand(weight, scales) if weight.dtype == torch.int8 else Operand(weight, scales, *block)
+    if weight.dtype == torch.int8:
+        return Operand(weight, scales)
+    return Operand(weight, scales, *block) if block else Operand(weight, scales.reshape(1, 1), WHOLE, WHOLE)
 
 
 def for_each_row(scales: Any, block_rows: int, rows: int) -> Any:
