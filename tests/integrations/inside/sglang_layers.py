@@ -1,9 +1,12 @@
 """SGLang's own layers on our back ends. test_engine_layers.py runs this file, in a process for each rank."""
 
+import copy
 import functools
 import os
+import sys
 import types
 
+import checkpoints
 import pytest
 import reference
 import torch
@@ -14,6 +17,7 @@ from sglang.srt.layers.moe import utils
 from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization import fp8_utils
+from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp8Config
 from sglang.srt.models.qwen2 import Qwen2MLP
@@ -179,6 +183,48 @@ def test_what_is_left(settings, words):
     theirs = layer.quant_method.runner.fused_func
     assert words in adopted(layer)
     assert layer.quant_method.runner.fused_func is theirs
+
+
+@pytest.fixture
+def quantized(monkeypatch):
+    """A format's config, under which SGLang takes the turns that it takes on an H100."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(CompressedTensorsConfig, "_check_scheme_supported", lambda *_, **__: True)
+
+    def new_config(form):
+        settings = copy.deepcopy(checkpoints.FORMATS[form][0]) | {"packed_modules_mapping": {}}
+        return (Fp8Config if settings["quant_method"] == "fp8" else CompressedTensorsConfig).from_config(settings)
+
+    return new_config
+
+
+@pytest.mark.parametrize("form", ["channel", "tensor", "32x32"])
+def test_linear_layers_of_other_formats(form, quantized):
+    layer = linear.RowParallelLinear(INNER, WIDTH, bias=False, quant_config=quantized(form), prefix="down_proj")
+    matrix, x, (*_, name, limit) = checkpoints.new_expert(form)["w2"], torch.randn(37, INNER), checkpoints.FORMATS[form]
+    for key, tensor in matrix.tensors.items():
+        layer.weight_loader_v2(getattr(layer, key), tensor)
+    assert adopted(layer).startswith(f"ferrogemm runs 1 x {name} linear;")
+    assert_close(layer(x.chunk(RANKS, -1)[RANK].contiguous())[0], x.float().cpu() @ matrix.exact.T, limit)
+
+
+@pytest.mark.parametrize("form", ["channel", "tensor", "32x32", "int4"])
+def test_experts_of_other_formats(form, quantized, monkeypatch):
+    if form == "int4":
+        for module in (utils, sys.modules[CompressedTensorsConfig.__module__]):
+            monkeypatch.setattr(module, "get_moe_runner_backend", lambda: utils.MoeRunnerBackend.TRITON)
+    layer = FusedMoE(
+        EXPERTS, WIDTH, INNER, 0, TOP_K, quant_config=quantized(form), reduce_results=True, prefix="experts"
+    )
+    experts, (*_, name, limit) = [checkpoints.new_expert(form) for _ in range(EXPERTS)], checkpoints.FORMATS[form]
+    for index, expert in enumerate(experts):
+        for shard, matrix in expert.items():
+            for part, tensor in matrix.tensors.items():
+                key = ("w2_" if shard == "w2" else "w13_") + part
+                layer.weight_loader(getattr(layer, key), tensor, key, shard, index)
+    assert adopted(layer).startswith(f"ferrogemm runs 1 x {name} experts;")
+    x, choices = routed(37)
+    assert_close(layer(x.clone(), choices), reference.layer_output(experts, x, *choices[:2]), limit)
 
 
 @one_rank

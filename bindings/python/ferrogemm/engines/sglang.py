@@ -15,7 +15,7 @@ from .. import deep_gemm
 from .._abi import Activation
 from .._options import SILU, Swiglu
 from ..torch._pieces import activation_pieces
-from ._formats import BLOCK, BLOCK_FP8, MXFP4, SIXTEEN_BIT, Format
+from ._formats import BLOCK_FP8, CHANNEL_FP8, MXFP4, SIXTEEN_BIT, Format, fp8, integers
 from ._layers import Experts, ExpertSizes, engine_linear, engine_mlp, name_of_scales, ordinal_of, why_not_linear
 from ._policy import standing_aside, summary, why_not_on
 
@@ -29,6 +29,7 @@ _KINDS = {
     ("situ", True): Activation.SITU,
     ("relu2", False): Activation.RELU2,
 }
+_FP8_METHODS = "Fp8LinearMethod", "CompressedTensorsW8A8Fp8"
 # Their code takes other turns in other modes, so it cannot be tried out. Most dense models use one of these.
 _PLAIN_MLPS = {f"sglang.srt.models.{name}" for name in ("llama.LlamaMLP", "qwen2.Qwen2MLP", "qwen2_moe.Qwen2MoeMLP")}
 
@@ -77,21 +78,43 @@ def adopt(model: Any, device: Any) -> str:
 
 def _of_linear(layer: Any, device: int, is_invariant: bool, changes: list[Any]) -> _Verdict:
     method = getattr(layer, "scheme", None) or layer.quant_method
-    if getattr(method, "w8a8_block_fp8_linear", None) is None or not method.weight_block_size:
-        return "linear", "not block FP8"
-    backend = _from_sglang("layers.quantization.fp8_utils", "get_fp8_gemm_runner_backend")()
+    if getattr(method, "w8a8_block_fp8_linear", None) is None and type(method).__name__ not in _FP8_METHODS:
+        return "linear", "not FP8"
+    weights = fp8(method.weight_block_size)
+    kind, backend = (
+        f"{weights.name} linear",
+        _from_sglang("layers.quantization.fp8_utils", "get_fp8_gemm_runner_backend")(),
+    )
     if not backend.is_auto():
-        return "block-FP8 linear", f"--fp8-gemm-backend is {backend.value}"
-    if getattr(method, "use_marlin", False) or layer.weight.dim() != 2:
-        return "block-FP8 linear", "SGLang has rearranged its weights"
-    if tuple(method.weight_block_size) != BLOCK_FP8.block:
-        return "block-FP8 linear", "its blocks"
-    reason = why_not_linear(BLOCK_FP8, *layer.weight.shape, layer.params_dtype, device)
-    if reason is None:
+        return kind, f"--fp8-gemm-backend is {backend.value}"
+    if any(getattr(method, flag, False) for flag in ("use_marlin", "use_mxfp8")) or layer.weight.dim() != 2:
+        return kind, "SGLang has rearranged its weights"
+    n, k = _pieces(weights, layer)[0].shape
+    if reason := why_not_linear(weights, n, k, layer.params_dtype, device):
+        return kind, reason
+    if weights == BLOCK_FP8:
         is_ue8m0 = getattr(getattr(method, "quant_config", None), "scale_fmt", None) == "ue8m0"
         ours = functools.partial(_linear, layer.params_dtype, is_ue8m0, is_invariant)
         changes.append((method, "w8a8_block_fp8_linear", ours))
-    return "block-FP8 linear", reason
+    else:
+        name = "apply" if method is layer.quant_method else "apply_weights"
+        changes.append((method, name, functools.partial(_apply, getattr(method, name), weights, is_invariant)))
+    return kind, None
+
+
+def _pieces(weights: Format, layer: Any) -> tuple[Any, ...]:
+    """SGLang transposes weights that have no blocks."""
+    data = layer.weight.t() if weights == CHANNEL_FP8 else layer.weight
+    return weights.pieces(data, getattr(layer, name_of_scales(layer)))
+
+
+def _apply(
+    theirs: Callable[..., Any], weights: Format, is_invariant: bool, layer: Any, x: Any, bias: Any = None
+) -> Any:
+    # A norm may have quantised the tokens, for SGLang's own kernel.
+    if not isinstance(x, torch.Tensor):
+        return theirs(layer, x, bias)
+    return engine_linear(x, None, bias, x.dtype, *_pieces(weights, layer), weights.weight_only, False, is_invariant)
 
 
 def _linear(
@@ -124,7 +147,7 @@ def _takes_mlp(mlp: Any, changes: list[Any]) -> bool:
         return False
     if type(mlp.act_fn).__name__ != "SiluAndMul":
         return False
-    taken = {id(owner): replacement for owner, _, replacement in changes}
+    taken = {id(owner): replacement for owner, name, replacement in changes if name == "w8a8_block_fp8_linear"}
     first, second = (
         taken.get(id(getattr(each, "scheme", None) or each.quant_method)) for each in (mlp.gate_up_proj, mlp.down_proj)
     )
@@ -147,29 +170,30 @@ def _forward(mlp: Any, whole: Any, get_forward: Callable[[], Any], x: Any, *rest
 
 
 def _mlp(first: Any, switches: tuple[bool, ...], second: Any, x: Any, bias: Any = None) -> Any:
-    weights = [
-        piece
-        for each in (first, second)
-        for piece in BLOCK_FP8.pieces(each.weight, getattr(each, name_of_scales(each)))
-    ]
+    weights = *_pieces(BLOCK_FP8, first), *_pieces(BLOCK_FP8, second)
     return engine_mlp(x, *activation_pieces(SILU), *weights, first.bias, bias, False, *switches)
 
 
 def _of_experts(layer: Any, device: int, is_invariant: bool, changes: list[Any]) -> _Verdict:
-    method, backend = layer.quant_method, _from_sglang("layers.moe.utils", "get_moe_runner_backend")()
+    method = getattr(layer, "scheme", None) or layer.quant_method
+    backend = _from_sglang("layers.moe.utils", "get_moe_runner_backend")()
     runner = getattr(method, "runner", None)
     if runner is None or not runner.runner_backend.is_triton():
         return "experts", f"{type(method).__name__} has no Triton runner, whose place ferrogemm would take"
     try:
         info, config = method.get_triton_quant_info(layer), runner.config
-    except NotImplementedError:
+    except (NotImplementedError, AttributeError):
         return "experts", f"{type(method).__name__} does not describe its weights"
     weights = _format_of(info)
-    # Triton cannot run MXFP4, but asking for it keeps SGLang from rearranging that.
-    if not backend.is_auto() and weights != MXFP4:
-        return "experts", f"--moe-runner-backend is {backend.value}"
-    if weights is None:
+    # For integers, Triton is given neither zero points nor the order of groups.
+    if weights is None or (
+        info.use_int4_w4a16
+        and (not getattr(method, "sym", True) or getattr(method, "actorder", None) not in (None, "static"))
+    ):
         return "experts", "their format"
+    # Asking for Triton is what keeps SGLang from rearranging four-bit weights.
+    if not backend.is_auto() and weights != MXFP4 and not info.use_int4_w4a16:
+        return "experts", f"--moe-runner-backend is {backend.value}"
     activation = _activation_of(config, info)
     if activation is None:
         return f"{weights.name} experts", "their activation"
@@ -193,12 +217,15 @@ def _of_experts(layer: Any, device: int, is_invariant: bool, changes: list[Any])
 def _format_of(info: Any) -> Format | None:
     if info.w13_weight.dtype in (torch.bfloat16, torch.float16):
         return SIXTEEN_BIT
-    if not info.use_fp8_w8a8 or info.a13_scale is not None:
+    if info.use_int4_w4a16:
+        return integers(4, info.block_shape[1], False) if info.w13_zp is None else None
+    if not info.use_fp8_w8a8 or (info.w2_block_shape and list(info.w2_block_shape) != list(info.block_shape)):
         return None
-    if info.w13_weight.dtype == torch.int8:
-        return MXFP4
-    blocks = {tuple(info.block_shape or ()), tuple(info.w2_block_shape or info.block_shape or ())}
-    return BLOCK_FP8 if blocks == {(BLOCK, BLOCK)} else None
+    if info.w13_weight.dtype != torch.float8_e4m3fn:
+        return MXFP4 if info.w13_weight.dtype == torch.int8 else None
+    # SGLang may have swizzled the scales of MXFP8.
+    weights = fp8(info.block_shape)
+    return weights if weights == BLOCK_FP8 or info.w13_scale.dtype == torch.float32 else None
 
 
 def _activation_of(config: Any, info: Any) -> Swiglu | None:
@@ -228,10 +255,13 @@ def _experts(
     shares, ids, _ = dispatched.topk_output
     if config.routed_scaling_factor not in (None, 1):
         shares = shares * config.routed_scaling_factor
-    operands = weights.operand(info.w13_weight, info.w13_scale), weights.operand(info.w2_weight, info.w2_scale)
+    first, second = (
+        each.view(torch.int32) if info.use_int4_w4a16 else each for each in (info.w13_weight, info.w2_weight)
+    )
+    operands = weights.operand(first, info.w13_scale), weights.operand(second, info.w2_scale)
     experts = Experts(*operands, info.b13, info.b2, activation, weights.weight_only, is_invariant)
     tokens = dispatched.hidden_states
-    if dispatched.hidden_states_pre_quant is None:
+    if dispatched.hidden_states_pre_quant is None or weights not in (BLOCK_FP8, MXFP4):
         return combine_input(hidden_states=experts.run(tokens, ids, shares))
     quantized = tuple(each[: len(tokens)] for each in dispatched.hidden_states_pre_quant)
     return combine_input(hidden_states=experts.run(quantized, ids, shares, torch.empty_like(tokens)))
