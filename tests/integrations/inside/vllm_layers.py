@@ -583,6 +583,14 @@ def test_a_whole_block_in_other_formats(config, form, shared_form, fuses, quanti
 
 
 @one_rank
+def test_an_mlp_whose_layers_transform_their_tokens_is_not_fused(quantized):
+    (mlp, weights), x = checkpoint_mlp("int4", quantized("int4")), torch.randn(9, WIDTH)
+    method, plain = mlp.gate_up_proj.quant_method, mlp.gate_up_proj.quant_method.apply
+    method.apply = lambda layer, x, bias=None: plain(layer, x.flip(-1), bias)
+    assert_close(fused(mlp)(x), reference.expert_output(weights, x.flip(-1).float().cpu()), "bf16")
+
+
+@one_rank
 def test_integers_that_are_not_read_are_left(config, quantized):
     kind, layer = _linear.FerrogemmIntegerLinear, checkpoint_mlp("int4", quantized("int4"))[0].down_proj
     for change, words in [({"group_size": 16}, "16"), ({"weight_type": scalar_types.uint3b4}, "uint3b4")]:

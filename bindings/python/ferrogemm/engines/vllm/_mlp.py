@@ -4,8 +4,10 @@ import inspect
 import types
 from typing import Any
 
+import torch
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowParallelLinear
+from vllm.platforms import current_platform
 
 from ..._options import Swiglu
 from ...torch._pieces import activation_pieces
@@ -29,6 +31,8 @@ def activation_if_plain(mlp: Any) -> Swiglu | None:
         return None
     if len(inspect.signature(type(mlp).forward).parameters) != 2:
         return None
+    if not _is_its_kernel_alone(first) or not _is_its_kernel_alone(second):
+        return None
     stand_ins = {
         "gate_up_proj": lambda x: (x, None),
         "act_fn": getattr(getattr(mlp, "act_fn", None), "forward_native", None),
@@ -38,6 +42,20 @@ def activation_if_plain(mlp: Any) -> Swiglu | None:
         return activation_of_mlp(mlp, stand_ins)
     gated = stand_ins | {"expert_gate": lambda x: (x[:, :1].sin(), None)}
     return activation_of_mlp(mlp, gated, lambda x: x[:, :1].sin().sigmoid())
+
+
+def _is_its_kernel_alone(layer: Any) -> bool:
+    """Some quantisers rotate or round what goes into the kernel, or what comes out."""
+    x, y = (
+        torch.linspace(1, 2, width, dtype=layer.params_dtype, device=current_platform.device_type)[None]
+        for width in (layer.input_size_per_partition, layer.output_size_per_partition)
+    )
+    kernel, given = kernel_of(layer), x.clone()
+    kernel.apply_weights = lambda layer, x, bias=None: y.clone() if x is given else -y
+    try:
+        return bool(torch.equal(layer.quant_method.apply(layer, given, None), y) and torch.equal(given, x))
+    finally:
+        del kernel.apply_weights
 
 
 def fuse(mlp: Any) -> None:
