@@ -12,8 +12,8 @@ use crate::Result;
 pub type Header = (String, String);
 
 /// Every header by the name it is included under.
-pub fn read(root: &Path, generated: Header) -> Result<Vec<Header>> {
-    let mut found = vec![generated];
+pub fn read(root: &Path, generated: &[(&str, String)]) -> Result<Vec<Header>> {
+    let mut found: Vec<_> = generated.iter().map(|(name, text)| (format!("{name}.cuh"), text.clone())).collect();
     let mut folders = vec![root.to_owned()];
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(folder)? {

@@ -14,6 +14,10 @@ mod arch {
     pub mod sm90 {
         pub mod entry;
         pub mod kernels;
+        pub mod weight_only {
+            pub mod entry;
+            pub mod kernels;
+        }
     }
 }
 mod cache;
@@ -57,11 +61,12 @@ fn build() -> Result<()> {
 
 /// Returns the entries of the library's table, in the order of their names.
 fn compile_all(out: &Path) -> Result<Vec<String>> {
-    let all_headers =
-        headers::read(Path::new("kernels"), ("wgmma_widths.cuh".to_owned(), arch::sm90::entry::wgmma_widths()))?;
+    let generated = [("wgmma_widths", arch::sm90::entry::wgmma_widths()), ("decoders", source::decoders())];
+    let all_headers = headers::read(Path::new("kernels"), &generated)?;
     headers::check_generated(&all_headers)?;
     let (nvrtc, wanted) = (Nvrtc::find()?, targets::wanted()?);
     let mut sources: Vec<_> = arch::sm90::entry::sources()
+        .chain(arch::sm90::weight_only::entry::sources())
         .chain(arch::portable::entry::sources())
         .chain(arch::auxiliary::entry::sources())
         .collect();

@@ -1,6 +1,6 @@
 //! What an architecture gives the build: the source of one function.
 
-use crate::spec::formats::{Format, Kind, Tokens};
+use crate::spec::formats::{Decoder, Format, Kind, Tokens};
 use crate::spec::program::Shared;
 use crate::spec::target::Needs;
 
@@ -31,14 +31,23 @@ impl Source {
     }
 }
 
-/// In kernels/formats/operands.cuh. `token_bytes` are those of a token's value in a stage, for GGUF weights.
+/// In kernels/formats/operands.cuh. `token_bytes` are those of a token's value in a stage, for a portable kernel of GGUF weights.
 pub fn format_type(format: Format, token_bytes: u32) -> String {
     let block_k = if let Tokens::E4m3 { block_k } = format.row().tokens { block_k } else { 0 };
     match format.kind() {
         Kind::ScaledE4m3 => format!("ScaledE4m3<{}, {block_k}>", format.weight_rows()),
         Kind::Fp4 => format!("Fp4Weights<{block_k}>"),
         Kind::SixteenBit => "SixteenBit".to_owned(),
-        Kind::Gguf { decoder } => format!("GgufWeights<{decoder}, {token_bytes}>"),
-        Kind::CpuOnly => unreachable!("it has no kernel"),
+        Kind::WeightOnly(Decoder { portable: Some(block), .. }) => format!("GgufWeights<{block}, {token_bytes}>"),
+        Kind::WeightOnly(_) => "DecodedWeights<64>".to_owned(),
     }
+}
+
+/// The header of that name, for the kernels that take any format.
+pub fn decoders() -> String {
+    let case = |format: &Format| {
+        Some(format!("case {}: return visit.template operator()<{}>();\n", *format as u32, format.decoder()?.name))
+    };
+    let cases: String = Format::ALL.iter().filter_map(case).collect();
+    format!("DEVICE void with_decoder(int format, auto visit) {{ switch (format) {{\n{cases}}} }}")
 }

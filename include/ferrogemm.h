@@ -85,44 +85,44 @@
 // A byte, which is true unless it is 0.
 #define FG_BOOL 13
 
-// GGUF's Q4_1, in blocks of 32. Only the CPU context reads it.
+// GGUF's Q4_1, in blocks of 32.
 #define FG_GGUF_Q4_1 14
 
-// GGUF's Q5_0, in blocks of 32. Only the CPU context reads it.
+// GGUF's Q5_0, in blocks of 32.
 #define FG_GGUF_Q5_0 15
 
-// GGUF's Q5_1, in blocks of 32. Only the CPU context reads it.
+// GGUF's Q5_1, in blocks of 32.
 #define FG_GGUF_Q5_1 16
 
-// GGUF's Q2_K, in blocks of 256. Only the CPU context reads it.
+// GGUF's Q2_K, in blocks of 256.
 #define FG_GGUF_Q2_K 17
 
-// GGUF's Q3_K, in blocks of 256. Only the CPU context reads it.
+// GGUF's Q3_K, in blocks of 256.
 #define FG_GGUF_Q3_K 18
 
-// GGUF's Q4_K, in blocks of 256. Only the CPU context reads it.
+// GGUF's Q4_K, in blocks of 256.
 #define FG_GGUF_Q4_K 19
 
-// GGUF's Q5_K, in blocks of 256. Only the CPU context reads it.
+// GGUF's Q5_K, in blocks of 256.
 #define FG_GGUF_Q5_K 20
 
-// GGUF's Q6_K, in blocks of 256. Only the CPU context reads it.
+// GGUF's Q6_K, in blocks of 256.
 #define FG_GGUF_Q6_K 21
 
-// GGUF's IQ4_NL, in blocks of 32. Only the CPU context reads it.
+// GGUF's IQ4_NL, in blocks of 32.
 #define FG_GGUF_IQ4_NL 22
 
-// GGUF's IQ4_XS, in blocks of 256. Only the CPU context reads it.
+// GGUF's IQ4_XS, in blocks of 256.
 #define FG_GGUF_IQ4_XS 23
 
-// GGUF's IQ2_XXS, in blocks of 256. Only the CPU context reads it.
+// GGUF's IQ2_XXS, in blocks of 256.
 #define FG_GGUF_IQ2_XXS 24
 
-// Weights as signed bytes. Only the CPU context reads it.
+// Weights as signed bytes.
 #define FG_I8 25
 
 // A 32-bit word of eight unsigned 4-bit codes of weights, the first in the lowest bits. Extents and strides count
-// words. A weight is its code less its zero point, by default 8. Only the CPU context reads it.
+// words. A weight is its code less its zero point, by default 8.
 #define FG_U4X8 26
 
 // The same for four 8-bit codes, whose zero point is by default 128.
@@ -152,6 +152,9 @@
 
 // FG_U4X8 whose words hold eight rows, in the order 0, 2, 4, 6, 1, 3, 5, 7, as AWQ has them. The data is [N / 8, K].
 #define FG_PACKING_AWQ 6
+
+// What fg_repack makes of FG_PACKING_AWQ, in version 1 of that format: plain data, and zero points that keep AWQ's order.
+#define FG_PACKING_AWQ_V1 7
 
 // A side of a scale block that has all the rows, or all of K.
 #define FG_WHOLE 4294967295
@@ -329,7 +332,8 @@ typedef struct fg_gemm_args {
     struct fg_options options;
     // [M, K]: FG_E4M3 with scales, FG_BF16 or FG_F16.
     struct fg_operand a;
-    // [N, K], of the same type. With FG_E4M3 in A it may be FG_E2M1, and with FG_BF16 a GGUF type.
+    // [N, K], of the same type. With FG_E4M3 in A it may be FG_E2M1, and with FG_BF16 any weights with scales or a
+    // GGUF type. A GPU then rounds each weight to FG_BF16.
     struct fg_operand b;
     // The output: [M, N], FG_BF16, FG_F16 or FG_F32. It may share no memory with an input, except as `c`.
     struct fg_tensor d;
@@ -483,8 +487,9 @@ typedef struct fg_linear_args {
     struct fg_tensor c;
     // As for fg_gemm.
     struct fg_tensor bias;
-    // The values of a row of A that share a scale. 0 is as many as in B, or 128 if B is FG_E2M1, which also
-    // takes 32. The CPU context also takes FG_WHOLE, and any multiple of 32 if B's blocks are that.
+    // The values of a row of A that share a scale: as many as in B, FG_WHOLE, 128 or 32 for FG_E2M1, or any multiple
+    // of 32 if B's blocks have all of K. 0 is as many as in B, or 128 for FG_E2M1 and for FG_E4M3 by channel or
+    // tensor. With other blocks than those and 128x128, 1x128, 32x32 or 1x32, it leaves A unquantised.
     uint32_t block_k;
     // If set, those scales are rounded up to powers of two.
     uint32_t power_of_two_scales;
@@ -496,7 +501,7 @@ typedef struct fg_linear_args {
     // [T, K], or [T, top_k, K] with a row for each choice. D is [T, top_k, N], and gets zeros for an id that is
     // no expert. A bias is [E, N], and there is no C. On a GPU it needs workspace.
     struct fg_tensor ids;
-    // If set, A is rounded to FG_BF16 where it would be quantised. Only the CPU context offers that.
+    // If set, A is rounded to FG_BF16 where it would be quantised.
     uint32_t weight_only;
     // Must be 0.
     uint32_t reserved;
@@ -863,7 +868,7 @@ typedef struct fg_dequantize_args {
     uint64_t struct_size;
     // Settings for this call.
     struct fg_options options;
-    // As the output of fg_quantize. The scales may also be FG_BF16 or FG_F16. On the CPU context it may be any
+    // As the output of fg_quantize. The scales may also be FG_BF16 or FG_F16. It may also be any
     // weights that are not 16-bit, but that a block_rows of 0 is 1.
     struct fg_operand input;
     // The output, of the data's shape: FG_BF16, FG_F16 or FG_F32.
@@ -885,6 +890,18 @@ typedef struct fg_convert_scales_args {
     // Must be 0.
     uint32_t reserved;
 } fg_convert_scales_args;
+
+// The arguments of fg_repack.
+typedef struct fg_repack_args {
+    // sizeof(fg_repack_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // [N, K] or [batches, N, K] of any type but a 16-bit one.
+    struct fg_operand input;
+    // Data of that type with contiguous rows, and a packing. It may be exactly the input's data, except for AWQ.
+    struct fg_operand output;
+} fg_repack_args;
 
 // The arguments of fg_repack_fp4.
 typedef struct fg_repack_fp4_args {
@@ -974,7 +991,8 @@ int32_t fg_run_command(const char *const *arguments);
 // kernel, which fg_gemm_query reports.
 //
 // Each tensor may have a batch axis in front. An input without one, or with one of extent 1, serves every batch
-// of `d`. Workspace is needed only for FG_E4M3 that is not contiguous along K, and for `sum_batches`.
+// of `d`. Workspace is needed only for FG_E4M3 that is not contiguous along K, for FG_E4M3 in A that a GPU has to
+// widen to FG_BF16, as it does for blocks such as 64x64, and for `sum_batches`.
 fg_status fg_gemm(const struct fg_context *context, const struct fg_gemm_args *args, void *stream);
 
 // The query of fg_gemm.
@@ -1121,6 +1139,17 @@ fg_status fg_dequantize(const struct fg_context *context, const struct fg_dequan
 // Copies scales into another type or layout: it packs, unpacks and transposes. No product here needs that. In
 // UE8M0, zero becomes the smallest scale, and any other value that is no power of two becomes NaN.
 fg_status fg_convert_scales(const struct fg_context *context, const struct fg_convert_scales_args *args, void *stream);
+
+// Rewrites the data of quantised weights in the layout that the kernels read fastest. It changes no weight and no
+// size. Pass the output on with the input's scales, blocks and extension, which this does not read. Nothing in the
+// bytes tells layouts apart, so store the packing with them.
+//
+// | Input | The output's packing | |
+// |---|---|---|
+// | FG_PACKING_AWQ | FG_PACKING_AWQ_V1 | [N / 8, K] becomes [N, K / 8] |
+// | plain FG_E2M1 | FG_PACKING_FP4_V1 | for FG_E4M3 tokens; 32 divides K |
+// | any other | the same | rows that were strided, as GPTQ's are, then lie along K |
+fg_status fg_repack(const struct fg_context *context, const struct fg_repack_args *args, void *stream);
 
 // Rewrites FP4 weights in a layout that the kernels expand faster. Pass them on with the same scales, and with
 // FG_PACKING_FP4_V1. Nothing in the bytes tells the two layouts apart, so store the packing with them.

@@ -303,6 +303,15 @@ struct ConvertScales : fg_convert_scales_args {
     }
 };
 
+struct Repack : fg_repack_args {
+    Repack(const fg_operand& input_, const fg_operand& output_)
+        : fg_repack_args{} {
+        struct_size = sizeof(fg_repack_args);
+        input = input_;
+        output = output_;
+    }
+};
+
 struct RepackFp4 : fg_repack_fp4_args {
     RepackFp4(const fg_tensor& input_, const fg_tensor& output_)
         : fg_repack_fp4_args{} {
@@ -369,6 +378,9 @@ inline fg_status run(const fg_context* context, const fg_dequantize_args& args, 
 }
 inline fg_status run(const fg_context* context, const fg_convert_scales_args& args, void* last) {
     return fg_convert_scales(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_repack_args& args, void* last) {
+    return fg_repack(context, &args, last);
 }
 inline fg_status run(const fg_context* context, const fg_repack_fp4_args& args, void* last) {
     return fg_repack_fp4(context, &args, last);

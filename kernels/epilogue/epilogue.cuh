@@ -4,17 +4,23 @@
 #include "params/product.cuh"
 #include "schedule/tile.cuh"
 
+enum Term : int { COLUMN_SCALES, BIAS, C };
+
+// Each is rounded on its own. The compiler would fuse them in some kernels and not in others.
+DEVICE void apply_term(float& sum, Term term, float value) {
+    sum = term == COLUMN_SCALES ? __fmul_rn(sum, value) : __fadd_rn(sum, value);
+}
+
 // Every kernel keeps this order, so that those without a split agree bit for bit. A fragment is some of a thread's
-// sums, with `for_each(change)` and `add(view, is_shaped_as_d)`. If IS_LARGE, it gets only one copy of that code.
+// sums, with `for_each(change)` and `apply(view, term)`. If IS_LARGE, it gets only one copy of that code.
 template <class Fragment>
 DEVICE void apply_epilogue(const Epilogue& out, Fragment fragment) {
-    // Rounded apart from what follows, which the compiler would fuse in some kernels and not in others.
     if (out.alpha != 1) fragment.for_each([&](float& sum) { sum = __fmul_rn(sum, out.alpha); });
     if (out.alpha == 0) fragment.for_each([](float& sum) { sum = 0; });
-#pragma unroll(Fragment::IS_LARGE ? 1 : 2)
-    for (int is_c = 0; is_c <= Fragment::TAKES_C; ++is_c) {
-        const View& addend = is_c ? out.c : out.bias;
-        if (addend.base) fragment.add(addend, is_c);
+#pragma unroll(Fragment::IS_LARGE ? 1 : 3)
+    for (int term = COLUMN_SCALES; term <= (Fragment::TAKES_C ? C : BIAS); ++term) {
+        const View& view = term == C ? out.c : term == BIAS ? out.bias : out.column_scales;
+        if (view.base) fragment.apply(view, Term(term));
     }
 }
 
@@ -32,11 +38,14 @@ struct Quads {
         for (int i = 0; i < ROWS; ++i) change(quads[i].x), change(quads[i].y), change(quads[i].z), change(quads[i].w);
     }
 
-    DEVICE void add(const View& view, bool is_shaped_as_d) {
-        if (is_shaped_as_d) at.column = out.gaps.place(at.column);
-        const float4 term = load_quad(view, at, IS_OUTPUT && out.vector);
+    DEVICE void apply(const View& view, Term term) {
+        if (term == C) at.column = out.gaps.place(at.column);
+        const float4 values = load_quad(view, at, IS_OUTPUT && out.vector);
 #pragma unroll
-        for (int i = 0; i < ROWS; ++i) add_quad(quads[i], term);
+        for (int i = 0; i < ROWS; ++i) {
+            apply_term(quads[i].x, term, values.x), apply_term(quads[i].y, term, values.y);
+            apply_term(quads[i].z, term, values.z), apply_term(quads[i].w, term, values.w);
+        }
     }
 };
 

@@ -3,7 +3,7 @@
 #include "epilogue/epilogue.cuh"
 #include "ptx/memory.cuh"
 
-// What it adds is fit for vector access, and has no gaps.
+// What it applies is fit for vector access, and has no gaps.
 template <int COLUMNS>
 struct WarpRows {
     static constexpr bool IS_LARGE = true, TAKES_C = true;
@@ -17,7 +17,7 @@ struct WarpRows {
         for (int i = 0; i < COLUMNS / 2; ++i) change(sums[i]);
     }
 
-    DEVICE void add(const View& view, bool) {
+    DEVICE void apply(const View& view, Term term) {
         const int lane = rematerialized_lane(), first = tile.n0 + lane % 4 * 2;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -26,16 +26,16 @@ struct WarpRows {
             const auto floats = [&](int at) { return at < columns ? *(const float2*)(from + 4 * at) : float2{}; };
             const auto pair = [&](int at) { return at < columns ? *(const u32*)(from + 2 * at) : 0; };
             if (view.dtype == FP32)
-                add_row(sums + 2 * half, floats, [](float2 both) { return both; });
+                apply_to_row(sums + 2 * half, term, floats, [](float2 both) { return both; });
             else
-                add_row(sums + 2 * half, pair, [&](u32 both) {
+                apply_to_row(sums + 2 * half, term, pair, [&](u32 both) {
                     return float2{widen_16bit(view.dtype, both), widen_16bit(view.dtype, both >> 16)};
                 });
         }
     }
 
     template <class Load, class Widen>
-    static DEVICE void add_row(float* sums, Load load, Widen widen) {
+    static DEVICE void apply_to_row(float* sums, Term term, Load load, Widen widen) {
         constexpr int IN_FLIGHT = common_divisor(COLUMNS / 8, 8);
 #pragma unroll
         for (int start = 0; start < COLUMNS / 8; start += IN_FLIGHT) {
@@ -45,7 +45,7 @@ struct WarpRows {
 #pragma unroll
             for (int i = 0; i < IN_FLIGHT; ++i) {
                 const float2 pair = widen(pairs[i]);
-                sums[4 * (start + i)] += pair.x, sums[4 * (start + i) + 1] += pair.y;
+                apply_term(sums[4 * (start + i)], term, pair.x), apply_term(sums[4 * (start + i) + 1], term, pair.y);
             }
         }
     }

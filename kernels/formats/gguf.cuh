@@ -1,76 +1,183 @@
-// Reads GGUF's blocks of 32 weights from any address in shared memory. Each code is exact in BF16. Of each half of a
-// block, lane c of a quad gets codes 4c to 4c + 3, as the even two and the odd two.
+// GGUF's blocks; src/cpu/gguf.rs has their twins. In every type, a run of 16 weights is a scale times small integers,
+// plus perhaps an offset. Lane c of a quad has a run's weights 2c, 2c + 1, 2c + 8 and 2c + 9, as the tensor cores want.
+//
+// `codes` gives those four as signed bytes, each BIAS too large. `factors` gives the run's scale and offset.
 #pragma once
+#include "formats/iq2_grid.cuh"
 #include "formats/scales.cuh"
 
-// Four bytes that start `skipped` % 4 bytes into an aligned word. It always reads the next word too.
-struct FourBytes {
-    u32 even, odd;  // those two, each at the bottom of 16 bits, and anything above
+// A block in any memory. Its loads are plain, so that the compiler shares them between runs.
+template <int ALIGNMENT>
+struct BlockBytes {
+    const u8* start;
+    int quad_lane;
+    const u8* iq2_grid;
 
-    DEVICE FourBytes(u32 word, u32 skipped) {
-        const u32 low = load_shared_word(word), high = load_shared_word(word + 4);
-        even = __funnelshift_r(low, high, 8 * skipped), odd = even >> 8;
+    DEVICE u32 byte(int at) const { return start[at]; }
+    DEVICE u32 half(int at) const { return ALIGNMENT > 1 ? *(const u16*)(start + at) : byte(at) | byte(at + 1) << 8; }
+    DEVICE u32 word(int at) const {
+        return ALIGNMENT > 2 ? *(const u32*)(start + at) : permute_bytes(half(at), half(at + 2), 0x5410);
+    }
+    DEVICE float fp16(int at) const { return widen_fp16(half(at)); }
+
+    // The lane's two of eight bytes.
+    DEVICE u32 pair(int at) const { return half(at + 2 * quad_lane); }
+
+    // `width` bits from bit `shift` of the lane's four of 16 bytes, put at bit `place`.
+    DEVICE u32 plane(int at, int shift, int width, int place = 0) const {
+        const u32 bytes = permute_bytes(pair(at), pair(at + 8), 0x5410);
+        return (shift >= place ? bytes >> (shift - place) : bytes << (place - shift)) &
+               (255 >> (8 - width) << place) * 0x01010101u;
+    }
+
+    // 16 for each of the lane's four of 16 bits that is set.
+    DEVICE u32 sixteens(int at) const {
+        return permute_bytes(half(at) >> 2 * quad_lane & 0x0303, 0, 0x4140) * 0x810 & 0x10101010;
+    }
+
+    // The low or the high nibbles of a plane, as their entries in a table of 16 bytes.
+    DEVICE u32 levels(int at, int is_high, uint4 table) const {
+        const auto look_up = [&](u32 nibbles) {
+            const u32 index = nibbles & 0x7777;
+            return permute_bytes(permute_bytes(table.x, table.y, index), permute_bytes(table.z, table.w, index),
+                                 masked_or(nibbles >> 1, 0x4444, 0x3210));
+        };
+        return permute_bytes(look_up(pair(at)), look_up(pair(at + 8)), is_high ? 0x7531 : 0x6420);
     }
 };
 
-// An FP16 scale, and 32 signed bytes.
-struct Q8Block {
-    static constexpr int BYTES = 34;
-    float scale;
-    u32 pairs[2][2];
+// Adding it changes nothing, not even the sign of a zero.
+constexpr float NO_OFFSET = -0.0f;
 
-    DEVICE void load(u32 from, int quad_lane) {
-        scale = widen_fp16(load_shared_half(from));
-        from += 2 + 4 * quad_lane;
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const FourBytes codes((from & ~3) + 16 * half, from);
-            pairs[half][0] = widen(codes.even), pairs[half][1] = widen(codes.odd);
-        }
+template <int VALUES_, int BYTES_, int BIAS_ = 0>
+struct GgufType {
+    static constexpr int VALUES = VALUES_, BYTES = BYTES_, BIAS = BIAS_;
+    static constexpr bool IS_GGUF = true, HAS_GRID = false, HAS_USUAL_WAY = false, HAS_HUGE_SCALES = false;
+    static DEVICE float2 factors(auto block, int) { return {block.fp16(0), NO_OFFSET}; }
+};
+
+struct Q8_0 : GgufType<32, 34> {
+    static DEVICE u32 codes(auto block, int run) { return block.plane(2 + 16 * run, 0, 8); }
+};
+
+struct Q4_0 : GgufType<32, 18, 8> {
+    static DEVICE u32 codes(auto block, int run) { return block.plane(2, 4 * run, 4); }
+};
+
+struct Q4_1 : GgufType<32, 20> {
+    static DEVICE float2 factors(auto block, int) { return {block.fp16(0), block.fp16(2)}; }
+    static DEVICE u32 codes(auto block, int run) { return block.plane(4, 4 * run, 4); }
+};
+
+struct Q5_0 : GgufType<32, 22, 16> {
+    static DEVICE u32 codes(auto block, int run) { return block.plane(6, 4 * run, 4) | block.sixteens(2 + 2 * run); }
+};
+
+struct Q5_1 : GgufType<32, 24> {
+    static DEVICE float2 factors(auto block, int) { return {block.fp16(0), block.fp16(2)}; }
+    static DEVICE u32 codes(auto block, int run) { return block.plane(8, 4 * run, 4) | block.sixteens(4 + 2 * run); }
+};
+
+// -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89 and 113.
+DEVICE uint4 iq4_levels() { return {0xBFAD9881, 0xF6EADDCF, 0x26190D01, 0x71594535}; }
+
+struct Iq4Nl : GgufType<32, 18> {
+    static DEVICE u32 codes(auto block, int run) { return block.levels(2, run, iq4_levels()); }
+};
+
+// Twice an E2M1 value is an integer.
+struct GgufMxfp4 : GgufType<32, 17> {
+    static constexpr bool HAS_HUGE_SCALES = true;
+    static DEVICE float2 factors(auto block, int) {
+        return {0.5f * widen_short_scale(UE8M0, block.byte(0)), NO_OFFSET};
     }
-
-    // 128 plus the low seven bits, less 128, or less 256 if the sign is set.
-    static DEVICE u32 widen(u32 codes) {
-        return fma_bf16_pairs(masked_or(codes, 0x007F007F, 0x43004300), 0x3F803F80,
-                              masked_or(codes, 0x00800080, 0xC300C300));
+    static DEVICE u32 codes(auto block, int run) {
+        return block.levels(1, run, {0x03020100, 0x0C080604, 0xFDFEFF00, 0xF4F8FAFC});
     }
 };
 
-// An FP16 scale, and 16 bytes. Byte j has the codes j and, in its high bits, j + 16; each is 8 more than its value.
-struct Q4Block {
-    static constexpr int BYTES = 18;
-    float scale;
-    u32 pairs[2][2];
-
-    DEVICE void load(u32 from, int quad_lane) {
-        scale = widen_fp16(load_shared_half(from));
-        from += 2 + 4 * quad_lane;
-        const FourBytes codes(from & ~3, from);
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-            pairs[half][0] = widen(codes.even >> 4 * half), pairs[half][1] = widen(codes.odd >> 4 * half);
+struct Q2K : GgufType<256, 84> {
+    static DEVICE float2 factors(auto block, int run) {
+        const u32 both = block.byte(run);
+        return {block.fp16(80) * (both & 15), -(block.fp16(82) * (both >> 4))};
     }
-
-    // 128 plus the code, less 136.
-    static DEVICE u32 widen(u32 codes) {
-        return fma_bf16_pairs(masked_or(codes, 0x000F000F, 0x43004300), 0x3F803F80, 0xC308C308);
+    static DEVICE u32 codes(auto block, int run) {
+        return block.plane(16 + run / 8 * 32 + run % 2 * 16, run / 2 % 4 * 2, 2);
     }
 };
 
-// A UE8M0 scale, and 16 bytes. Byte j has the E2M1 codes j and, in its high bits, j + 16.
-struct Mxfp4Block {
-    static constexpr int BYTES = 17;
-    float scale;
-    u32 pairs[2][2];
-
-    DEVICE void load(u32 from, int quad_lane) {
-        scale = widen_short_scale(UE8M0, load_shared_word(from & ~3) >> from % 4 * 8 & 255);
-        from += 1 + 4 * quad_lane;
-        const FourBytes codes(from & ~3, from);
-        pairs[0][0] = widen((codes.even & 0x000F000F) * 0x1040), pairs[0][1] = widen((codes.odd & 0x000F000F) * 0x1040);
-        pairs[1][0] = widen((codes.even & 0x00F000F0) * 0x104), pairs[1][1] = widen((codes.odd & 0x00F000F0) * 0x104);
+struct Q3K : GgufType<256, 110, 4> {
+    static DEVICE float2 factors(auto block, int run) {
+        const u32 four = block.word(96 + run % 8 / 4 * 4) >> run / 8 * 4 & 0x0F0F0F0F |
+                         (block.word(104) >> run / 4 * 2 & 0x03030303) << 4;
+        return {block.fp16(108) * (raised_byte(four >> run % 4 * 8, 0) - (BYTE_BASE + 32)), NO_OFFSET};
     }
+    static DEVICE u32 codes(auto block, int run) {
+        return block.plane(32 + run / 8 * 32 + run % 2 * 16, run / 2 % 4 * 2, 2) |
+               block.plane(run % 2 * 16, run / 2, 1, 2);
+    }
+};
 
-    // A code stands at bits 6 and 12. Its magnitude from one and its sign from the other are 2^126 too small.
-    static DEVICE u32 widen(u32 twice) { return fma_bf16_pairs(twice & 0x81C081C0, 0x7E807E80, 0x80008000); }
+// Six bits of a scale and of an offset for every two runs.
+template <int BYTES>
+struct SixBitFactors : GgufType<256, BYTES> {
+    static DEVICE float2 factors(auto block, int run) {
+        const auto count = [&](int is_offset) {
+            const u32 first = block.word(4 + 4 * is_offset);
+            const u32 four =
+                run < 8 ? first & 0x3F3F3F3F : block.word(12) >> 4 * is_offset & 0x0F0F0F0F | first >> 2 & 0x30303030;
+            return float(permute_bytes(four, 0, 0x4440 + run / 2 % 4));
+        };
+        return {block.fp16(0) * count(0), -(block.fp16(2) * count(1))};
+    }
+};
+
+struct Q4K : SixBitFactors<144> {
+    static DEVICE u32 codes(auto block, int run) {
+        return block.plane(16 + run / 4 * 32 + run % 2 * 16, run / 2 % 2 * 4, 4);
+    }
+};
+
+struct Q5K : SixBitFactors<176> {
+    static DEVICE u32 codes(auto block, int run) {
+        return block.plane(48 + run / 4 * 32 + run % 2 * 16, run / 2 % 2 * 4, 4) |
+               block.plane(16 + run % 2 * 16, run / 2, 1, 4);
+    }
+};
+
+struct Q6K : GgufType<256, 210, 32> {
+    static DEVICE float2 factors(auto block, int run) {
+        return {block.fp16(208) * int((signed char)block.byte(192 + run)), NO_OFFSET};
+    }
+    static DEVICE u32 codes(auto block, int run) {
+        return block.plane(run / 8 * 64 + run % 4 * 16, run / 4 % 2 * 4, 4) |
+               block.plane(128 + run / 8 * 32 + run % 2 * 16, run / 2 % 4 * 2, 2, 4);
+    }
+};
+
+struct Iq4Xs : GgufType<256, 136> {
+    static DEVICE float2 factors(auto block, int run) {
+        const int count = block.word(4) >> run / 2 * 4 & 15 | (block.half(2) >> run / 2 * 2 & 3) << 4;
+        return {block.fp16(0) * (count - 32), NO_OFFSET};
+    }
+    static DEVICE u32 codes(auto block, int run) { return block.levels(8 + run / 2 * 16, run % 2, iq4_levels()); }
+};
+
+// Two runs have four points of the lattice, and a word with seven signs for each and a scale.
+struct Iq2Xxs : GgufType<256, 66> {
+    static constexpr bool HAS_GRID = true;
+    static DEVICE float2 factors(auto block, int run) {
+        return {block.fp16(0) * fmaf(block.word(6 + run / 2 * 8) >> 28, 0.25f, 0.125f), NO_OFFSET};
+    }
+    static DEVICE u32 codes(auto block, int run) {
+        const auto levels = [&](int point) -> u32 {
+            return block.iq2_grid[4 * block.byte(2 + run / 2 * 8 + run % 2 * 2 + point) + block.quad_lane];
+        };
+        const u32 both = block.word(6 + run / 2 * 8) >> run % 2 * 14, sevens = both & 0x7F | both << 1 & 0x7F00;
+        // The eighth sign makes their count even.
+        const u32 signs = sevens | (__popc(both & 0x7F) << 7 | __popc(both & 0x3F80) << 15) & 0x8080;
+        const u32 negatives = (signs >> 2 * block.quad_lane & 0x0303) * 0x24 & 0x4444;
+        // 8, 25 and 43, and their negatives.
+        return permute_bytes(0x2B1908, 0xD5E7F8, levels(0) + 256 * levels(1) | negatives);
+    }
 };

@@ -27,11 +27,18 @@ struct SixteenBit {
 };
 
 // GGUF's blocks of 32 weights, which hold their own scale, and tokens that the tensor cores see as BF16. Here a K block
-// is 64 elements. `Block` is in formats/gguf.cuh.
+// is 64 elements. `Block` is in portable/gguf_blocks.cuh.
 template <class Block_, int TOKEN_BYTES>
 struct GgufWeights {
     using Block = Block_;
     static constexpr int ELEMENT_BYTES = 2, STORED_BYTES = TOKEN_BYTES, TOKEN_BLOCKS = 1;
+    static constexpr bool SCALED = false, FP4 = false, GROUPS_ALONG_K = false;
+};
+
+// Weights that are decoded to BF16, and BF16 tokens. A K block is ELEMENTS of each.
+template <int ELEMENTS>
+struct DecodedWeights {
+    static constexpr int ELEMENT_BYTES = 2, PARTS = 0, TOKEN_BLOCKS = ELEMENTS * ELEMENT_BYTES / BLOCK_K;
     static constexpr bool SCALED = false, FP4 = false, GROUPS_ALONG_K = false;
 };
 

@@ -4,9 +4,11 @@
 #include "ptx/convert.cuh"
 #include "ptx/memory.cuh"
 
-// The row of scales that serves a row of data.
+__device__ const float UNIT_SCALE = 1;
+
+// The row of scales that serves a row of data. Scales that are left to the epilogue are absent here, with strides of 0.
 DEVICE const char* scale_row(const View& scales, int batch, int data_row) {
-    return scales.row(batch, data_row >> scales.row_shift);
+    return SPECIALIZED || scales.base ? scales.row(batch, data_row >> scales.row_shift) : (const char*)&UNIT_SCALE;
 }
 
 DEVICE i64 scale_offset(const View& scales, int k_block) {

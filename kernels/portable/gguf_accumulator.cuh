@@ -1,7 +1,7 @@
 // A warp's accumulator for GGUF weights. The tensor cores sum each block's codes times the tokens, and that is scaled
 // and added in FP32.
 #pragma once
-#include "formats/gguf.cuh"
+#include "portable/gguf_blocks.cuh"
 #include "portable/ring.cuh"
 #include "ptx/mma.cuh"
 

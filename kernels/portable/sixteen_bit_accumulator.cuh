@@ -40,6 +40,8 @@ struct SixteenBitAccumulator {
         if constexpr (MADE == 3) {
             do add_block<CHOICES...>(params, ring);
             while (ring.step_quickly());
+        } else if constexpr (StageLoads<Shape>::DECODES && MADE != 1) {
+            add<CHOICES..., false>(params, ring);
         } else {
             const int choices[] = {params.a.dtype == FP16, params.pipeline.a.transposed, params.pipeline.b.transposed};
             choices[MADE] ? add<CHOICES..., true>(params, ring) : add<CHOICES..., false>(params, ring);

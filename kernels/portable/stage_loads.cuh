@@ -7,6 +7,7 @@
 template <class Shape>
 struct StageLoads {
     static constexpr bool SCALED = Shape::Format::SCALED;
+    static constexpr bool DECODES = requires { Shape::Weights::DECODES; };
     const TileList<Shape>& list;
     typename Shape::Tokens tokens;
     typename Shape::Weights weights;
@@ -42,7 +43,10 @@ struct StageLoads {
         if constexpr (SCALED)
             if (!is_quick || has_slow_scales(params)) scales.next(params, stage, k, k_end);
         if (is_quick) return;
-        weights.next(params.b, params.pipeline.b.transposed, stage, left);
+        if constexpr (DECODES)
+            weights.decode(rematerialized(params), stage, left);
+        else
+            weights.next(params.b, params.pipeline.b.transposed, stage, left);
         tokens.next(params.a, params.pipeline.a.transposed, Shape::tokens_in(params, stage), left);
         k += Shape::ELEMENTS;
     }
@@ -71,6 +75,7 @@ struct StageLoads {
             column = block * Shape::BLOCK, end = params.tiling.k;
         }
         const Pipeline& pipeline = params.pipeline;
+        if constexpr (DECODES) weights.start_at(tile, column);
         const bool are_aligned =
             tokens.open(params.a, pipeline.a.transposed, params.a.row(tile.batch, tile.m0), tile.rows, column) &
             weights.open(params.b, pipeline.b.transposed, params.b.row(tile.group, tile.n0), params.tiling.n - tile.n0,

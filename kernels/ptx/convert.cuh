@@ -51,6 +51,21 @@ DEVICE u32 masked_or(u32 bits, u32 mask, u32 others) {
     asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(bits) : "r"(mask), "r"(others));
     return bits;
 }
+// `addend` plus a byte of the word, taken as signed or not, times a 16-bit factor. It leaves the logic unit free.
+template <bool SIGNED>
+DEVICE u32 byte_times(u32 word, int byte, u32 factor, u32 addend) {
+    factor <<= byte % 2 * 16;
+    if (SIGNED && byte < 2) asm("dp2a.lo.u32.s32 %0, %1, %2, %0;" : "+r"(addend) : "r"(factor), "r"(word));
+    if (SIGNED && byte >= 2) asm("dp2a.hi.u32.s32 %0, %1, %2, %0;" : "+r"(addend) : "r"(factor), "r"(word));
+    if (!SIGNED && byte < 2) asm("dp2a.lo.u32.u32 %0, %1, %2, %0;" : "+r"(addend) : "r"(factor), "r"(word));
+    if (!SIGNED && byte >= 2) asm("dp2a.hi.u32.u32 %0, %1, %2, %0;" : "+r"(addend) : "r"(factor), "r"(word));
+    return addend;
+}
+// A signed byte of the word, plus BYTE_BASE.
+constexpr float BYTE_BASE = 384;
+DEVICE float raised_byte(u32 word, int byte) {
+    return __uint_as_float(byte_times<true>(word, byte, 1 << 15, __float_as_uint(BYTE_BASE)));
+}
 DEVICE float rough_inverse(float value) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
     return value;

@@ -177,6 +177,14 @@ DEVICE void copy_quad_if(bool wanted, u32 to, const void* from) {
 DEVICE void copy_part_of_quad(u32 to, const void* from, int bytes) {
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
+// With an L2 policy, as TMA takes it. The shared address must have no uniform part; see stream_quad_or_zeros.
+DEVICE void copy_part_of_quad_if(bool wanted, u32 to, const void* from, int bytes, u32 policy) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global.L2::cache_hint.L2::128B [%1], [%2], 16, %3, "
+        "%4;}" ::"r"(int(wanted)),
+        "r"(to), "l"(from), "r"(bytes), "l"(u64(policy) << 32)
+        : "memory");
+}
 DEVICE void copy_part_of_word(u32 to, const void* from, int bytes) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }

@@ -1,8 +1,8 @@
 // Warpgroup matrix multiplication.
 #pragma once
 #include "base.cuh"
-// Written by the build, since each width spells out its registers: Wgmma<N>::e4m3, e4m3_from_registers, bf16 and
-// fp16.
+// Written by the build, since each width spells out its registers: Wgmma<N>::e4m3, bf16 and fp16, and the first
+// two with `_from_registers`.
 #include "wgmma_widths.cuh"
 
 // Descriptors count 16-byte units from the start of the block's own shared memory.
@@ -74,8 +74,20 @@ DEVICE void start_16bit_product(float* d, u32 a, u32 b, bool accumulate) {
     commit_product();
 }
 
+// Adds to d, in BF16, with four registers of A for each 16 of K = 64.
+template <int N>
+DEVICE void start_bf16_product(float* d, u32 (&a)[16], u32 b) {
+    open_product();
+#pragma unroll
+    for (int step = 0; step < 4; ++step)
+        Wgmma<N>::bf16_from_registers(d, a + 4 * step, tile_descriptor(b + 2 * step), 1);
+    commit_product();
+}
+
+DEVICE void finish_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
 template <int N>
 DEVICE void finish_product(float* d) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    finish_products();
     pin<N / 2>(d);
 }

@@ -23,12 +23,15 @@ DEVICE void load_tile_scales(const Params& params, const Work& tile, StageRing<S
     const char* token_row = a.row(tile.batch, tile.m0 + lane_index() * (TOKEN_QUADS ? 4 : 1));
     const char* weight_row = weight_scale_row<Shape>(params, tile, lane_index() * (WEIGHT_QUADS ? 4 : 1));
     const int runs = Shape::SCALE_RUN > 1 ? Shape::SCALE_RUNS : smaller(params.tiling.n - tile.n0, Shape::COLUMNS);
-    ScaleStream<Shape::ROWS> tokens{a, token_row + scale_offset(a, tile.k_begin * PARTS), tile.rows};
-    ScaleStream<Shape::SCALE_RUNS> weights{b, weight_row + scale_offset(b, tile.k_begin * PARTS), runs};
+    // Where the registers allow.
+    constexpr bool AHEAD = PATH == ScalePath::WIDENED && PARTS == 1 && Shape::SCALE_RUN > 1 && Shape::ROWS <= 128;
+    ScaleStream<Shape::ROWS, AHEAD> tokens{a, token_row + scale_offset(a, tile.k_begin * PARTS), tile.rows};
+    ScaleStream<Shape::SCALE_RUNS, AHEAD> weights{b, weight_row + scale_offset(b, tile.k_begin * PARTS), runs};
     const int k_end = tile.k_begin + tile.k_blocks - tile.spare_blocks;
     // As late as can be, with the addresses worked out. After the first tile it returns at once.
     pin(tokens.at), pin(weights.at);
     wait_for_prior_kernel();
+    if (tile.k_begin < k_end) tokens.fetch(tile.k_begin, true), weights.fetch(tile.k_begin, true);
 #pragma unroll 1
     for (int k = tile.k_begin; k < k_end; ++k, ring.advance()) {
         ring.wait_until_empty();
@@ -36,20 +39,21 @@ DEVICE void load_tile_scales(const Params& params, const Work& tile, StageRing<S
         for (int part = 0; part < PARTS; ++part) {
             const u32 to = ring.scales() + part * Shape::PART_SCALE_BYTES,
                       weights_to = to + Shape::ROWS * sizeof(float);
+            const int index = k * PARTS + part;
             if constexpr (PATH == ScalePath::WIDENED) {
-                tokens.copy_or_widen(to), weights.copy_or_widen(weights_to);
+                tokens.copy_or_widen(to, index), weights.copy_or_widen(weights_to, index);
             } else {
                 TOKEN_QUADS ? tokens.copy_quads(to) : tokens.copy_words(to);
                 WEIGHT_QUADS ? weights.copy_quads(weights_to) : weights.copy_words(weights_to);
             }
             // A part past K holds zeros, and repeats the last scale.
-            const int index = k * PARTS + part;
             if (PARTS > 1 && (index + 1) * (BLOCK_K / PARTS) >= params.tiling.k) continue;
             tokens.at += PATH == ScalePath::WIDENED ? scale_step(a, index) : a.column_stride;
             weights.at += PATH == ScalePath::WIDENED ? scale_step(b, index) : b.column_stride;
         }
         if (PATH == ScalePath::WIDENED) arrive_for_warp(ring.full());
         barrier_arrive_after_copies(ring.full());
+        if (k + 1 < k_end) tokens.fetch(k + 1, false), weights.fetch(k + 1, false);
     }
 }
 

@@ -26,6 +26,8 @@ pub const FG_PACKING_SCALES_BY_GROUPS: u32 = 4;
 pub const FG_PACKING_GPTQ: u32 = 5;
 /// FG_U4X8 whose words hold eight rows, in the order 0, 2, 4, 6, 1, 3, 5, 7, as AWQ has them. The data is [N / 8, K].
 pub const FG_PACKING_AWQ: u32 = 6;
+/// What fg_repack makes of FG_PACKING_AWQ, in version 1 of that format: plain data, and zero points that keep AWQ's order.
+pub const FG_PACKING_AWQ_V1: u32 = 7;
 
 /// A side of a scale block that has all the rows, or all of K.
 pub const FG_WHOLE: u32 = 4294967295;
@@ -300,6 +302,7 @@ impl fg_operand {
             FG_PACKING_SCALES_BY_GROUPS => Packing::ScalesByGroups,
             FG_PACKING_GPTQ => Packing::Gptq,
             FG_PACKING_AWQ => Packing::Awq,
+            FG_PACKING_AWQ_V1 => Packing::AwqV1,
             other => return Err(unsupported!("{name}.packing is {other}, which this version does not know")),
         };
         let (data, scales) = (self.data.required(parts[0])?, self.scales.optional(parts[1])?);

@@ -3,7 +3,7 @@
 use super::request::Request;
 use crate::spec::params::groups::Groups;
 use crate::spec::params::product::{Params, Pipeline, Tiling};
-use crate::spec::params::view::{Divisor, ElementType, View};
+use crate::spec::params::view::{Divisor, View};
 use crate::spec::program::Tile;
 use crate::steps::product::Product;
 use crate::steps::shape::{Runs, Shape};
@@ -119,8 +119,6 @@ impl Plan {
     pub fn params(&self, product: &Product, shape: &Shape) -> Params {
         let [a_scales, b_scales] =
             [&product.a, &product.b].map(|side| View { row_shift: side.block_rows.ilog2(), ..param(side.scales) });
-        let repacked =
-            |b: View| if product.b.is_repacked() { View { dtype: ElementType::RepackedE2m1, ..b } } else { b };
         let [groups, k_groups] = [product.m_groups(), product.k_groups()]
             .map(|found| found.map(|groups| groups.param()).unwrap_or_default());
         let (stages, prefetch_end, late_trigger) = (self.stages, self.early, self.late_trigger.into());
@@ -130,7 +128,7 @@ impl Plan {
             groups: Groups { written_early: shape.is_written_early.into(), ..groups },
             k_groups,
             a: param(product.a.data),
-            b: repacked(param(product.b.data)),
+            b: product.b.data_param(),
             a_scales,
             b_scales,
             epilogue: product.epilogue.param(shape.n),

@@ -17,6 +17,7 @@ type Kernel = &'static dyn ProductKernel;
 /// Those of every architecture.
 fn kernels() -> impl Iterator<Item = Kernel> {
     let tuned = sm90::kernels::KERNELS.iter().map(|kernel| kernel as Kernel);
+    let tuned = tuned.chain(sm90::weight_only::kernels::KERNELS.iter().map(|kernel| kernel as Kernel));
     tuned.chain(portable::kernels::KERNELS.iter().map(|kernel| kernel as Kernel))
 }
 

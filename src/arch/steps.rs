@@ -15,9 +15,9 @@ pub(super) fn plan_of(product: &Product, options: &Options, planner: &Planner) -
 
 pub(crate) fn launch_of(Step { work, options }: &Step, planner: &Planner) -> Result<Launch> {
     let gpu = &planner.gpu;
-    let of_product = |product| {
+    let of_product = |product: &Product| {
         plan_of(product, options, planner)
-            .map(|(Choice { kernel, plan, .. }, request)| kernel.launch(&plan, &request, product))
+            .map(|(Choice { kernel, plan, .. }, request)| kernel.launch(&plan, &request, &product.in_blocks()))
     };
     match work {
         Work::Product(product) => of_product(product),

@@ -37,13 +37,13 @@ prop_compose! {
         groups in prop::option::of((extent(8), extent(12))),
         sm_budget in prop_oneof![Just(0), 1..140u32],
         [batch_invariant, dependent_launch, constant_weights, suits_tma, signals, fuses] in any::<[bool; 6]>(),
-        format in prop::sample::select(Vec::from_iter(Format::with_kernels())),
+        format in prop::sample::select(Format::ALL),
         transposed in any::<[bool; 2]>(),
         dtype in prop::sample::select(vec![DType::BF16, DType::F32]),
     ) -> (Request, Gpu) {
         let grouping = groups.map(|(groups, rows)| Grouping { groups, expected_rows: rows.min(m) });
         let aligned = Output { dtype, ..Shape::dense(format, [1; 4]).output };
-        let output = Output { suits_tma, signals: signals && grouping.is_some() && format.kind() != Kind::Fp4, ..aligned };
+        let output = Output { suits_tma, signals: signals && grouping.is_some() && matches!(format.kind(), Kind::ScaledE4m3 | Kind::SixteenBit), ..aligned };
         let transposed = transposed.map(|wanted| wanted && format == Format::SixteenBit);
         let shape = Shape { output, transposed, grouping, ..Shape::dense(format, [batches, m, n, k]) };
         let fused = if grouping.is_some() { Fusion::Gating { apart: n % 2 == 0, quantizes: false, suits_wide: k % 2 == 0 } } else { Fusion::Quantizer { from: DType::F32 } };
@@ -74,6 +74,14 @@ fn assert_follows_the_portable_kernels_rules(kernel: &portable::kernels::Kernel,
     assert!(kernel.k_warps() == 1 || !request.batch_invariant);
 }
 
+fn assert_has_two_rings(kernel: &sm90::weight_only::kernels::Kernel, Plan { shared, stages, cluster, .. }: &Plan) {
+    let rings_end = shared.ring_offset + shared.stage_bytes + stages * kernel.panel_bytes();
+    let depths = 2..=sm90::weight_only::kernels::MOST_STAGES;
+    assert!(depths.contains(stages) && depths.contains(&(shared.stage_bytes / kernel.token_stage_bytes())));
+    assert!(rings_end.max(shared.scratch_offset + kernel.scratch_bytes(cluster.splits())) <= shared.bytes);
+    assert!(shared.scratch_offset >= rings_end || (cluster.splits() > 1 && !kernel.has_gate()));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 6000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
@@ -83,6 +91,7 @@ proptest! {
             assert_fits_the_card(&choice, &request, &gpu);
             match sm90::kernels::KERNELS.iter().find(|kernel| std::ptr::addr_eq(*kernel, choice.kernel)) {
                 Some(kernel) => sm90::rules::assert_followed(kernel, &choice.plan, &request),
+                None if choice.kernel.tuned_for().is_some() => assert_has_two_rings(&sm90::weight_only::kernels::Kernel(choice.kernel.tile()), &choice.plan),
                 None => assert_follows_the_portable_kernels_rules(&portable::kernels::Kernel(choice.kernel.tile()), &choice.plan, &request),
             }
         });

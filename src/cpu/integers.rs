@@ -22,9 +22,9 @@ unsafe fn code_at(view: &View, word: Place, place_in_word: usize) -> u32 {
 }
 
 /// Of words that hold neighbouring rows.
-unsafe fn code_of_row(view: &View, packing: Packing, [batch, row, column]: Place) -> u32 {
+pub(super) unsafe fn code_of_row(view: &View, packing: Packing, [batch, row, column]: Place) -> u32 {
     let codes = 32 / code_bits(view);
-    let place = if packing == Packing::Awq { AWQ_PLACES[row % codes] } else { row % codes };
+    let place = if matches!(packing, Packing::Awq | Packing::AwqV1) { AWQ_PLACES[row % codes] } else { row % codes };
     // SAFETY: the caller's duty.
     unsafe { code_at(view, [batch, row / codes, column], place) }
 }

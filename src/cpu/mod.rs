@@ -32,7 +32,8 @@ pub(crate) unsafe fn run(Step { work, options }: &Step, threads: usize) -> Resul
         match work {
             Work::Product(step) => product::product(step, options.may_split_k(), threads)?,
             Work::Cast(step) => cast::cast(step, threads),
-            Work::Repack(step) => repack::repack_fp4(step, threads),
+            Work::Repack(step) if step.reorders_fp4 => repack::repack_fp4(step, threads),
+            Work::Repack(step) => repack::copy_rows(step, threads),
             Work::Choose(step) => router::choose(step, threads),
             Work::Route(step) => moe::route(step),
             Work::Gather(step) => moe::gather(step, threads),

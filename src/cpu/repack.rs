@@ -1,15 +1,17 @@
-//! Version 1 of the layout of repacked FP4 weights, which `FG_PACKING_FP4_V1` describes.
+//! Repacks weights, and reads version 1 of the layout of repacked FP4, which `FG_PACKING_FP4_V1` describes.
 
 use std::ptr;
 
 use fearless_simd::prelude::*;
 use fearless_simd::{mask8x16, u8x16};
 
+use super::integers::code_of_row;
 use super::lanes::{LANES, e2m1_values, vectorized};
 use super::rows::{Place, stored};
 use super::threads::for_each_task;
 use crate::steps::cast::Repack;
 use crate::steps::view::View;
+use crate::types::Packing;
 
 const VALUES: usize = 32;
 const BYTES: usize = VALUES / 2;
@@ -50,13 +52,33 @@ pub(super) unsafe fn repack_fp4(step: &Repack, threads: usize) {
     // SAFETY: the caller's duty; tasks write different rows.
     for_each_task(batches * rows, threads, |task| unsafe {
         for first in (0..bytes).step_by(BYTES) {
-            let plain = read_codes(&step.input, task / rows, task % rows, first);
+            let plain = read_codes(&step.input.data, task / rows, task % rows, first);
             let repacked = (0..VALUES).fold(0u128, |bits, value| {
                 let (code, (magnitude, sign)) = (plain >> (4 * value), places(value));
                 bits | (code & 7) << magnitude | (code >> 3 & 1) << sign
             });
             let to = step.output.address_of(task / rows, task % rows, first);
             ptr::with_exposed_provenance_mut::<[u8; BYTES]>(to).write(repacked.to_le_bytes());
+        }
+    });
+}
+
+pub(super) unsafe fn copy_rows(Repack { input, output, .. }: &Repack, threads: usize) {
+    let ([batches, rows, elements], size) =
+        (output.extents.map(|extent| extent as usize), output.dtype.bytes() as usize);
+    // SAFETY: the caller's duty; tasks write different rows.
+    for_each_task(batches * rows, threads, |task| unsafe {
+        let (batch, row) = (task / rows, task % rows);
+        for column in 0..elements {
+            let to = ptr::with_exposed_provenance_mut::<u8>(output.address_of(batch, row, column));
+            if input.packing == Packing::Awq {
+                let code = |index: usize| {
+                    code_of_row(&input.data, Packing::Awq, [batch, row, 8 * column + index]) << (4 * index)
+                };
+                to.cast::<u32>().write((0..8).map(code).sum());
+            } else {
+                to.copy_from(ptr::with_exposed_provenance(input.data.address_of(batch, row, column)), size);
+            }
         }
     });
 }

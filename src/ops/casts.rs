@@ -1,16 +1,16 @@
-//! Quantising, its inverse, copying scales into another type or layout, and repacking FP4.
+//! Quantising, its inverse, and copying scales into another type or layout.
 
-use super::checks::{check_group_count, check_rank, check_shape, shaped};
+use super::checks::{check_group_count, check_rank, shaped};
 use super::declare::operation;
 use super::k_groups;
 use super::steps::{Operation, Steps};
 use crate::abi::{Reserved, required_layout};
 use crate::spec::formats::Format;
 use crate::steps::Work;
-use crate::steps::cast::{Cast, CastKind, Repack, ScaleRule};
+use crate::steps::cast::{Cast, CastKind, ScaleRule};
 use crate::steps::groups::Groups;
 use crate::steps::operand::{ScaledView, Side, tensor_names};
-use crate::steps::operand_checks::{SCALE_TYPES, check_can_repack};
+use crate::steps::operand_checks::SCALE_TYPES;
 use crate::steps::view::{FLOAT_TYPES, View};
 use crate::types::{DType, GroupLayout, Indices, Operand, Packing, Result, Tensor, invalid, unsupported};
 
@@ -50,7 +50,7 @@ operation! {
 operation! {
     /// Writes each code times its block's scale, multiplied in FP32.
     Dequantize, first_size = 344 {
-        /// As the output of fg_quantize. The scales may also be FG_BF16 or FG_F16. On the CPU context it may be any
+        /// As the output of fg_quantize. The scales may also be FG_BF16 or FG_F16. It may also be any
         /// weights that are not 16-bit, but that a block_rows of 0 is 1.
         pub input: Operand,
         /// The output, of the data's shape: FG_BF16, FG_F16 or FG_F32.
@@ -69,17 +69,6 @@ operation! {
         /// Row i of the output is row i / repeat_rows of the input. 0 counts as 1.
         pub repeat_rows: u32 = 0,
         pub(crate) reserved: Reserved = Reserved,
-    }
-}
-
-operation! {
-    /// Rewrites FP4 weights in a layout that the kernels expand faster. Pass them on with the same scales, and with
-    /// FG_PACKING_FP4_V1. Nothing in the bytes tells the two layouts apart, so store the packing with them.
-    RepackFp4, first_size = 232 {
-        /// `[N, K]` or `[batches, N, K]` of plain FG_E2M1. 32 divides K.
-        pub input: Tensor => MayBeOutput,
-        /// Shaped as the input, and may be exactly the input.
-        pub output: Tensor => Output,
     }
 }
 
@@ -168,16 +157,6 @@ impl Operation for ConvertScales<'_> {
         let (extents, block) = ([batches, rows, blocks], (repeat, 1));
         let cast = Cast::new(CastKind::ConvertScales, values, scales, block);
         steps.push(Work::Cast(Cast { data: None, scales: Some(scales), extents, ..cast }))
-    }
-}
-
-impl Operation for RepackFp4<'_> {
-    fn lower(&self, steps: &mut Steps) -> Result<()> {
-        check_can_repack("input", &self.input)?;
-        check_shape("output", &self.output, self.input.shape(), "that of the input")?;
-        let input = View::codes("input", &self.input, &[DType::E2M1])?;
-        let output = View::codes("output", &self.output, &[DType::E2M1])?;
-        steps.push(Work::Repack(Repack { input, output }))
     }
 }
 

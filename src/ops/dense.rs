@@ -4,7 +4,7 @@ use super::declare::operation;
 use super::product::Tensors;
 use super::staging::needs_workspace;
 use super::steps::{Operation, Steps};
-use super::tokens::Quantizer;
+use super::tokens::{Quantizer, can_fuse};
 use crate::abi::Reserved;
 use crate::spec::formats::Format;
 use crate::steps::Work;
@@ -24,11 +24,13 @@ operation! {
     /// kernel, which fg_gemm_query reports.
     ///
     /// Each tensor may have a batch axis in front. An input without one, or with one of extent 1, serves every batch
-    /// of `d`. Workspace is needed only for FG_E4M3 that is not contiguous along K, and for `sum_batches`.
+    /// of `d`. Workspace is needed only for FG_E4M3 that is not contiguous along K, for FG_E4M3 in A that a GPU has to
+    /// widen to FG_BF16, as it does for blocks such as 64x64, and for `sum_batches`.
     Gemm, first_size = 696 {
         /// `[M, K]`: FG_E4M3 with scales, FG_BF16 or FG_F16.
         pub a: Operand,
-        /// `[N, K]`, of the same type. With FG_E4M3 in A it may be FG_E2M1, and with FG_BF16 a GGUF type.
+        /// `[N, K]`, of the same type. With FG_E4M3 in A it may be FG_E2M1, and with FG_BF16 any weights with scales or a
+        /// GGUF type. A GPU then rounds each weight to FG_BF16.
         pub b: Operand,
         /// The output: `[M, N]`, FG_BF16, FG_F16 or FG_F32. It may share no memory with an input, except as `c`.
         pub d: Tensor => Output,
@@ -65,8 +67,9 @@ operation! {
         pub c: Option<Tensor> = None => MayBeOutput,
         /// As for fg_gemm.
         pub bias: Option<Tensor> = None,
-        /// The values of a row of A that share a scale. 0 is as many as in B, or 128 if B is FG_E2M1, which also
-        /// takes 32. The CPU context also takes FG_WHOLE, and any multiple of 32 if B's blocks are that.
+        /// The values of a row of A that share a scale: as many as in B, FG_WHOLE, 128 or 32 for FG_E2M1, or any multiple
+        /// of 32 if B's blocks have all of K. 0 is as many as in B, or 128 for FG_E2M1 and for FG_E4M3 by channel or
+        /// tensor. With other blocks than those and 128x128, 1x128, 32x32 or 1x32, it leaves A unquantised.
         pub block_k: u32 = 0,
         /// If set, those scales are rounded up to powers of two.
         pub power_of_two_scales: bool = false,
@@ -78,7 +81,7 @@ operation! {
         /// `[T, K]`, or `[T, top_k, K]` with a row for each choice. D is `[T, top_k, N]`, and gets zeros for an id that is
         /// no expert. A bias is `[E, N]`, and there is no C. On a GPU it needs workspace.
         pub ids: Option<Indices> = None,
-        /// If set, A is rounded to FG_BF16 where it would be quantised. Only the CPU context offers that.
+        /// If set, A is rounded to FG_BF16 where it would be quantised.
         pub weight_only: bool = false,
         pub(crate) reserved: Reserved = Reserved,
     }
@@ -159,7 +162,7 @@ impl Operation for Linear<'_> {
         let fused = Product { a, fused: Fused::Quantizer { power_of_two_scales }, ..product };
         let is_quicker_apart =
             steps.options.kernel.is_none() && steps.has_room_for(&scratch) && quantizes_too_often(&fused);
-        if !is_quicker_apart && steps.microseconds(&fused).is_some() {
+        if !is_quicker_apart && can_fuse(&cast, fused.format) && steps.microseconds(&fused).is_some() {
             return steps.push(Work::Product(fused));
         }
         steps.scratch = scratch;
@@ -171,6 +174,6 @@ impl Operation for Linear<'_> {
 
 /// Every block of a fused kernel quantises all the tokens again. That costs more than a launch where they are more than a
 /// few, or where the weights have so many rows that blocks do not split a long K.
-fn quantizes_too_often(Product { b, extents: [_, m, n, k], .. }: &Product) -> bool {
-    b.scales.is_some() && (*m > 8 || (*n >= 6144 && *k >= 4096))
+fn quantizes_too_often(Product { format, extents: [_, m, n, k], .. }: &Product) -> bool {
+    if format.decoder().is_some() { *m > 2 } else { *m > 8 || (*n >= 6144 && *k >= 4096) }
 }

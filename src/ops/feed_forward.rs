@@ -7,9 +7,9 @@ use super::tokens::Quantizer;
 use crate::steps::cast::{Cast, CastKind};
 use crate::steps::epilogue::Epilogue;
 use crate::steps::moe::{SharedTerm, Weights};
-use crate::steps::operand::common_format;
+use crate::steps::operand::{ScaledView, common_format};
 use crate::steps::product::Product;
-use crate::steps::view::View;
+use crate::steps::view::{FLOAT_TYPES, View};
 use crate::steps::{Work, cpu_only};
 use crate::types::{DType, Operand, Result, Swiglu, Tensor};
 
@@ -19,6 +19,8 @@ pub(super) struct FeedForward {
     /// With FP16 weights, the first product writes FP32, and this rounds it. The second one's bias then comes after the
     /// rows' scales, and is left to whoever applies those.
     pub fit: Option<Cast>,
+    /// Likewise for blocks that a GPU's activation does not make.
+    pub quantize: Option<Cast>,
     pub second: Product,
     pub weights: Weights,
 }
@@ -47,6 +49,7 @@ impl FeedForward {
         results: Results,
         steps: &mut Steps,
     ) -> Result<Self> {
+        let is_on_a_gpu = steps.planner.is_some();
         let (Settings { quantizer, output, .. }, Weights { down, down_bias, .. }, scratch) =
             (*settings, weights, &mut steps.scratch);
         let (rows, row_weights) = if let Results::Rows(rows, row_weights) = results {
@@ -56,7 +59,13 @@ impl FeedForward {
         };
         let hidden = quantizer.claim(&[rows, down.k()], &down, scratch)?;
         let mut activation = activation(settings.activation, &hidden, row_weights, quantizer.power_of_two_scales)?;
-        let (hidden, mut fit) = (activation.hidden, None);
+        let mut quantize = None;
+        let (room, hidden, mut fit) = (hidden, activation.hidden, None);
+        if is_on_a_gpu && !cpu_only::is_made_by_kernels(&hidden) {
+            let values = scratch.tensor(DType::F32, &[rows, down.k()]);
+            activation.hidden = ScaledView::unscaled(View::matrices("workspace", &values, FLOAT_TYPES)?);
+            quantize = Some(Cast { precedes_product: false, ..quantizer.cast("workspace", values, room, &down)? });
+        }
         if hidden.data.dtype == DType::F16 && down.k() > 0 {
             let (values, scales) = (scratch.matrix(DType::F32, rows, down.k())?, scratch.matrix(DType::F32, rows, 1)?);
             activation.hidden.data = values;
@@ -73,10 +82,7 @@ impl FeedForward {
         let epilogue = Epilogue { bias: down_bias.filter(|_| fit.is_none()), ..Epilogue::to(d) };
         let second = Product::dense(hidden, down, common_format(&hidden, &down)?, epilogue);
         let first = GateUp::new(tokens, weights.gate_up, activation, &steps.options)?;
-        // The way for one token has no products for `push` to judge.
-        first.check_has_kernels(steps)?;
-        steps.refuse_on_a_gpu(cpu_only::operands(&hidden, &down, second.format))?;
-        Ok(Self { first, fit, second, weights })
+        Ok(Self { first, fit, quantize, second, weights })
     }
 
     pub fn for_experts(mut self, experts: Experts) -> Self {
@@ -91,7 +97,7 @@ impl FeedForward {
     pub fn lower_second(&self, steps: &mut Steps) -> Result<()> {
         let has_first = !self.first.is_empty();
         steps.options.kernel = None;
-        self.fit.filter(|_| has_first).map_or(Ok(()), |fit| steps.push(Work::Cast(fit)))?;
+        self.fit.or(self.quantize).filter(|_| has_first).map_or(Ok(()), |cast| steps.push(Work::Cast(cast)))?;
         // The first product has waited for all that came before.
         steps.push(Work::Product(Product { is_written_early: has_first, ..self.second }))
     }

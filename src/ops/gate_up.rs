@@ -9,6 +9,7 @@ use super::weights::{EXPERTS, GateUpArguments};
 use crate::arch::Planner;
 use crate::spec::formats::Kind;
 use crate::spec::params::groups::GroupKind;
+use crate::steps::Work;
 use crate::steps::epilogue::Epilogue;
 use crate::steps::groups::Groups;
 use crate::steps::moe::{Activate, Activation, GateUpWeights, Gather, Unfused};
@@ -17,7 +18,6 @@ use crate::steps::product::{Fused, Product};
 use crate::steps::scratch::Scratch;
 use crate::steps::shape::Grouping;
 use crate::steps::view::{INDEX_TYPES, View};
-use crate::steps::{Work, cpu_only};
 use crate::types::{DType, Indices, Operand, Options, Result, Swiglu, Tensor, unsupported};
 
 const TOKENS: Side = Side { tensors: tensor_names!("tokens"), rows: "T", is_weights: false };
@@ -125,15 +125,7 @@ impl GateUp {
         self.activation.hidden.data.is_empty() || self.experts.is_some_and(|experts| experts.groups.count == 0)
     }
 
-    /// A fused kernel takes both tensors of weights, but its step has the format of one.
-    pub fn check_has_kernels(&self, steps: &Steps) -> Result<()> {
-        std::iter::once(self.weights.first).chain(self.weights.up).try_for_each(|weights| {
-            steps.refuse_on_a_gpu(cpu_only::operands(&self.tokens, &weights, common_format(&self.tokens, &weights)?))
-        })
-    }
-
     pub fn lower(&self, steps: &mut Steps) -> Result<()> {
-        self.check_has_kernels(steps)?;
         if self.is_empty() {
             return Ok(());
         }
@@ -156,6 +148,9 @@ impl GateUp {
         if let Some(reason) = planner.rules_out_gating(plain.format, &steps.options)? {
             return Ok(Err(reason));
         }
+        if plain.needs_wider_tokens() {
+            return Ok(Err(Unfused::Format));
+        }
         let (run, width, has_gate) =
             (activation.swiglu.interleave, activation.hidden.data.sizes()[2], activation.swiglu.has_gate());
         let apart = has_gate && (up.is_some() || !(TILE_WIDTH / 2).is_multiple_of(run));
@@ -163,12 +158,17 @@ impl GateUp {
             (plain.extents, Fused::Gating { sources: self.sources, up, activation, apart });
         let product = Product { a: tokens, extents: [batches, m, self.weights.rows() as u32, k], fused, ..plain };
         let shape = product.shape();
-        // Up rows must start on a run of scales, or if transposed where TMA can.
-        let needs_aligned_runs = up.is_none() && (shape.format.kind() == Kind::ScaledE4m3 || shape.transposed[1]);
+        // Up rows must start on a run of scales or a word of zero points, or if transposed where TMA can.
+        let needs_aligned_runs = up.is_none()
+            && (shape.format.kind() == Kind::ScaledE4m3 || first.zero_points.is_some() || shape.transposed[1]);
+        // The epilogue has one row of scales.
+        let needs_one_tensor = shape.format.kind() == Kind::Fp4
+            || (shape.format.kind() == Kind::ScaledE4m3 && first.is_by_channel() && first.block_rows == 1);
+        let up_format = up.map(|up| common_format(&self.tokens, &up)).transpose()?;
         let is_whole = run == width && (run.is_multiple_of(SCALE_RUN) || !needs_aligned_runs);
         Ok(match shape.obstacle.or(shape.mixed_obstacle) {
             _ if apart && !run.is_multiple_of(TILE_WIDTH) && !is_whole => Err(Unfused::Interleave),
-            _ if up.is_some_and(|up| shape.format.kind() == Kind::Fp4 || !up.lies_like(&first)) => {
+            _ if up.is_some_and(|up| needs_one_tensor || up_format != Some(shape.format) || !up.lies_like(&first)) => {
                 Err(Unfused::UpTensor)
             }
             Some(obstacle) => Err(Unfused::Layout(obstacle)),

@@ -18,6 +18,7 @@ mod moe;
 mod moe_stages;
 mod prenorm;
 mod product;
+mod repack;
 mod router;
 mod staging;
 mod steps;
@@ -40,6 +41,7 @@ pub(crate) mod arguments {
     pub use crate::ops::moe::*;
     pub use crate::ops::moe_stages::*;
     pub use crate::ops::prenorm::*;
+    pub use crate::ops::repack::*;
     pub use crate::ops::router::*;
 }
 
@@ -68,6 +70,7 @@ macro_rules! with_operations {
             Quantize: quantize, explain_quantize;
             Dequantize: dequantize;
             ConvertScales: convert_scales;
+            Repack: repack;
             RepackFp4: repack_fp4;
         }
     };

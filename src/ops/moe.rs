@@ -7,7 +7,7 @@ use super::gate_up::{Experts, GateUp};
 use super::moe_stages::{MoeRoute, choices};
 use super::router::Routing;
 use super::steps::{Operation, Steps};
-use super::tokens::{Quantizer, check_tokens};
+use super::tokens::{Quantizer, can_fuse, check_tokens};
 use super::weights::{EXPERTS, GateUpArguments, SHARED};
 use crate::abi::Reserved;
 use crate::arch::routing_can_quantize;
@@ -147,7 +147,8 @@ impl Layer {
         (first.sources, first.experts) = (None, Some(Experts { groups, ..self.experts }));
         first.activation = Activation { row_weights: weights, ..first.activation };
         let product = first.gated(steps, tokens).ok()?.ok()?;
-        steps.microseconds(&product).map(|_| (product, groups))
+        let is_the_same = self.cast.is_none_or(|cast| can_fuse(&cast, product.format));
+        steps.microseconds(&product).filter(|_| is_the_same).map(|_| (product, groups))
     }
 
     /// Up to the experts' first product. It returns the layout that the second reads.

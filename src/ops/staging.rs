@@ -1,14 +1,15 @@
-//! The products that a GPU runs through workspace: those whose E4M3 operands are first restaged with K contiguous, and
-//! sums over batches, which go by way of partial sums.
+//! The products that a GPU runs through workspace: those whose E4M3 operands are first restaged with K contiguous or widened,
+//! and sums over batches, which go by way of partial sums.
 
 use super::steps::Steps;
 use crate::spec::formats::BLOCK_BYTES;
 use crate::steps::Work;
+use crate::steps::cast::{Cast, CastKind};
 use crate::steps::epilogue::Epilogue;
 use crate::steps::groups::Groups;
 use crate::steps::operand::ScaledView;
 use crate::steps::product::{KLayout, Product};
-use crate::steps::scratch::Scratch;
+use crate::steps::scratch::{Scratch, round_up};
 use crate::steps::staging::{AddPartials, Restage};
 use crate::steps::view::View;
 use crate::types::{DType, Result};
@@ -27,7 +28,7 @@ const MANY_BLOCKS_IN_PART: u32 = 256;
 impl Steps<'_> {
     /// Pushes a product, with any step that it needs before or after.
     pub(super) fn product(&mut self, product: Product) -> Result<()> {
-        if self.planner.is_none() || product.is_empty() {
+        if self.planner.is_none() || product.is_empty() || product.needs_wider_tokens() {
             return self.push(Work::Product(product));
         }
         if let parts @ 2.. = if self.options.may_split_k() { partial_sums(&product) } else { 1 } {
@@ -41,11 +42,24 @@ impl Steps<'_> {
         self.scratch = scratch;
         self.push(Work::Restage(restage)).and_then(|()| self.push(Work::Product(product)))
     }
+
+    /// With tokens that a kernel takes. It pushes any step that makes them.
+    pub(super) fn widened(&mut self, product: Product) -> Result<Product> {
+        if self.planner.is_none() || product.is_empty() || !product.needs_wider_tokens() {
+            return Ok(product);
+        }
+        let (a, [batches, rows, k]) = (product.a, product.a.data.extents);
+        let room = claim(&mut self.scratch, DType::BF16, [batches, rows, round_up(k, 8)], batches > 1);
+        let (values, block) =
+            (View { extents: a.data.extents, ..room }, (a.block_rows.min(1 << 30), a.block_k.min(1 << 30)));
+        self.push(Work::Cast(Cast { scales: a.scales, ..Cast::new(CastKind::Dequantize, values, a.data, block) }))?;
+        Ok(Product { a: ScaledView::unscaled(values), follows_larger_m: false, ..product })
+    }
 }
 
 /// Of a dense product that is not empty.
 pub(super) fn needs_workspace(product: &Product, steps: &Steps) -> bool {
-    steps.planner.is_some() && restaged(product, steps.scratch).is_some()
+    steps.planner.is_some() && !product.needs_wider_tokens() && restaged(product, steps.scratch).is_some()
 }
 
 fn claim(scratch: &mut Scratch, dtype: DType, extents: [i64; 3], is_batched: bool) -> View {

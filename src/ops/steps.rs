@@ -54,17 +54,15 @@ pub(crate) fn lower<'a>(
 impl Steps<'_> {
     /// It leaves out a step that has nothing to write.
     pub(super) fn push(&mut self, work: Work) -> Result<()> {
-        self.refuse_on_a_gpu(cpu_only::work(&work))?;
+        if let Some(what) = self.planner.and_then(|_| cpu_only::work(&work)) {
+            return Err(unsupported!("{what}, which only the CPU context offers"));
+        }
+        let work = if let Work::Product(product) = work { Work::Product(self.widened(product)?) } else { work };
         if !work.is_empty() {
             self.list.push(Step { work, options: self.options });
             self.options.dependent_launch |= self.overlaps;
         }
         Ok(())
-    }
-
-    pub(super) fn refuse_on_a_gpu(&self, what: Option<String>) -> Result<()> {
-        let refusal = |what| Err(unsupported!("{what}, which only the CPU context offers"));
-        what.filter(|_| self.planner.is_some()).map_or(Ok(()), refusal)
     }
 
     /// Pushes steps that a forced kernel is not meant for, and that a query does not go by.
@@ -89,7 +87,9 @@ impl Steps<'_> {
 
     /// If there is a GPU with a kernel for the product, and for what is fused into it.
     pub(super) fn microseconds(&self, product: &Product) -> Option<f64> {
-        self.planner.filter(|_| !product.is_empty())?.microseconds(product, &self.options)
+        self.planner
+            .filter(|_| !product.is_empty() && !product.needs_wider_tokens())?
+            .microseconds(product, &self.options)
     }
 
     /// Whether the caller gives that much workspace, or asks how much would be best.

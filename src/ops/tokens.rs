@@ -2,7 +2,7 @@
 
 use super::casts::Quantize;
 use super::checks::shaped;
-use crate::spec::formats::Tokens;
+use crate::spec::formats::{Format, Tokens};
 use crate::steps::cast::{Cast, CastKind};
 use crate::steps::operand::{ScaledView, listed};
 use crate::steps::scratch::{Scratch, round_up};
@@ -28,7 +28,11 @@ pub(super) struct Quantizer {
 
 impl Quantizer {
     pub fn token_type(self, weights: &ScaledView) -> DType {
-        if self.weight_only && weights.scales.is_some() { DType::BF16 } else { weights.token_type() }
+        match weights.data.dtype {
+            _ if self.weight_only && weights.scales.is_some() => DType::BF16,
+            DType::E4M3 if self.block_k != 0 => DType::E4M3,
+            _ => weights.token_type(),
+        }
     }
 
     /// Room for them in the workspace.
@@ -36,14 +40,11 @@ impl Quantizer {
         if self.token_type(weights) != DType::E4M3 {
             return Ok(Operand::unscaled(scratch.tensor(self.token_type(weights), extents)));
         }
-        let usual = match weights.formats().next().map(|format| format.row().tokens) {
-            Some(Tokens::E4m3 { block_k }) => block_k,
-            _ => weights.block_k,
-        };
+        let usual = weights.token_block().unwrap_or(weights.block_k);
         let block_k = if self.block_k == 0 { usual } else { self.block_k };
         if !weights.meets_block(block_k) {
             let blocks = [usual, weights.block_k].into_iter().map(|block_k| block_k.to_string());
-            let known = if usual == Operand::WHOLE { "a multiple of 32".to_owned() } else { listed(blocks) };
+            let known = if weights.block_k == Operand::WHOLE { "a multiple of 32".to_owned() } else { listed(blocks) };
             return Err(unsupported!(
                 "block_k is {block_k}, but must be 0 or one that {} takes: {known}",
                 weights.data.name
@@ -107,4 +108,9 @@ impl Quantizer {
             (View::matrices(name, &values, FLOAT_TYPES)?, View::matrices("workspace", &output.data, FLOAT_TYPES)?);
         Ok(Cast::new(CastKind::Round, from, to, (1, 128)))
     }
+}
+
+/// Whether a kernel of that format that makes its own tokens makes those of the cast.
+pub(super) fn can_fuse(cast: &Cast, format: Format) -> bool {
+    cast.scales.is_none() || format.row().tokens == Tokens::E4m3 { block_k: cast.block.1 }
 }

@@ -58,32 +58,32 @@ table! {
         GgufQ4_0 = gguf(12, "GGUF_Q4_0", 4, Block { values: 32, bytes: 18 }, 2),
         /// A byte, which is true unless it is 0.
         Bool = scalar(13, "BOOL", 8, Ue8m0),
-        /// GGUF's Q4_1, in blocks of 32. Only the CPU context reads it.
+        /// GGUF's Q4_1, in blocks of 32.
         GgufQ4_1 = gguf(14, "GGUF_Q4_1", 4, Block { values: 32, bytes: 20 }, 2),
-        /// GGUF's Q5_0, in blocks of 32. Only the CPU context reads it.
+        /// GGUF's Q5_0, in blocks of 32.
         GgufQ5_0 = gguf(15, "GGUF_Q5_0", 5, Block { values: 32, bytes: 22 }, 2),
-        /// GGUF's Q5_1, in blocks of 32. Only the CPU context reads it.
+        /// GGUF's Q5_1, in blocks of 32.
         GgufQ5_1 = gguf(16, "GGUF_Q5_1", 5, Block { values: 32, bytes: 24 }, 2),
-        /// GGUF's Q2_K, in blocks of 256. Only the CPU context reads it.
+        /// GGUF's Q2_K, in blocks of 256.
         GgufQ2K = gguf(17, "GGUF_Q2_K", 2, Block { values: 256, bytes: 84 }, 2),
-        /// GGUF's Q3_K, in blocks of 256. Only the CPU context reads it.
+        /// GGUF's Q3_K, in blocks of 256.
         GgufQ3K = gguf(18, "GGUF_Q3_K", 3, Block { values: 256, bytes: 110 }, 2),
-        /// GGUF's Q4_K, in blocks of 256. Only the CPU context reads it.
+        /// GGUF's Q4_K, in blocks of 256.
         GgufQ4K = gguf(19, "GGUF_Q4_K", 4, Block { values: 256, bytes: 144 }, 2),
-        /// GGUF's Q5_K, in blocks of 256. Only the CPU context reads it.
+        /// GGUF's Q5_K, in blocks of 256.
         GgufQ5K = gguf(20, "GGUF_Q5_K", 5, Block { values: 256, bytes: 176 }, 2),
-        /// GGUF's Q6_K, in blocks of 256. Only the CPU context reads it.
+        /// GGUF's Q6_K, in blocks of 256.
         GgufQ6K = gguf(21, "GGUF_Q6_K", 6, Block { values: 256, bytes: 210 }, 2),
-        /// GGUF's IQ4_NL, in blocks of 32. Only the CPU context reads it.
+        /// GGUF's IQ4_NL, in blocks of 32.
         GgufIq4Nl = gguf(22, "GGUF_IQ4_NL", 4, Block { values: 32, bytes: 18 }, 2),
-        /// GGUF's IQ4_XS, in blocks of 256. Only the CPU context reads it.
+        /// GGUF's IQ4_XS, in blocks of 256.
         GgufIq4Xs = gguf(23, "GGUF_IQ4_XS", 4, Block { values: 256, bytes: 136 }, 2),
-        /// GGUF's IQ2_XXS, in blocks of 256. Only the CPU context reads it.
+        /// GGUF's IQ2_XXS, in blocks of 256.
         GgufIq2Xxs = gguf(24, "GGUF_IQ2_XXS", 2, Block { values: 256, bytes: 66 }, 2),
-        /// Weights as signed bytes. Only the CPU context reads it.
+        /// Weights as signed bytes.
         I8 = scalar(25, "I8", 8, Ue8m0),
         /// A 32-bit word of eight unsigned 4-bit codes of weights, the first in the lowest bits. Extents and strides count
-        /// words. A weight is its code less its zero point, by default 8. Only the CPU context reads it.
+        /// words. A weight is its code less its zero point, by default 8.
         U4X8 = scalar(26, "U4X8", 32, Int32),
         /// The same for four 8-bit codes, whose zero point is by default 128.
         U8X4 = scalar(27, "U8X4", 32, Int32),
@@ -100,29 +100,27 @@ table! {
         Rows32 = e4m3("_scales1x32", (1, 32)),
         Fp4 = fp4("_fp4", 128),
         Fp4By32 = fp4("_fp4x32", 32),
-        GgufQ8 = unscaled("_ggufq8", Kind::Gguf { decoder: "Q8Block" }, &[DType::GgufQ8_0], Tokens::Bf16),
-        GgufFp4 = unscaled("_gguffp4", Kind::Gguf { decoder: "Mxfp4Block" }, &[DType::GgufMxfp4], Tokens::Bf16),
-        GgufQ4 = unscaled("_ggufq4", Kind::Gguf { decoder: "Q4Block" }, &[DType::GgufQ4_0], Tokens::Bf16),
-        OtherGguf = unscaled("", Kind::CpuOnly, OTHER_GGUF_TYPES, Tokens::Bf16),
-        /// Also E4M3 and E2M1, with blocks, scales or tokens that no other row has.
-        OtherScaled = Operands { scale_block: Some((1, 128)), ..unscaled("", Kind::CpuOnly, INTEGER_TYPES, Tokens::Bf16) },
+        E4m3Only = codes("_e4m3", "E4m3Codes", &[DType::E4M3], 32, 7),
+        Int8 = codes("_int8", "Int8Codes", &[DType::I8, DType::U8X4], 32, 10),
+        Int4 = codes("_int4", "Int4Codes", &[DType::U4X8], 32, 7),
+        Mxfp4Only = codes("_mxfp4", "Mxfp4Codes", &[DType::E2M1], 32, 8),
+        Nvfp4 = codes("_nvfp4", "Nvfp4Codes", &[DType::E2M1], 16, 8),
+        GgufQ8_0 = blocks("_ggufq8", "Q8_0", &[DType::GgufQ8_0], 8).portably_as("Q8Block"),
+        GgufMxfp4 = blocks("_gguffp4", "GgufMxfp4", &[DType::GgufMxfp4], 12).portably_as("Mxfp4Block"),
+        GgufQ4_0 = blocks("_ggufq4", "Q4_0", &[DType::GgufQ4_0], 8).portably_as("Q4Block"),
+        GgufQ4_1 = blocks("_ggufq41", "Q4_1", &[DType::GgufQ4_1], 8),
+        GgufQ5_0 = blocks("_ggufq5", "Q5_0", &[DType::GgufQ5_0], 11),
+        GgufQ5_1 = blocks("_ggufq51", "Q5_1", &[DType::GgufQ5_1], 11),
+        GgufQ2K = blocks("_ggufq2k", "Q2K", &[DType::GgufQ2K], 11),
+        GgufQ3K = blocks("_ggufq3k", "Q3K", &[DType::GgufQ3K], 12),
+        GgufQ4K = blocks("_ggufq4k", "Q4K", &[DType::GgufQ4K], 10),
+        GgufQ5K = blocks("_ggufq5k", "Q5K", &[DType::GgufQ5K], 11),
+        GgufQ6K = blocks("_ggufq6k", "Q6K", &[DType::GgufQ6K], 11),
+        GgufIq4Nl = blocks("_ggufiq4nl", "Iq4Nl", &[DType::GgufIq4Nl], 10),
+        GgufIq4Xs = blocks("_ggufiq4xs", "Iq4Xs", &[DType::GgufIq4Xs], 11),
+        GgufIq2Xxs = blocks("_ggufiq2xxs", "Iq2Xxs", &[DType::GgufIq2Xxs], 16),
     }
 }
-
-const INTEGER_TYPES: &[DType] = &[DType::I8, DType::U4X8, DType::U8X4];
-const OTHER_GGUF_TYPES: &[DType] = &[
-    DType::GgufQ4_1,
-    DType::GgufQ5_0,
-    DType::GgufQ5_1,
-    DType::GgufQ2K,
-    DType::GgufQ3K,
-    DType::GgufQ4K,
-    DType::GgufQ5K,
-    DType::GgufQ6K,
-    DType::GgufIq4Nl,
-    DType::GgufIq4Xs,
-    DType::GgufIq2Xxs,
-];
 
 #[doc(hidden)]
 pub struct Element {
@@ -169,12 +167,20 @@ pub enum Kind {
     ScaledE4m3,
     Fp4,
     SixteenBit,
-    /// Blocks that hold their own scale. The decoder is in kernels/formats/gguf.cuh, and its twin in src/cpu/gguf.rs.
-    Gguf {
-        decoder: &'static str,
-    },
-    /// No kernel reads them, so a GPU refuses them.
-    CpuOnly,
+    /// The weights are decoded to BF16.
+    WeightOnly(Decoder),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Decoder {
+    /// In kernels/formats/codes.cuh or gguf.cuh. Its twin is in src/cpu/.
+    pub name: &'static str,
+    /// The fewest weights of a row that share an element of their scales; `None` where blocks hold their own.
+    pub run: Option<u32>,
+    /// For two weights, about. Plans go by it.
+    pub instructions: u32,
+    /// In kernels/portable/gguf_blocks.cuh, for a type that has portable kernels of its own.
+    pub portable: Option<&'static str>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -199,6 +205,30 @@ const fn e4m3(suffix: &'static str, block: (u32, u32)) -> Operands {
 
 const fn fp4(suffix: &'static str, block_k: u32) -> Operands {
     Operands { scale_block: Some((1, 32)), ..unscaled(suffix, Kind::Fp4, &[DType::E2M1], Tokens::E4m3 { block_k }) }
+}
+
+const fn codes(
+    suffix: &'static str,
+    name: &'static str,
+    weights: &'static [DType],
+    run: u32,
+    instructions: u32,
+) -> Operands {
+    let kind = Kind::WeightOnly(Decoder { name, run: Some(run), instructions, portable: None });
+    Operands { scale_block: Some((1, 128)), ..unscaled(suffix, kind, weights, Tokens::Bf16) }
+}
+
+const fn blocks(suffix: &'static str, name: &'static str, weights: &'static [DType], instructions: u32) -> Operands {
+    unscaled(suffix, Kind::WeightOnly(Decoder { name, run: None, instructions, portable: None }), weights, Tokens::Bf16)
+}
+
+impl Operands {
+    const fn portably_as(mut self, block: &'static str) -> Self {
+        if let Kind::WeightOnly(decoder) = &mut self.kind {
+            decoder.portable = Some(block);
+        }
+        self
+    }
 }
 
 /// Of each row of weights, in one K block.
@@ -249,13 +279,24 @@ impl Format {
         self.row().kind
     }
 
-    pub fn with_kernels() -> impl Iterator<Item = Self> {
-        Self::ALL.iter().copied().filter(|format| format.kind() != Kind::CpuOnly)
+    pub fn decoder(self) -> Option<Decoder> {
+        if let Kind::WeightOnly(decoder) = self.kind() { Some(decoder) } else { None }
     }
 
-    /// A K block is `BLOCK_BYTES` of each row of weights, and this many times as much of each token.
+    /// A K block is about `BLOCK_BYTES` of each row of weights, and this many times as much of each token.
     pub fn token_blocks(self) -> u32 {
-        1 + u32::from(self.kind() == Kind::Fp4)
+        let Block { values, bytes } = self.weight_block();
+        match self.kind() {
+            Kind::ScaledE4m3 | Kind::SixteenBit => 1,
+            Kind::Fp4 => 2,
+            Kind::WeightOnly(_) => {
+                if bytes >= values {
+                    2
+                } else {
+                    4
+                }
+            }
+        }
     }
 
     pub fn token_bytes(self) -> u32 {
@@ -283,9 +324,15 @@ impl Format {
         self.row().scale_block.map_or(128, |block| block.0)
     }
 
+    /// What the address of each row must be a multiple of, for a weight-only kernel on Hopper.
+    pub fn row_alignment(self) -> u32 {
+        let holds_scales = self.row().weights[0].holds_scales();
+        if holds_scales { 1 << self.weight_block().bytes.trailing_zeros().min(4) } else { 16 }
+    }
+
     /// The weights as they are stored.
     pub fn weight_block(self) -> Block {
-        let element = self.row().weights[0].row();
-        element.block.unwrap_or(Block { values: 1, bytes: element.bits / 8 })
+        let dtype = self.row().weights[0];
+        dtype.row().block.unwrap_or(Block { values: dtype.codes_in_word().unwrap_or(1), bytes: dtype.bits() / 8 })
     }
 }

@@ -60,8 +60,10 @@ impl Cast {
     }
 }
 
-/// From plain E2M1 to version 1 of the repacked layout, both seen as bytes.
+/// Weights into rows that lie along K. The output's extents count its words or bytes.
 pub(crate) struct Repack {
-    pub input: View,
+    pub input: ScaledView,
     pub output: View,
+    /// From plain E2M1 to version 1 of the repacked layout.
+    pub reorders_fp4: bool,
 }

@@ -17,6 +17,8 @@ pub(crate) struct Epilogue {
     pub bias: Option<View>,
     pub gaps: Option<Gaps>,
     pub signal: Option<View>,
+    /// Only for a GPU's kernels, which leave the scales of whole rows of weights until the end.
+    pub column_scales: Option<View>,
 }
 
 /// What a plan needs to know of it.
@@ -35,7 +37,7 @@ pub(crate) struct Output {
 impl Epilogue {
     /// It only converts.
     pub fn to(d: View) -> Self {
-        Self { d, alpha: 1.0, c: None, bias: None, gaps: None, signal: None }
+        Self { d, alpha: 1.0, c: None, bias: None, gaps: None, signal: None, column_scales: None }
     }
 
     /// A C struct of zeros must keep its meaning, so there an alpha of 0 needs the flag.
@@ -52,8 +54,8 @@ impl Epilogue {
 
     /// Whether it does more to a sum than add to it. Every field is named, so that a new one cannot be forgotten.
     fn transforms(&self) -> bool {
-        let Self { alpha, d: _, c: _, bias: _, gaps: _, signal: _ } = *self;
-        alpha != 1.0
+        let Self { alpha, column_scales, d: _, c: _, bias: _, gaps: _, signal: _ } = *self;
+        alpha != 1.0 || column_scales.is_some()
     }
 
     fn is_identity(&self) -> bool {
@@ -71,12 +73,14 @@ impl Epilogue {
 
     /// Whether it may move four neighbouring columns, of the product's `n`, at once.
     pub fn has_quads(&self, n: u32) -> bool {
-        n.is_multiple_of(4) && std::iter::once(&self.d).chain(&self.c).chain(&self.bias).all(View::has_aligned_quads)
+        n.is_multiple_of(4)
+            && [Some(self.d), self.c, self.bias, self.column_scales].iter().flatten().all(View::has_aligned_quads)
     }
 
     pub fn output(&self, n: u32) -> Output {
         let has_whole_rows = i64::from(n) * self.d.dtype.bytes() % 16 == 0;
-        let can_add = !self.has_addends() || (self.has_quads(n) && (self.c.is_none() || self.gaps.is_none()));
+        let reads_nothing = !self.has_addends() && self.column_scales.is_none();
+        let can_add = reads_nothing || (self.has_quads(n) && (self.c.is_none() || self.gaps.is_none()));
         Output {
             dtype: self.d.dtype,
             suits_tma: has_whole_rows && can_add && self.d.tma_misfit().is_none(),
@@ -97,6 +101,7 @@ impl Epilogue {
             d: param(self.d),
             c: param(self.c),
             bias: param(self.bias),
+            column_scales: param(self.column_scales),
             vector: self.has_quads(n).into(),
             batch_mask: if self.d.strides[0] == 0 { 0 } else { u32::MAX },
             gaps: self.gaps.map(gaps).unwrap_or_default(),

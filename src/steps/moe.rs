@@ -205,11 +205,14 @@ impl fmt::Display for Unfused {
             Self::Quicker => write!(f, "that is quicker at this size"),
             Self::UpTensor => write!(
                 f,
-                "the gated kernels take gate and up as two tensors if they have the same FP8 or 16-bit type, strides and alignment"
+                "the gated kernels take gate and up as two tensors if they have the same type, strides and alignment, and are neither FP8 by channel nor FP4 with FP8 tokens"
             ),
             Self::Portable => write!(f, "the portable path has no gated kernels"),
             Self::Forced => write!(f, "another kernel was forced"),
-            Self::Format => write!(f, "the gated kernels take FP4, 16-bit weights, and FP8 with 128x128 scales"),
+            Self::Format => write!(
+                f,
+                "the gated kernels take no GGUF weights, and with FP8 tokens only FP4, and FP8 in 128x128 blocks or by channel"
+            ),
             Self::Interleave => write!(
                 f,
                 "the gated kernels take an interleave that divides 64 or is a multiple of 128, or none where 16 divides I"

@@ -1,7 +1,9 @@
 //! The operands of a product, and the format that a pair of them has.
 
-use super::view::View;
-use crate::spec::formats::{Format, Tokens};
+use super::view::{FLOAT_TYPES, View, param};
+use crate::spec::formats::{Decoder, Format, Tokens};
+use crate::spec::params::view::{self as params, Divisor, ElementType};
+use crate::spec::params::weight_only::StoredWeights;
 use crate::types::{DType, Operand, Packing, Result, unsupported};
 
 /// Of data without scales: the columns in which kernels take it.
@@ -71,14 +73,6 @@ impl ScaledView {
         format!("{}x{}", side(self.block_rows), side(self.block_k))
     }
 
-    /// Its type, and what else makes its format.
-    pub fn format_in_words(&self) -> String {
-        let of_scales = self.scales.map(|scales| format!(" with {} scales in {} blocks", scales.dtype, self.block()));
-        let more = [(self.zero_points, " and zero points"), (self.global_scales, " and global scales")];
-        let more: String = more.into_iter().filter_map(|(view, words)| view.map(|_| words)).collect();
-        format!("{}{}{more}", self.data.dtype, of_scales.unwrap_or_default())
-    }
-
     /// Each group along K is then a row-major matrix of its own.
     pub fn is_by_groups(&self) -> bool {
         self.packing == Packing::ByGroups
@@ -115,27 +109,102 @@ impl ScaledView {
         std::iter::once(&self.data).chain(&self.scales)
     }
 
-    /// The rows of the table that have it as the weights.
+    /// The rows of the table in which the tensor cores read it as the weights.
     pub fn formats(&self) -> impl Iterator<Item = Format> {
         let block = self.scales.map(|_| (self.block_rows, self.block_k));
         let is_plain = self.global_scales.is_none() && self.scales.is_none_or(|scales| scales.dtype != DType::E4M3);
-        self.data.dtype.formats().filter(move |format| is_plain && format.row().scale_block == block)
+        self.data
+            .dtype
+            .formats()
+            .filter(move |format| is_plain && format.decoder().is_none() && format.row().scale_block == block)
     }
 
-    /// Of the tokens that it meets as the weights, unless the caller keeps them from being quantised.
+    /// The row in which it is decoded to BF16, unless it is 16-bit.
+    pub fn decoded_format(&self) -> Option<Format> {
+        let fits = |decoder: Decoder| decoder.run.is_none_or(|run| (run == 16) == (self.block_k == 16));
+        self.data.dtype.formats().find(|format| format.decoder().is_some_and(fits))
+    }
+
+    /// E4M3 with a scale for each row or for all. The kernels for 128x128 blocks read it.
+    pub fn is_by_channel(&self) -> bool {
+        let has_float_scales = self.scales.is_some_and(|scales| FLOAT_TYPES.contains(&scales.dtype));
+        let has_the_block = matches!((self.block_rows, self.block_k), (1 | Operand::WHOLE, Operand::WHOLE));
+        self.data.dtype == DType::E4M3 && has_the_block && has_float_scales && self.global_scales.is_none()
+    }
+
+    /// As the weights, the formats in which E4M3 tokens meet it as they are, each with their block.
+    fn fp8_formats(&self) -> impl Iterator<Item = (Format, u32)> {
+        self.formats().chain(self.is_by_channel().then_some(Format::Blocks128)).filter_map(|format| {
+            match format.row().tokens {
+                Tokens::E4m3 { block_k } => Some((format, block_k)),
+                Tokens::AsWeights | Tokens::Bf16 => None,
+            }
+        })
+    }
+
+    /// Along K, of the tokens that it meets as the weights, if they are quantised unless the caller says otherwise.
+    pub fn token_block(&self) -> Option<u32> {
+        self.fp8_formats().next().map(|(_, block_k)| block_k)
+    }
+
+    /// Of those tokens.
     pub fn token_type(&self) -> DType {
-        match self.formats().next().map(|format| format.row().tokens) {
-            Some(Tokens::E4m3 { .. }) => DType::E4M3,
-            Some(Tokens::AsWeights) => self.data.dtype,
-            None if self.data.dtype == DType::E4M3 => DType::E4M3,
-            Some(Tokens::Bf16) | None => DType::BF16,
+        match self.token_block() {
+            Some(_) => DType::E4M3,
+            None => self.decoded_format().map_or(self.data.dtype, |_| DType::BF16),
+        }
+    }
+
+    /// With a side that is whole seen as blocks, whose scales repeat through a stride of 0.
+    pub fn in_blocks(self, rows: u32, block_k: u32) -> Self {
+        let side = |own: u32, other: u32| if own == Operand::WHOLE { other } else { own };
+        let is_one_byte = |scales: &View| scales.dtype == DType::UE8M0X4 && self.block_k == Operand::WHOLE;
+        let scales = self
+            .scales
+            .map(|scales| if is_one_byte(&scales) { View { dtype: DType::UE8M0, ..scales } } else { scales });
+        Self { scales, block_rows: side(self.block_rows, rows), block_k: side(self.block_k, block_k), ..self }
+    }
+
+    /// The data's rows as bytes, if they are contiguous.
+    pub fn bytes(&self) -> View {
+        let View { dtype, extents: [batches, rows, stored], strides, .. } = self.data;
+        let length = stored * dtype.bytes() / i64::from(dtype.codes_in_word().unwrap_or(1));
+        View {
+            dtype: DType::UE8M0,
+            extents: [batches, rows, length],
+            strides: [strides[0], strides[1], 1],
+            ..self.data
+        }
+    }
+
+    /// The data, as a kernel takes it.
+    pub fn data_param(&self) -> params::View {
+        let data = param(self.data);
+        if self.is_repacked() { params::View { dtype: ElementType::RepackedE2m1, ..data } } else { data }
+    }
+
+    /// For a kernel that decodes it.
+    pub fn stored(&self) -> StoredWeights {
+        let [block_rows, block_k] = [self.block_rows, self.block_k].map(|side| Divisor::new(side.min(1 << 31)));
+        StoredWeights {
+            data: self.data_param(),
+            scales: param(self.scales),
+            zero_points: param(self.zero_points),
+            global_scales: param(self.global_scales),
+            block_rows,
+            block_k,
+            format: self.decoded_format().map_or(0, |format| format as u32),
+            is_signed: (self.data.dtype == DType::I8).into(),
+            words_have_rows: (self.packing == Packing::Awq).into(),
+            has_awq_order: matches!(self.packing, Packing::Awq | Packing::AwqV1).into(),
+            zero_point_offset: (self.packing == Packing::Gptq).into(),
         }
     }
 
     /// Whether, as the weights, it meets E4M3 tokens with a scale for so many.
     pub fn meets_block(&self, block_k: u32) -> bool {
         let is_whole = [block_k, self.block_k].contains(&Operand::WHOLE);
-        let is_listed = self.formats().any(|format| format.row().tokens == Tokens::E4m3 { block_k });
+        let is_listed = self.fp8_formats().any(|(_, listed)| listed == block_k);
         is_listed || block_k == self.block_k || (is_whole && is_a_side(block_k))
     }
 }
@@ -144,10 +213,13 @@ pub(super) fn is_a_side(of_block: u32) -> bool {
     of_block == Operand::WHOLE || of_block.is_multiple_of(32)
 }
 
+/// E4M3 tokens may get a weight-only format, and a GPU then widens them first.
 pub(crate) fn common_format(a: &ScaledView, b: &ScaledView) -> Result<Format> {
     let (a_name, b_name, [a_type, b_type], wanted) =
         (a.name(), b.name(), [a, b].map(|side| side.data.dtype), b.token_type());
-    if a_type != wanted && (a_type != DType::BF16 || b.scales.is_none()) {
+    if a_type != wanted
+        && (b.scales.is_none() || (a_type != DType::BF16 && (a_type, b_type) != (DType::E4M3, DType::E4M3)))
+    {
         let hint =
             if wanted == DType::BF16 && b_type != wanted { "; linear and moe also take F16 and F32" } else { "" };
         return Err(unsupported!(
@@ -161,11 +233,11 @@ pub(crate) fn common_format(a: &ScaledView, b: &ScaledView) -> Result<Format> {
             b.block_k
         ));
     }
-    let fits = |format: &Format| match format.row().tokens {
-        Tokens::E4m3 { block_k } => a.scales.is_some() && a.block_k == block_k && a.formats().next().is_some(),
-        Tokens::AsWeights | Tokens::Bf16 => true,
+    let fits = |&(_, block_k): &(Format, u32)| {
+        let a = a.in_blocks(1, block_k);
+        a.scales.is_some() && a.block_k == block_k && a.formats().next().is_some()
     };
-    Ok(b.formats().find(fits).unwrap_or(Format::OtherScaled))
+    Ok(b.fp8_formats().find(fits).map(|(format, _)| format).or(b.decoded_format()).unwrap_or(Format::SixteenBit))
 }
 
 /// Such as "a, b and c". Neighbours that are the same count once.

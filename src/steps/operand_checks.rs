@@ -120,7 +120,7 @@ impl ScaledView {
     }
 }
 
-fn data_of(name: &'static str, operand: &Operand, has_k_groups: bool) -> Result<View> {
+pub(crate) fn data_of(name: &'static str, operand: &Operand, has_k_groups: bool) -> Result<View> {
     let (dtype, shape) = (operand.data.dtype, operand.shape());
     let mut data = View::codes(name, &operand.data, &[dtype])?;
     let needs = match operand.packing {
@@ -128,7 +128,7 @@ fn data_of(name: &'static str, operand: &Operand, has_k_groups: bool) -> Result<
             Some("by groups, which needs groups along K, and E4M3 without gaps in row-major strides")
         }
         Packing::Gptq if operand.zero_points.is_none() => Some("as GPTQ's, which needs zero points"),
-        Packing::Awq if dtype != DType::U4X8 => Some("as AWQ's, which needs U4X8"),
+        Packing::Awq | Packing::AwqV1 if dtype != DType::U4X8 => Some("as AWQ's, which needs U4X8"),
         Packing::Fp4V1 => check_can_repack(name, &operand.data).map(|()| None)?,
         _ => None,
     };

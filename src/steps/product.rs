@@ -6,8 +6,9 @@ use super::moe::Activation;
 use super::operand::ScaledView;
 use super::shape::{Fusion, Grouping, Obstacle, Runs, Shape};
 use super::view::{Misfit, View};
-use crate::spec::formats::{Format, Kind};
+use crate::spec::formats::{Format, Kind, Tokens};
 use crate::spec::params::groups::{GroupKind, Listing};
+use crate::types::{DType, Packing};
 
 const MOST_TILE_ROWS: i64 = 256;
 
@@ -95,21 +96,39 @@ impl Product {
         if let KLayout::Groups { groups, .. } = &self.k { Some(groups) } else { None }
     }
 
+    /// As the kernels of its format read it: scales for all of K as those of blocks, or else in the epilogue.
+    pub fn in_blocks(&self) -> Self {
+        let Tokens::E4m3 { block_k } = self.format.row().tokens else { return *self };
+        let mut product = Self { a: self.a.in_blocks(1, block_k), b: self.b.in_blocks(block_k, block_k), ..*self };
+        if let Some(scales) = self.b.scales.filter(|_| self.b.is_by_channel() && self.b.block_rows == 1) {
+            let absent = View { address: 0, dtype: DType::F32, strides: [0; 3], ..scales };
+            (product.b.scales, product.b.block_rows) = (Some(absent), block_k);
+            // With an alpha of 0, they must not bring a NaN back.
+            product.epilogue.column_scales =
+                Some(scales.transposed()).filter(|_| self.epilogue.alpha != 0.0 && !scales.is_empty());
+        }
+        product
+    }
+
     /// It includes what the tensors' addresses and strides allow the kernels to do. A null address counts as aligned.
     pub fn shape(&self) -> Shape {
+        self.in_blocks().shape_as_it_is()
+    }
+
+    fn shape_as_it_is(&self) -> Shape {
         let [batches, m, n, k] = self.extents;
         let transposed = [&self.a, &self.b].map(|operand| {
             self.format == Format::SixteenBit && (self.k_groups().is_some() || !operand.data.rows_are_contiguous())
         });
         let misalignment = [('a', &self.a.data, transposed[0]), ('b', &self.b.data, transposed[1])]
             .into_iter()
-            // GGUF's rows may start anywhere.
-            .filter(|&(name, ..)| k > 0 && (name == 'a' || !self.b.data.dtype.holds_scales()))
+            .filter(|&(name, ..)| k > 0 && (name == 'a' || self.format.decoder().is_none()))
             .find_map(|(name, view, is_transposed)| self.misalignment(name, view, is_transposed));
         let mixed_obstacle = self.mixed_obstacle(transposed[0]);
         let obstacle = match (k, self.a.block_rows) {
             (0, _) => Some(Obstacle::NoK),
             (_, 2..) => Some(Obstacle::ScaleBlocks),
+            _ if self.format.decoder().is_some() => misalignment.or_else(|| self.decoding_obstacle()),
             _ => misalignment.or(mixed_obstacle.filter(|_| self.format.kind() == Kind::Fp4)),
         };
         let runs = match self.k {
@@ -145,8 +164,13 @@ impl Product {
         }
     }
 
+    /// Its tokens are E4M3, in blocks that no kernel takes with these weights.
+    pub fn needs_wider_tokens(&self) -> bool {
+        self.format.decoder().is_some() && self.a.scales.is_some()
+    }
+
     pub fn quantizes(&self) -> bool {
-        self.b.scales.is_some() && self.a.scales.is_none()
+        self.format.parts() > 0 && self.a.scales.is_none()
     }
 
     fn suits_wide_gating(&self, Activation { swiglu, hidden, .. }: &Activation, apart: bool) -> bool {
@@ -180,10 +204,6 @@ impl Product {
 
     fn mixed_obstacle(&self, a_is_transposed: bool) -> Option<Obstacle> {
         let tokens = if matches!(self.fused, Fused::Gating { .. }) { self.a.data.extents[1] } else { MOST_TILE_ROWS };
-        let is_near = |view: &View, rows: i64| {
-            let span = View { extents: [1, rows.min(view.extents[1]), view.extents[2]], ..*view }.span();
-            span.end - span.start < 1 << 31
-        };
         let folded_scales = self.b.scales.filter(|_| self.format.kind() == Kind::Fp4);
         if a_is_transposed {
             Some(Obstacle::Misfit('a', Misfit::NotContiguous))
@@ -198,10 +218,39 @@ impl Product {
         }
     }
 
+    fn decoding_obstacle(&self) -> Option<Obstacle> {
+        let up = if let Fused::Gating { up, .. } = self.fused { up } else { None };
+        let alignment = self.format.row_alignment();
+        let of_weights = |weights: ScaledView| {
+            let reads = |scales: View| match self.format {
+                Format::E4m3Only => true,
+                Format::Mxfp4Only => !matches!(scales.dtype, DType::F32 | DType::F16),
+                Format::Nvfp4 => scales.dtype == DType::E4M3 && scales.strides[1] % 2 == 0,
+                _ => weights.block_rows == 1 || scales.strides[1] == 0,
+            };
+            if weights.packing == Packing::Awq || !weights.data.rows_are_contiguous() {
+                Some(Obstacle::NotRepacked)
+            } else if !weights.data.rows_are_aligned(alignment.into()) {
+                Some(Obstacle::UnalignedRows(alignment))
+            } else if let Some(misfit) = weights.bytes().tma_misfit().filter(|_| alignment == 16) {
+                Some(Obstacle::Misfit('b', misfit))
+            } else {
+                (!weights.scales.is_none_or(reads)).then_some(Obstacle::OddScales)
+            }
+        };
+        std::iter::once(self.b).chain(up).find_map(of_weights).or(self.epilogue.signal.map(|_| Obstacle::Signals))
+    }
+
     /// A transposed tile of A starts at its group's first row, which is then TMA's innermost coordinate.
     fn groups_start_aligned(&self) -> bool {
         self.m_groups().is_none_or(|groups| {
             groups.kind == GroupKind::Counts || (groups.kind == GroupKind::Ends && groups.alignment.is_multiple_of(8))
         })
     }
+}
+
+/// Whether 32 bits reach so many rows of a matrix.
+fn is_near(view: &View, rows: i64) -> bool {
+    let span = View { extents: [1, rows.min(view.extents[1]), view.extents[2]], ..*view }.span();
+    span.end - span.start < 1 << 31
 }

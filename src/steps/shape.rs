@@ -21,6 +21,9 @@ pub(crate) enum Obstacle {
     OddK,
     FarRows,
     Signals,
+    NotRepacked,
+    UnalignedRows(u32),
+    OddScales,
 }
 
 impl fmt::Display for Obstacle {
@@ -49,6 +52,14 @@ impl fmt::Display for Obstacle {
                     "the rows of a or of some scales lie too far apart for the mixed-input kernels' 32-bit offsets"
                 )
             }
+            Self::NotRepacked => write!(f, "the rows of the weights do not lie along K, as they would after a repack"),
+            Self::UnalignedRows(bytes) => {
+                write!(f, "the rows of the weights do not start at multiples of {bytes} bytes")
+            }
+            Self::OddScales => write!(
+                f,
+                "the tuned kernels take integer weights with scales for single rows, and E2M1 with UE8M0 or BF16 scales in 1x32 blocks or E4M3 ones in 1x16 whose rows lie an even distance apart"
+            ),
             Self::Signals => write!(f, "the mixed-input kernels give no signals"),
             Self::Misfit(name, Misfit::Base) => {
                 write!(f, "the address of {name} is not a multiple of 16, as loads of 16 bytes need")
@@ -83,7 +94,7 @@ impl Grouping {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Fusion {
     None,
-    /// A is not quantised yet, or for GGUF weights not rounded.
+    /// A is not quantised yet, or for a weight-only format not rounded.
     Quantizer {
         from: DType,
     },

@@ -63,6 +63,8 @@ pub enum Packing {
     Gptq,
     /// U4X8 whose words hold eight rows, in the order 0, 2, 4, 6, 1, 3, 5, 7, as AWQ has them. The data is `[N / 8, K]`.
     Awq,
+    /// What [`Context::repack`](crate::Context::repack) makes of `Awq`: plain data, and zero points that keep AWQ's order.
+    AwqV1,
 }
 
 /// An input of a product: a value is its element of `data` times its block's element of `scales`.

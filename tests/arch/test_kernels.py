@@ -16,7 +16,6 @@ MIXED_TYPES = {"d": DType.F32, "c": DType.BF16, "bias": DType.F16, "a_scales": D
 
 @functools.lru_cache(32)
 def cached_product(device, operands, m, n, k, mixed=False, batch=(), **types):
-    k += -k % 32 * operands.startswith("gguf")
     layouts = dict.fromkeys(("a_scales", "b_scales"), aligned_column_major) if k % 256 else {}
     return Product(
         device, m, n, k, batch=batch, types=MIXED_TYPES if mixed else types, layouts=layouts, **KERNEL_FORMATS[operands]
@@ -111,6 +110,8 @@ def test_the_kernels_of_a_path_agree_bit_for_bit_without_a_split(gpu, gpu_path, 
         gpu, 70, 264, 1280, types={"d": DType.F32, "bias": DType.F32, "c": DType.F32}, **KERNEL_FORMATS[operands]
     )
     for placed in product.placed.values():
+        if placed.tensor.dtype in (DType.I8, DType.U4X8):
+            continue
         shape = placed.shape
         floats = (random.random(shape, np.float32) - 0.4).view(np.uint32)
         by_type = {DType.E4M3: random.integers(0, 256, shape) & 0xF7, DType.BF16: floats >> 16}

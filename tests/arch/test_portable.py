@@ -92,6 +92,6 @@ def test_each_target_multiplies_on_its_own_tensor_cores(target):
     cubins = list(newest_cubin("portable_logits", target).parent.glob(f"portable_*.{target}.cubin"))
     assert len(cubins) >= 7
     for cubin in cubins:
-        is_fp8 = target in ("sm_89", "sm_120") and not any(word in cubin.name for word in ("16bit", "gguf"))
+        is_fp8 = target in ("sm_89", "sm_120") and not any(word in cubin.name for word in ("16bit", "gguf", "e4m3"))
         counts = Counter(low & 0xFFF for low, _ in instructions_in(cubin))
         assert (counts[FP8_MMA] >= 4, counts[FP16_MMA] >= 4) == (is_fp8, not is_fp8), cubin.name

@@ -135,10 +135,11 @@ def test_a_slower_way_is_marked_with_its_reason():
 
     h100, a100 = (Context.model(card, path=path) for card, path in (("h100", "hopper"), ("a100", "portable16")))
     for rows in (1, 512):
-        gguf = tensor(DType.F32, rows, 4096), tensor(DType.GGUF_Q8_0, 4096, 4096), tensor(DType.F32, rows, 4096)
+        weights = ferrogemm.Tensor(2, DType.GGUF_Q4_K, (4096, 4096))
+        gguf = tensor(DType.F32, rows, 4096), weights, tensor(DType.F32, rows, 4096)
         plan = ferrogemm.explain_linear(*gguf, context=h100)
         assert plan.slow
-        assert "do not read GGUF" in plan.text
+        assert "do not start at multiples of 16 bytes" in plan.text
         assert plan.estimated_microseconds > 4
         plan = ferrogemm.explain_linear(*gguf, context=a100)
         assert (plan.slow, plan.estimated_microseconds) == (False, None)

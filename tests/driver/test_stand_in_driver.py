@@ -10,7 +10,7 @@ PRELUDE = """
 import ctypes, os, pytest
 import ferrogemm
 from ferrogemm import Context, DType, Operand, Options, Tensor
-from support.products import KERNEL_FORMATS, PRODUCT_KERNELS, format_of
+from support.products import KERNEL_FORMATS, PRODUCT_KERNELS, WEIGHT_ONLY, format_of, whole_k
 
 driver = ctypes.CDLL("libcuda.so.1")
 
@@ -19,13 +19,15 @@ def tensors(gpu, memory=None):
     return lambda dtype, *shape, strides=None: Tensor(next(addresses), dtype, shape, strides, gpu)
 
 def arguments(
-    gpu, m=200, n=4096, k=1024, memory=None, groups=(), data=DType.E4M3, blocks=(1, 128), block_k=128, fp4=0, gguf=None
+    gpu, m=200, n=4096, k=1024, memory=None, groups=(), data=DType.E4M3, blocks=(1, 128), block_k=128,
+    fp4=0, gguf=None, codes=None,
 ):
-    tensor, data = tensors(gpu, memory), DType.BF16 if gguf else data
-    def operand(front, rows, dtype, block):
-        scales = tensor(DType.F32, *front, -(-rows // block[0]), -(-k // block[1])) if data == DType.E4M3 else None
-        return Operand(tensor(dtype, *front, rows, k), scales, *block)
-    b = (DType.E2M1, (1, 32)) if fp4 else (gguf or data, (blocks[1], block_k))
+    tensor, data, k = tensors(gpu, memory), DType.BF16 if gguf or codes else data, whole_k(k, gguf)
+    def operand(front, rows, dtype, block, scale_type=None):
+        is_scaled = dtype not in (DType.BF16, DType.F16, gguf)
+        scales = tensor(scale_type or DType.F32, *front, -(-rows // block[0]), -(-k // block[1])) if is_scaled else None
+        return Operand(tensor(dtype, *front, rows, k // 8 if dtype == DType.U4X8 else k), scales, *block)
+    b = (DType.E2M1, (1, 32)) if fp4 else WEIGHT_ONLY.get(codes) or (gguf or data, (blocks[1], block_k))
     return operand((), m, data, (blocks[0], block_k)), operand(groups, n, *b), tensor(DType.BF16, m, n)
 """
 

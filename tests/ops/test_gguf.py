@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 from support.experts import GPT_OSS, Layer
-from support.formats import GGUF_BYTES
+from support.formats import GGUF_BYTES, GGUF_KINDS
 from support.layers import GGUF_FORMATS, Weights, blank, floats, relative_error, rounded
 from support.memory import Placed, column_major, padded, row_major, with_workspace
 from support.products import Product
@@ -13,7 +14,8 @@ from support.products import Product
 import ferrogemm
 from ferrogemm import CPU, Context, DType, InvalidArgumentError, Options, Tensor, UnsupportedError
 
-TYPES = list(GGUF_BYTES)
+# Those that the package can quantise to.
+TYPES = [DType.GGUF_Q8_0, DType.GGUF_Q4_0, DType.GGUF_MXFP4]
 
 
 def linear(device, a, b, **keywords):
@@ -24,8 +26,7 @@ def linear(device, a, b, **keywords):
 
 def quantised_by_gguf(values, dtype):
     """Its bytes, and what it reads from them."""
-    gguf = pytest.importorskip("gguf")
-    kind = gguf.GGMLQuantizationType[dtype.name.removeprefix("GGUF_")]
+    kind = GGUF_KINDS[dtype]
     stored = gguf.quants.quantize(values.astype(np.float32), kind)
     return stored, gguf.quants.dequantize(stored, kind)
 
@@ -35,9 +36,11 @@ def test_each_weight_is_the_one_that_the_gguf_package_reads(device, dtype):
     random = np.random.default_rng(0)
     stored, values = quantised_by_gguf(random.normal(size=(70, 160)) * 2.0 ** random.integers(-12, 12, (70, 1)), dtype)
     b, eye = Placed(device, stored, dtype), np.eye(160)
-    assert np.array_equal(linear(device, floats(device, eye), b.tensor), values.T)
+    is_rounded = device != CPU and ferrogemm.device_info().path == "hopper"
+    expected = rounded(values.T, DType.BF16) if is_rounded else values.T
+    assert np.array_equal(linear(device, floats(device, eye), b.tensor), expected)
     few = [linear(device, floats(device, rows), b.tensor) for rows in np.split(eye, 20)]
-    assert np.array_equal(np.concatenate(few), values.T)
+    assert np.array_equal(np.concatenate(few), expected)
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -67,10 +70,10 @@ def test_a_linear_layer_rounds_its_tokens_to_bf16(device, name, tokens, shape):
         assert relative_error(found, b.inputs(x) @ b.values.T + bias) < 2e-6
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", GGUF_KINDS)
 @pytest.mark.parametrize("m", [3, 30, 130])
 def test_rows_may_start_anywhere(device, dtype, m):
-    for offset in (0, 1, 15) if dtype == DType.GGUF_MXFP4 else (0, 2, 14):
+    for offset in (0, 1, 15) if dtype == DType.GGUF_MXFP4 else (0, 2, 8, 14):
         layouts = {"b": padded(1, 3 * GGUF_BYTES[dtype])}
         Product(device, m, 70, 1120, batch=(2,), gguf=dtype, layouts=layouts, offsets={"b": offset}).check()
 
@@ -99,11 +102,18 @@ def test_the_two_products_of_a_layer_may_differ_in_format(device):
 
 
 @pytest.mark.parametrize(("card", "path"), [("h200", "hopper"), ("spark", "portable")])
-@pytest.mark.parametrize(("m", "workspace"), [(8, 0), (9, 9 * 4096 * 2)])
+@pytest.mark.parametrize(("m", "workspace"), [(2, 0), (17, 17 * 4096 * 2)])
 def test_the_weights_are_never_copied(card, path, m, workspace):
     a, b = Tensor(0, DType.F32, (m, 4096)), Tensor(0, DType.GGUF_Q8_0, (4096, 4096))
     plan = ferrogemm.explain_linear(a, b, a, context=Context.model(card, path=path))
-    assert (plan.path, plan.slow, plan.workspace_bytes) == ("portable", path == "hopper", workspace)
+    assert (plan.path, plan.slow, plan.workspace_bytes) == (path, False, workspace)
+
+
+def test_eight_tokens_need_no_workspace(gpu):
+    x, b, d = np.ones((8, 64)), Weights(gpu, "ggufq8", (40, 64)), blank(gpu, (8, 40))
+    a = floats(gpu, x)
+    ferrogemm.linear(a.tensor, b.operand, d.tensor)
+    assert np.array_equal(d.values(), x @ b.values.T)
 
 
 def test_bad_arguments():
@@ -114,7 +124,7 @@ def test_bad_arguments():
         (replace(b, strides=(68, 1)), {}, InvalidArgumentError, "whole, contiguous blocks of 32"),
         (replace(b, address=b.address + 1), {}, InvalidArgumentError, "aligned to 2 bytes"),
         (replace(b, shape=(4, 32)), {}, InvalidArgumentError, "must be the same K"),
-        ((b, weights.scales.tensor), {}, UnsupportedError, "only E4M3, .* can be scaled"),
+        ((b, a.tensor), {}, UnsupportedError, "only E4M3, .* can be scaled"),
         (b, {"block_k": 32}, InvalidArgumentError, "nothing is quantised"),
     ]:
         with pytest.raises(error, match=message):

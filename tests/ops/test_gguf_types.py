@@ -1,22 +1,23 @@
-"""Every GGUF type on the CPU context, against the `gguf` package. Blocks are random bytes, so no code goes untried."""
+"""Every GGUF type, against the `gguf` package. Blocks are random bytes, so no code goes untried."""
 
+import gguf
 import numpy as np
 import pytest
-from support.formats import decode, encode
-from support.layers import relative_error, rounded
+from support.formats import GGUF_KINDS, decode, encode
+from support.groups import integers
+from support.layers import blank, floats, relative_error, rounded
+from support.memory import Placed, column_major, with_workspace
+from support.products import GGUF_KERNELS, PRODUCT_KERNELS, format_of
 
 import ferrogemm
-from ferrogemm import Context, DType, InvalidArgumentError, Options, Tensor, UnsupportedError
+from ferrogemm import CPU, Context, DType, InvalidArgumentError, Options, Tensor, UnsupportedError
 
-gguf = pytest.importorskip("gguf")
-TYPES = [dtype for dtype in DType if dtype.name.startswith("GGUF_")]
-ON_A_GPU = {DType.GGUF_Q8_0, DType.GGUF_Q4_0, DType.GGUF_MXFP4}
-each_type = pytest.mark.parametrize("dtype", TYPES, ids=lambda dtype: dtype.name)
+each_type = pytest.mark.parametrize("dtype", GGUF_KINDS, ids=lambda dtype: dtype.name)
 
 
-def random_weights(dtype, *shape, largest=np.inf):
-    """Their tensor, and the values that the package reads. Blocks with a value past `largest` are drawn again."""
-    kind, random = gguf.GGMLQuantizationType[dtype.name.removeprefix("GGUF_")], np.random.default_rng(shape)
+def random_weights(device, dtype, *shape, largest=np.inf):
+    """They, and the values that the package reads. Blocks with a value past `largest` are drawn again."""
+    kind, random = GGUF_KINDS[dtype], np.random.default_rng(shape)
     values, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(0, 256, (4000 + 8 * np.prod(shape) // values, size), np.uint8)
     with np.errstate(all="ignore"):
@@ -28,70 +29,72 @@ def random_weights(dtype, *shape, largest=np.inf):
             else blocks
         )
         stored = np.resize(blocks, (*shape[:-1], shape[-1] // values * size))
-        return Tensor.of(stored, dtype), gguf.dequantize(stored, kind)
+        return Placed(device, stored, dtype), gguf.dequantize(stored, kind)
 
 
 def test_these_are_the_types():
     names = "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS IQ2_XXS MXFP4"
-    assert {dtype.name for dtype in TYPES} == {f"GGUF_{name}" for name in names.split()}
+    assert {dtype.name for dtype in GGUF_KINDS} == {f"GGUF_{name}" for name in names.split()}
 
 
 @each_type
-def test_dequantize_gives_the_packages_bits(dtype):
-    weights, expected = random_weights(dtype, 2, 100, 2304)
-    found, is_nan = ferrogemm.dequantize(weights, np.empty_like(expected)), np.isnan(expected)
-    assert np.array_equal(np.isnan(found), is_nan)
-    assert np.array_equal(found.view(np.uint32)[~is_nan], expected.view(np.uint32)[~is_nan])
-    transposed = np.empty((2, 2304, 100), np.uint16).swapaxes(1, 2)
-    ferrogemm.dequantize(weights, Tensor.of(transposed, DType.BF16))
-    assert np.array_equal(transposed[~is_nan], encode(expected, DType.BF16)[~is_nan])
-    assert np.isnan(decode(transposed, DType.BF16)[is_nan]).all()
+def test_dequantize_gives_the_packages_bits(device, dtype):
+    weights, expected = random_weights(device, dtype, 2, 100, 2304)
+    found, is_nan = blank(device, expected.shape), np.isnan(expected)
+    ferrogemm.dequantize(weights.tensor, found.tensor)
+    assert np.array_equal(np.isnan(found.values()), is_nan)
+    assert np.array_equal(found.bits()[~is_nan], expected.view(np.uint32)[~is_nan])
+    transposed = floats(device, np.zeros(expected.shape), DType.BF16, column_major)
+    ferrogemm.dequantize(weights.tensor, transposed.tensor)
+    assert np.array_equal(transposed.bits()[~is_nan], encode(expected, DType.BF16)[~is_nan])
+    assert np.isnan(decode(transposed.bits(), DType.BF16)[is_nan]).all()
+
+
+@pytest.mark.parametrize("kernel", [name for name in PRODUCT_KERNELS if format_of(name) in GGUF_KERNELS])
+def test_every_kernel_multiplies_by_those_values_or_their_nearest_in_bf16(gpu, kernel):
+    weights, values = random_weights(gpu, GGUF_KERNELS[format_of(kernel)], 150, 512, largest=1e30)
+    eye, found = floats(gpu, np.eye(512), DType.BF16), blank(gpu, (512, 150))
+    with_workspace(gpu, ferrogemm.gemm, ferrogemm.explain_gemm, eye.tensor, weights.tensor, found.tensor, options=Options(kernel=kernel))
+    # An offset is added in FP32, beside a larger multiple of the scale.
+    of_runs = np.abs(values).reshape(150, -1, 16).max(2).repeat(16, 1)
+    assert (np.abs(found.values().T - values) <= 2**-8 * np.abs(values) + 2**-14 * of_runs + 2**-126).all()
 
 
 @each_type
 @pytest.mark.parametrize("rows", [1, 16, 17])
-def test_a_linear_layer(dtype, rows):
-    (weights, values), x = (
-        random_weights(dtype, 70, 2304, largest=1),
-        np.random.default_rng(0).normal(size=(rows, 2304)),
-    )
-    found = ferrogemm.linear(x.astype(np.float32), weights, np.empty((rows, 70), np.float32))
-    assert relative_error(found, rounded(x, DType.BF16) @ values.T) < 1e-6
+def test_a_linear_layer(device, dtype, rows):
+    weights, values = random_weights(device, dtype, 70, 2304, largest=1)
+    x = rounded(np.random.default_rng(0).normal(size=(rows, 2304)), DType.F32)
+    a, d = floats(device, x), blank(device, (rows, 70))
+    with_workspace(device, ferrogemm.linear, ferrogemm.explain_linear, a.tensor, weights.tensor, d.tensor)
+    assert relative_error(d.values(), rounded(x, DType.BF16) @ values.T) < (1e-6 if device == CPU else 3e-3)
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
-def test_a_layer_whose_three_weights_differ_in_type(tokens):
+def test_a_layer_whose_three_weights_differ_in_type(device, tokens):
     types = DType.GGUF_IQ2_XXS, DType.GGUF_Q4_K, DType.GGUF_Q2_K
-    (gate, gates), (up, ups), (down, downs) = (random_weights(dtype, 3, 256, 256, largest=0.3) for dtype in types)
+    (gate, gates), (up, ups), (down, downs) = (random_weights(device, dtype, 3, 256, 256, largest=0.3) for dtype in types)
     random = np.random.default_rng(1)
     x, ids = rounded(random.normal(size=(tokens, 256)), DType.BF16), random.integers(0, 3, (tokens, 2))
     g, u = (np.einsum("tjih,th->tji", each[ids], x) for each in (gates, ups))
     expected = np.einsum("tjhi,tji->th", downs[ids], rounded(g / (1 + np.exp(-g)) * u, DType.BF16))
-    x, shares = x.astype(np.float32), np.ones(ids.shape, np.float32)
-    found = ferrogemm.moe(x, ids, shares, gate, down, np.empty_like(x), up=up, options=Options(batch_invariant=True))
-    assert relative_error(found, expected) < 1e-3
+    placed = floats(device, x), integers(device, ids), floats(device, np.ones(ids.shape)), gate, down, blank(device, x.shape)
+    keywords = {"up": up.tensor, "options": Options(batch_invariant=True)}
+    with_workspace(device, ferrogemm.moe, ferrogemm.explain_moe, *(each.tensor for each in placed), **keywords)
+    assert relative_error(placed[-1].values(), expected) < (1e-3 if device == CPU else 8e-3)
 
 
 @each_type
-def test_a_gpu_names_what_it_has_no_kernel_for(dtype):
-    h100, x, ids = Context.model("h100"), Tensor(0, DType.F32, (4, 256)), Tensor(0, DType.I32, (4, 2))
-    one, experts = Tensor(0, dtype, (256, 256)), Tensor(0, dtype, (3, 256, 256))
-    for explain in [
-        lambda: ferrogemm.explain_linear(x, one, x, context=h100),
-        lambda: ferrogemm.explain_mlp(x, one, one, x, up=one, context=h100),
-        lambda: ferrogemm.explain_moe(
-            x, ids, Tensor(0, DType.F32, (4, 2)), experts, experts, x, up=experts, context=h100
-        ),
-    ]:
-        if dtype in ON_A_GPU:
-            assert explain().path == "portable"
-        else:
-            with pytest.raises(UnsupportedError, match=f"has type {dtype.name}, which only the CPU context"):
-                explain()
+@pytest.mark.parametrize("rows", [1, 100, 5000])
+def test_hopper_has_tuned_kernels_for_it(dtype, rows):
+    x, weights = Tensor(0, DType.F32, (rows, 768)), Tensor(0, dtype, (768, 768))
+    plan = ferrogemm.explain_linear(x, weights, x, context=Context.model("h100", path="hopper"))
+    assert (plan.path, plan.slow) == ("hopper", False)
 
 
 def test_bad_arguments_of_dequantize():
-    (weights, values), output = random_weights(DType.GGUF_Q4_K, 4, 256), np.zeros((4, 512), np.float32)
+    (placed, values), output = random_weights(CPU, DType.GGUF_Q4_K, 4, 256), np.zeros((4, 512), np.float32)
+    weights = placed.tensor
     with pytest.raises(InvalidArgumentError, match=r"values has shape \[4, 512\]"):
         ferrogemm.dequantize(weights, output)
     with pytest.raises(UnsupportedError, match="can be scaled"):

@@ -4,19 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.layers import WEIGHT_FORMATS, WEIGHTS_OF_KERNELS, Weights, blank, floats, relative_error, rounded
+from support.layers import CODE_FORMATS, WEIGHT_FORMATS, WEIGHTS_OF_KERNELS, Weights, blank, floats, relative_error, rounded
 from support.memory import column_major, row_major, with_workspace
 from support.products import PRODUCT_KERNELS, cdiv, format_of
 
 import ferrogemm
 from ferrogemm import CPU, Context, DType, InvalidArgumentError, Operand, Options, Tensor, UnsupportedError
 
+LOW_KERNELS = [name for name in PRODUCT_KERNELS if name.startswith(("mixed_8x", "mixed_16x"))]
+
 
 def linear(device, *arguments, **keywords):
     with_workspace(device, ferrogemm.linear, ferrogemm.explain_linear, *arguments, **keywords)
 
 
-@pytest.mark.parametrize("name", WEIGHT_FORMATS)
+@pytest.mark.parametrize("name", WEIGHT_FORMATS | CODE_FORMATS)
 @pytest.mark.parametrize(
     "shape", [(1, 576, 1024), (16, 72, 360), (2, 11, 200, 416), (2, 130, 40, 288), (3, 8, 0), (0, 8, 64)]
 )
@@ -56,7 +58,7 @@ def test_the_bits_are_those_of_quantize_and_gemm(device, dtype, layout, m):
     )
 
 
-@pytest.mark.parametrize("kernel", [name for name in PRODUCT_KERNELS if name.startswith(("mixed_8x", "mixed_16x"))])
+@pytest.mark.parametrize("kernel", [name for name in LOW_KERNELS if WEIGHTS_OF_KERNELS[format_of(name)][1]])
 @pytest.mark.parametrize("dtype", [DType.BF16, DType.F16, DType.F32])
 def test_every_kernel_that_quantises(gpu, kernel, dtype):
     name, block_k = WEIGHTS_OF_KERNELS[format_of(kernel)]
@@ -72,6 +74,20 @@ def test_every_kernel_that_quantises(gpu, kernel, dtype):
         )
         assert plan.workspace_bytes == 0
         assert_the_bits_of_quantize_and_gemm(gpu, a, b, block_k, Options(kernel=plan.kernel))
+
+
+@pytest.mark.parametrize("kernel", [name for name in LOW_KERNELS if not WEIGHTS_OF_KERNELS[format_of(name)][1]])
+@pytest.mark.parametrize("dtype", [DType.F16, DType.F32])
+def test_every_kernel_that_rounds(gpu, kernel, dtype):
+    k = 2304 if "gguf" in kernel else 2448
+    b, random = Weights(gpu, format_of(kernel), (328, k)), np.random.default_rng(3)
+    for m, settings in [(1, ",split=3"), (5, ",split=1,stages=2"), (16, ",split=2")]:
+        x, options = rounded(random.normal(size=(m, k)), dtype), Options(kernel=kernel + settings)
+        (a, fused), (narrow, apart) = ((floats(gpu, x, each), blank(gpu, (m, 328))) for each in (dtype, DType.BF16))
+        ferrogemm.linear(a.tensor, b.operand, fused.tensor, options=options)
+        ferrogemm.gemm(narrow.tensor, b.operand, apart.tensor, options=options)
+        assert np.array_equal(fused.bits(), apart.bits())
+        assert relative_error(fused.values(), b.inputs(x) @ b.values.T) < 1e-5
 
 
 def test_fp4_weights_may_meet_narrow_blocks(device):

@@ -47,7 +47,7 @@ def test_gate_and_up_as_two_tensors(device, name, tokens, width):
     Layer(device, name, tokens, model_width=256, width=width, form="apart").check(biased=tokens > 1)
 
 
-@pytest.mark.parametrize("kernel", [name for name in GATED if "fp4" not in name])
+@pytest.mark.parametrize("kernel", [name for name in GATED if "_fp4" not in name])
 @pytest.mark.parametrize("width", [48, 272])
 def test_the_gated_kernels_take_two_tensors(gpu, kernel, width):
     layer = Layer(gpu, WEIGHTS_OF_KERNELS[format_of(kernel)][0], 120, 4, 7, 400, width, form="apart")

@@ -2,23 +2,26 @@
 
 import numpy as np
 
-from ferrogemm import DType, Operand
+from ferrogemm import WHOLE, DType, Operand
 
-from .formats import E2M1_VALUES, E4M3_VALUES, decode, dequantize, encode, encode_gguf
+from .formats import E2M1_VALUES, E4M3_VALUES, GGUF_VALUES, decode, dequantize, encode, random_gguf
 from .memory import Placed, padded, row_major
-from .products import GGUF_KERNELS, cdiv
+from .products import GGUF_KERNELS, WEIGHT_ONLY, cdiv
 
 # The data's type, the block, and the activations' block along K.
 WEIGHT_FORMATS = {
     "fp8": (DType.E4M3, (128, 128), 128),
     "fp8_32": (DType.E4M3, (32, 32), 32),
     "fp8_rows": (DType.E4M3, (1, 128), 128),
+    "fp8_channels": (DType.E4M3, (1, WHOLE), 128),
     "fp4": (DType.E2M1, (1, 32), 128),
     "bf16": (DType.BF16, (1, 128), None),
 }
 FP16_FORMAT = {"fp16": (DType.F16, (1, 128), None)}
 # These need a K that 32 divides.
-GGUF_FORMATS = {name: (dtype, (1, 32), None) for name, dtype in GGUF_KERNELS.items()}
+GGUF_FORMATS = {name: (dtype, (1, 32), None) for name, dtype in GGUF_KERNELS.items() if GGUF_VALUES[dtype] == 32}
+# And these one that 8 divides.
+CODE_FORMATS = {name: (dtype, block, None) for name, (dtype, block, _) in WEIGHT_ONLY.items()}
 # By the end of the kernels' names: the weights, and the activations' block along K.
 WEIGHTS_OF_KERNELS = {
     "": ("fp8", 128),
@@ -26,7 +29,7 @@ WEIGHTS_OF_KERNELS = {
     "fp4": ("fp4", 128),
     "fp4x32": ("fp4", 32),
     "16bit": ("bf16", 0),
-}
+} | {name: (name, 0) for name in (*WEIGHT_ONLY, *GGUF_KERNELS)}
 
 
 def rounded(values, dtype):
@@ -61,18 +64,28 @@ class Weights:
 
     def __init__(self, device, name, shape, exponents=(-6, -3), scale_type=DType.UE8M0, layouts=(), seed=()):
         random = np.random.default_rng([*shape, *seed])
-        dtype, block, self.block_k = (WEIGHT_FORMATS | GGUF_FORMATS | FP16_FORMAT)[name]
-        self.dtype = dtype
+        known = WEIGHT_FORMATS | FP16_FORMAT | CODE_FORMATS
+        dtype, block, self.block_k = known.get(name) or (GGUF_KERNELS[name], (1, 32), None)
+        self.dtype, scale_type = dtype, (name in WEIGHT_ONLY and WEIGHT_ONLY[name][2]) or scale_type
+        if name == "fp8_channels" and scale_type in (DType.UE8M0, DType.UE8M0X4):
+            scale_type = DType.F32
         data_layout, scale_layout = layouts or (padded(16), row_major)
+        if name in GGUF_KERNELS:
+            stored, self.values = random_gguf(random, dtype, shape, [each - 4 for each in exponents])
+            self.data = Placed(device, stored, dtype)
+            self.operand = self.data.tensor
+            return
         scales = 2.0 ** random.integers(*exponents, (*shape[:-2], *map(cdiv, shape[-2:], block)))
-        self.scales = floats(device, scales, scale_type, scale_layout)
-        elements = random.choice(E2M1_VALUES, shape) if name.endswith("fp4") else random.integers(-3, 4, shape)
-        self.values = dequantize(elements, scales, *block)
-        if name in GGUF_FORMATS:
-            self.data = Placed(device, encode_gguf(elements, scales, dtype), dtype)
-        else:
-            self.data = floats(device, elements if self.block_k else self.values, dtype, data_layout)
-        self.operand = Operand(self.data.tensor, self.scales.tensor, *block) if self.block_k else self.data.tensor
+        elements = random.choice(E2M1_VALUES, shape) if dtype == DType.E2M1 else random.integers(-3, 4, shape)
+        self.values = dequantize(elements, scales, block[0], min(block[1], max(shape[-1], 1)))
+        is_scaled, factor = self.block_k or name in CODE_FORMATS, 2.0 ** exponents[0] if name in ("mxfp4", "nvfp4") else 1
+        self.scales = floats(device, scales / factor, scale_type, scale_layout)
+        self.data = floats(device, elements if is_scaled else self.values, dtype, data_layout)
+        self.operand = Operand(self.data.tensor, self.scales.tensor, *block) if is_scaled else self.data.tensor
+        if factor != 1:
+            # With these, FP4 weights meet BF16 tokens.
+            self.global_scales = floats(device, [factor])
+            self.operand = self.operand._replace(global_scales=self.global_scales.tensor)
 
     def inputs(self, values, block_k=0, power_of_two=False, nudge=1):
         """The values as they meet these weights."""

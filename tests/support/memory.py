@@ -7,7 +7,7 @@ import numpy as np
 from ferrogemm import CPU, DType, Tensor, WorkspaceError
 
 from . import cuda
-from .formats import GGUF_BYTES, decode
+from .formats import GGUF_BYTES, GGUF_VALUES, decode
 
 GUARD_BYTES = 512
 # NaN in every floating-point format here.
@@ -74,7 +74,7 @@ class Placed:
         self.strides, self.shape = strides, bits.shape
         shape = bits.shape
         if dtype == DType.E2M1 or dtype in GGUF_BYTES:
-            values, size = (32, GGUF_BYTES[dtype]) if dtype in GGUF_BYTES else (2, 1)
+            values, size = (GGUF_VALUES[dtype], GGUF_BYTES[dtype]) if dtype in GGUF_BYTES else (2, 1)
             shape = (*shape[:-1], shape[-1] * values // size)
             strides = (*(stride * values // size for stride in strides[:-1]), strides[-1])
         self.tensor = Tensor(self.base + self.start, dtype, shape, strides, device)

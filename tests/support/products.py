@@ -5,7 +5,7 @@ import numpy as np
 import ferrogemm
 from ferrogemm import DType, Operand, Options, Packing
 
-from .formats import E2M1_VALUES, decode, dequantize, encode, encode_gguf
+from .formats import E2M1_VALUES, GGUF_KINDS, GGUF_VALUES, decode, dequantize, encode, random_gguf
 from .memory import Placed, padded, row_major, with_workspace
 
 TYPES = {"a": DType.E4M3, "b": DType.E4M3, "a_scales": DType.F32, "b_scales": DType.F32, "d": DType.BF16}
@@ -19,10 +19,24 @@ FORMATS = {
     "16bit": {"data": DType.BF16},
 }
 KERNEL_FORMATS = FORMATS | {"fp4": {"fp4": True}, "fp4x32": {"fp4": True, "block_k": 32}}
-GGUF_KERNELS = {"ggufq8": DType.GGUF_Q8_0, "ggufq4": DType.GGUF_Q4_0, "gguffp4": DType.GGUF_MXFP4}
+GGUF_KERNELS = {"gguf" + dtype.name[5:].lower().removesuffix("_0").replace("_", "").replace("mx", ""): dtype for dtype in GGUF_KINDS}
 KERNEL_FORMATS |= {name: {"gguf": dtype} for name, dtype in GGUF_KERNELS.items()}
+# Weights that meet BF16 tokens: their type, their block, and any type that their scales must have.
+WEIGHT_ONLY = {
+    "e4m3": (DType.E4M3, (64, 96), None),
+    "int8": (DType.I8, (1, 64), None),
+    "int4": (DType.U4X8, (1, 32), None),
+    "mxfp4": (DType.E2M1, (1, 32), DType.UE8M0),
+    "nvfp4": (DType.E2M1, (1, 16), DType.E4M3),
+}
+KERNEL_FORMATS |= {name: {"codes": name} for name in WEIGHT_ONLY}
 # The others are for an expert's first product, or for a linear layer.
 PRODUCT_KERNELS = [name for name in ferrogemm.kernel_names() if not name.startswith(("gated", "portable_8x"))]
+
+
+def whole_k(k, gguf=None, **_):
+    """The next that weights of this format can have."""
+    return k + -k % GGUF_VALUES.get(gguf, 1)
 
 
 def format_of(kernel):
@@ -49,6 +63,7 @@ class Product:
         block_k=128,
         fp4=False,
         gguf=None,
+        codes=None,
         alpha=1,
         values=(),
         types=(),
@@ -56,13 +71,18 @@ class Product:
         offsets=(),
     ):
         random, self.device, self.alpha = np.random.default_rng([m, n, k]), device, alpha
-        data = DType.BF16 if gguf else data
+        data, k = DType.BF16 if gguf or codes else data, whole_k(k, gguf)
         self.blocks = {"a": (blocks[0], block_k), "b": (1, 32) if fp4 or gguf else (blocks[1], block_k)}
         self.types = TYPES | {"a": data, "b": data} | ({"b": DType.E2M1, "b_scales": DType.UE8M0} if fp4 else {})
         self.types |= {name: dtype for name, dtype in dict(types).items() if name not in ("a", "b")}
         layouts = ({"b": padded(16)} if fp4 else {}) | dict(layouts)
         if data != DType.E4M3:
             del self.types["a_scales"], self.types["b_scales"]
+        if codes:
+            self.types["b"], self.blocks["b"], scale_type = WEIGHT_ONLY[codes]
+            self.types["b_scales"] = scale_type or dict(types).get("b_scales", DType.BF16)
+            layouts = {"b": padded(16)} | layouts
+            layouts |= {"b_scales": layouts.get("b_scales", padded(2))}
         shapes = {"a": (m, k), "b": (n, k), "c": (m, n), "d": (m, n), "bias": (n,)}
         shapes |= {f"{side}_scales": tuple(map(cdiv, shapes[side], block)) for side, block in self.blocks.items()}
         self.values, self.placed = {}, {}
@@ -72,8 +92,10 @@ class Product:
                 given = np.asarray(values[name], np.float64)
                 self.values[name] = given if given.ndim == len(shapes[name]) else np.broadcast_to(given, shape)
             elif name.endswith("scales"):
-                choices = [0.5, 1, 2] + ([0.75, 1.5] if dtype in (DType.F32, DType.BF16, DType.F16) else [])
+                choices = [3 if dtype == DType.E4M3 else 0.5, 1, 2] + ([0.75, 1.5] if dtype in (DType.F32, DType.BF16, DType.F16) else [])
                 self.values[name] = random.choice(choices, shape)
+            elif dtype == DType.U4X8:
+                self.values[name] = random.integers(-8, 8, shape, np.int8)
             elif dtype == DType.E2M1:
                 self.values[name] = random.choice(E2M1_VALUES, shape)
             else:
@@ -81,12 +103,8 @@ class Product:
             layout, offset = layouts.get(name, row_major), dict(offsets).get(name, 0)
             self.placed[name] = Placed(device, encode(self.values[name], dtype), dtype, layout, offset)
         if gguf:
-            is_fp4, half = gguf == DType.GGUF_MXFP4, 2 ** (gguf.bits - 1)
-            codes = random.choice(E2M1_VALUES if is_fp4 else np.arange(-half, half), self.values["b"].shape)
-            scales = random.choice([0.5, 1, 2] if is_fp4 else [-0.5, 0.75, 1], (*batch, *shapes["b_scales"]))
-            self.values |= {"b": codes, "b_scales": scales}
-            layout, offset = layouts.get("b", row_major), dict(offsets).get("b", 0)
-            self.placed["b"] = Placed(device, encode_gguf(codes, scales, gguf), gguf, layout, offset)
+            stored, self.values["b"] = random_gguf(random, gguf, self.values["b"].shape, (-1, 2))
+            self.placed["b"] = Placed(device, stored, gguf, layouts.get("b", row_major), dict(offsets).get("b", 0))
         self.d = self.placed["d"]
         self.d.poison()
         self._expected = None

@@ -4,10 +4,10 @@ import contextlib
 import random
 
 import numpy as np
-from support.formats import GGUF_BYTES
+from support.formats import GGUF_BYTES, GGUF_VALUES
 from support.groups import INT_MAX, INT_MIN
 from support.memory import padded, transposed
-from support.products import KERNEL_FORMATS, PRODUCT_KERNELS, format_of
+from support.products import KERNEL_FORMATS, PRODUCT_KERNELS, WEIGHT_ONLY, format_of
 
 from ferrogemm import CPU, DType, UnsupportedError
 
@@ -69,13 +69,15 @@ class Draw(random.Random):
 
     def operands(self):
         """The name of a format, the keywords of a Product in it, and what K must be a multiple of."""
-        name = self.choice(["", "", "16bit", *KERNEL_FORMATS])
-        keywords, step = dict(KERNEL_FORMATS[name]), 32 if name.startswith("gguf") else 1
+        name = self.choice([*["", "", "16bit"] * 3, *KERNEL_FORMATS])
+        keywords = dict(KERNEL_FORMATS[name])
+        step = GGUF_VALUES.get(keywords.get("gguf"), {"int4": 8, "mxfp4": 2, "nvfp4": 2}.get(name, 1))
         if name == "16bit":
             keywords["data"] = self.choice([DType.BF16, DType.F16])
         elif name.startswith("fp4"):
             keywords["fp4"], step = ("repacked", 32) if self.chance(0.3) else (True, 16 if self.is_tidy else 2)
         b_type = keywords.get("gguf", DType.E2M1 if "fp4" in keywords else DType.E4M3)
+        b_type = WEIGHT_ONLY[name][0] if name in WEIGHT_ONLY else b_type
         keywords["layouts"] = {"a": self.operand_layout(DType.E4M3), "b": self.operand_layout(b_type)}
         keywords["layouts"] |= {name: self.layout() for name in ("a_scales", "b_scales", "c", "d", "bias")}
         keywords["offsets"] = {

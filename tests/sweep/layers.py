@@ -6,7 +6,7 @@ import numpy as np
 from support import routers
 from support.experts import ACTIVATIONS, RELU2, Hidden, Layer, Mlp, check_routing, swiglu
 from support.groups import DEAD, integers
-from support.layers import GGUF_FORMATS, WEIGHT_FORMATS, Weights, blank, floats, rounded
+from support.layers import CODE_FORMATS, GGUF_FORMATS, WEIGHT_FORMATS, Weights, blank, floats, rounded
 from support.memory import with_workspace
 from support.products import Product
 
@@ -20,12 +20,12 @@ from .products import groups_of_rows
 ROUNDING = {DType.BF16: 2**-8, DType.F16: 2**-11, DType.F32: 2**-24}
 
 
-def weight_format(draw, names=(*WEIGHT_FORMATS, *GGUF_FORMATS, "fp8")):
+def weight_format(draw, names=(*WEIGHT_FORMATS, *CODE_FORMATS, *GGUF_FORMATS, "fp8", "fp8", "bf16")):
     """Its name, layouts for its data and scales, and what K must be a multiple of."""
     name = draw.choice(names)
-    dtype = (WEIGHT_FORMATS | GGUF_FORMATS)[name][0]
-    step = 32 if name in GGUF_FORMATS else 16 if draw.is_tidy else 2
-    return name, (draw.operand_layout(dtype, may_transpose=name == "bf16"), draw.layout()), step
+    dtype = (WEIGHT_FORMATS | CODE_FORMATS | GGUF_FORMATS)[name][0]
+    step = 32 if name in GGUF_FORMATS else 16 if draw.is_tidy else 8 if name == "int4" else 2
+    return name, (draw.operand_layout(dtype, may_transpose=name in ("bf16", "int4", "int8")), draw.layout()), step
 
 
 def activation(draw, width):
@@ -123,7 +123,7 @@ def router(draw):
 
 
 def gate_up(draw):
-    name, layouts, _ = weight_format(draw, ["fp8", "fp8", "fp8_32", "fp8_rows", "fp4", "bf16"])
+    name, layouts, _ = weight_format(draw, [*WEIGHT_FORMATS, *CODE_FORMATS, "fp8"])
     tokens, experts, k, width = draw.size(200), draw.size(10, least=1), draw.size(700, 16), draw.size(300, least=1)
     weights = Weights(draw.device, name, (experts, 2 * width, k), (-8, -6), draw.choice(SCALES), layouts)
     storage = {"types": {"a_scales": draw.choice(SCALES)}, "layouts": {"a_scales": draw.layout()}}

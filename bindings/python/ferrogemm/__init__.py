@@ -47,7 +47,7 @@ from ._products import (
     masked_gemm,
     supports_gemm,
 )
-from ._repack import repack_fp4
+from ._repack import repack, repack_fp4
 from ._tensors import CPU, WHOLE, DType, Operand, Packing
 
 __version__ = _version()
@@ -110,6 +110,7 @@ __all__ = [
     "paged_indexer_logits",
     "prenorm_gemm",
     "quantize",
+    "repack",
     "repack_fp4",
     "supports_gemm",
     "tma_aligned_size",

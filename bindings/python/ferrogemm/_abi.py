@@ -51,6 +51,7 @@ FG_PACKING_SCALES_ON_GRID = 3
 FG_PACKING_SCALES_BY_GROUPS = 4
 FG_PACKING_GPTQ = 5
 FG_PACKING_AWQ = 6
+FG_PACKING_AWQ_V1 = 7
 FG_WHOLE = 4294967295
 FG_LAYOUT_IDS = 1
 FG_LAYOUT_ENDS = 2
@@ -119,6 +120,7 @@ class Packing(enum.IntEnum):
     SCALES_BY_GROUPS = 4
     GPTQ = 5
     AWQ = 6
+    AWQ_V1 = 7
 
 
 class Activation(enum.IntEnum):
@@ -314,6 +316,7 @@ FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "fg_quantize_query": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_dequantize": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_convert_scales": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
+    "fg_repack": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_repack_fp4": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
 }
 
@@ -513,6 +516,10 @@ OPERATIONS = {
         ("output", "tensor", True),
         ("repeat_rows", "count", False),
         ("reserved", "count", False),
+    ],
+    "fg_repack": [
+        ("input", "operand", False),
+        ("output", "operand", True),
     ],
     "fg_repack_fp4": [
         ("input", "tensor", False),

@@ -1,13 +1,46 @@
-"""The one-time repack of FP4 weights."""
+"""The one-time repack of weights."""
 
 from typing import Any
 
+from ._arrays import Tensor
 from ._call import run
 from ._context import Context
 from ._errors import InvalidArgumentError
 from ._options import DEFAULT_OPTIONS, Options
 from ._packing import check_not_repacked, note_repacked
-from ._tensors import Operand, Packing
+from ._tensors import DType, Operand, Packing, as_operand
+
+
+def repack(
+    weights: Any,
+    output: Any,
+    *,
+    options: Options = DEFAULT_OPTIONS,
+    stream: Any = None,
+    context: Context | None = None,
+) -> Operand:
+    """Writes the data of quantised `weights` into `output`, in the layout that is fastest to multiply.
+
+    `output` has contiguous rows, and is shaped as the data, or for AWQ as `[N, K / 8]` words. It may be the data
+    itself if that fits. Use the operand that this returns: nothing in the bytes tells the layouts apart, so store its
+    `packing` with them.
+    """
+    weights = as_operand(weights)
+    data, packing = Tensor.of(weights.data), Packing.AWQ_V1 if weights.packing == Packing.AWQ else weights.packing
+    if is_mxfp4(weights) and packing == Packing.PLAIN and data.shape[-1] % 32 == 0:
+        return repack_fp4(weights, output, options=options, stream=stream, context=context)
+    if isinstance(weights.data, Tensor) and not isinstance(output, Tensor):
+        output = Tensor.of(output, data.dtype)
+    repacked = weights._replace(data=output, packing=packing)
+    source, output = (Operand(each.data, None, packing=each.packing) for each in (weights, repacked))
+    run("fg_repack", locals() | {"input": source})
+    return repacked
+
+
+def is_mxfp4(weights: Operand) -> bool:
+    if weights.scales is None or weights.global_scales is not None or weights.block_k == 16:
+        return False
+    return Tensor.of(weights.data).dtype is DType.E2M1 and Tensor.of(weights.scales).dtype is not DType.E4M3
 
 
 def repack_fp4(

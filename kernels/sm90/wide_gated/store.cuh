@@ -40,22 +40,22 @@ struct WideGatedStore {
         for (int i = 0; i < 128; ++i) change(sums[i]);
     }
 
-    DEVICE void add(const View& bias, bool) {
+    DEVICE void apply(const View& view, Term term) {
         const WeightRows<Shape> weights(params, tile);
 #pragma unroll
         for (int run = 0; run < 4; ++run) {
             const int first = weights.of_column(run % 2 * 128 + column_of(run / 2)), live = params.tiling.n - first;
-            const char* from = quad_address(bias, {tile.group, 0, first + in_piece(0)});
+            const char* from = quad_address(view, {tile.group, 0, first + in_piece(0)});
 #pragma unroll
-            for (int i = 32 * run; i < 32 * run + 32; i += 4, from += 8 * bias.column_stride) {
+            for (int i = 32 * run; i < 32 * run + 32; i += 4, from += 8 * view.column_stride) {
                 const bool exists = in_piece(i) < live;
-                const auto term = [&](const char* at) {
-                    const u32 bits = load_word_or_half(exists && bias.dtype == FP32, exists && bias.dtype != FP32, at);
-                    return bias.dtype == FP32 ? __uint_as_float(bits) : widen_16bit(bias.dtype, bits);
+                const auto load = [&](const char* at) {
+                    const u32 bits = load_word_or_half(exists && view.dtype == FP32, exists && view.dtype != FP32, at);
+                    return view.dtype == FP32 ? __uint_as_float(bits) : widen_16bit(view.dtype, bits);
                 };
-                const float terms[] = {term(from), term(from + bias.column_stride)};
+                const float values[] = {load(from), load(from + view.column_stride)};
 #pragma unroll
-                for (int j = 0; j < 4; ++j) sums[i + j] += terms[j % 2];
+                for (int j = 0; j < 4; ++j) apply_term(sums[i + j], term, values[j % 2]);
                 pin<4>(sums + i);
             }
         }

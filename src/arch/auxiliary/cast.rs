@@ -6,6 +6,7 @@ use crate::arch::launch::Launch;
 use crate::spec::params::cast as params;
 use crate::spec::params::groups::ScaleLayout;
 use crate::spec::params::view::{AUXILIARY_THREADS, Divisor};
+use crate::spec::params::weight_only::WeightCast;
 use crate::steps::cast::{Cast, CastKind, Repack, ScaleRule};
 use crate::steps::groups::{GroupScales, along_k};
 use crate::steps::view::{View, param};
@@ -16,6 +17,9 @@ const GROUP_TILE_ROWS: u32 = 32;
 
 pub(in crate::arch) fn cast(step: &Cast, options: &Options, gpu: &Gpu) -> Result<Launch> {
     let (kernel, blocks, cast) = cut_up(step, options, gpu)?;
+    if let Some(weights) = &step.weights {
+        return Ok(kernel.launch(blocks, options, WeightCast { cast, weights: weights.stored() }));
+    }
     let Some(groups) = &step.groups else { return Ok(kernel.launch(blocks, options, cast)) };
     let scales =
         GroupScales { layout: ScaleLayout::ByGroups, columns: step.scales.map_or(0, |scales| scales.sizes()[2]) };
@@ -47,6 +51,9 @@ pub(super) fn cut_up(step: &Cast, options: &Options, gpu: &Gpu) -> Result<(&'sta
             (&kernels::QUANTIZE_BLOCKS, rows.div_ceil(block_rows), columns.div_ceil(tile_columns), 1)
         }
         CastKind::FitRows => (&kernels::FIT_ROWS, rows, 1, AUXILIARY_THREADS / 32),
+        CastKind::Dequantize if step.weights.is_some() => {
+            (&kernels::DEQUANTIZE_WEIGHTS, rows, columns.div_ceil(16), AUXILIARY_THREADS)
+        }
         CastKind::Dequantize => (&kernels::DEQUANTIZE, rows, columns.div_ceil(4), AUXILIARY_THREADS),
         CastKind::Round => (&kernels::ROUND_TOKENS, rows, columns.div_ceil(4), AUXILIARY_THREADS),
         CastKind::ConvertScales => (&kernels::CONVERT_SCALES, columns, rows, AUXILIARY_THREADS),
@@ -76,12 +83,17 @@ pub(super) fn cut_up(step: &Cast, options: &Options, gpu: &Gpu) -> Result<(&'sta
 }
 
 pub(in crate::arch) fn repack(step: &Repack, options: &Options, gpu: &Gpu) -> Result<Launch> {
-    let [batches, rows, bytes] = step.output.sizes();
-    let work = count_work([batches, rows, bytes / 16], [batches, rows, 2 * bytes])?;
+    let [batches, rows, elements] = step.output.sizes();
+    let pieces = if step.reorders_fp4 { elements / 16 } else { elements };
+    let work = count_work([batches, rows, pieces], step.output.sizes())?;
     let ([values, data], [per_batch, per_row]) =
-        ([step.input, step.output].map(param), [rows, bytes / 16].map(Divisor::new));
-    let params = params::Cast { values, data, per_batch, per_row, work, ..Default::default() };
-    Ok(kernels::REPACK_FP4.launch(work.div_ceil(AUXILIARY_THREADS).min(most_blocks(options, gpu)), options, params))
+        ([step.input.data, step.output].map(param), [rows, pieces].map(Divisor::new));
+    let cast = params::Cast { values, data, per_batch, per_row, work, ..Default::default() };
+    let blocks = work.div_ceil(AUXILIARY_THREADS).min(most_blocks(options, gpu));
+    Ok(match step.reorders_fp4 {
+        true => kernels::REPACK_FP4.launch(blocks, options, cast),
+        false => kernels::COPY_ROWS.launch(blocks, options, WeightCast { cast, weights: step.input.stored() }),
+    })
 }
 
 pub(super) fn has_aligned_runs(step: &Cast) -> bool {

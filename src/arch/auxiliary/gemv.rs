@@ -31,10 +31,12 @@ pub(crate) fn suits_gemv(step: &Gemv, options: &Options, gpu: &Gpu) -> bool {
             && rows.is_multiple_of(STRIP_ROWS)
             && k.is_multiple_of(STRIP_ROWS)
     };
+    let hidden = step.activation.hidden;
+    let has_usual_tokens = hidden.data.dtype == first.data.dtype && (hidden.block_k, step.token.block_k) == (128, 128);
     let suits = |Weights { gate_up, down, .. }: &Weights| {
         let up_lies_alike =
             gate_up.up.is_none_or(|up| is_readable(&up) && up.data.strides == gate_up.first.data.strides);
-        is_readable(&gate_up.first) && is_readable(down) && up_lies_alike
+        has_usual_tokens && is_readable(&gate_up.first) && is_readable(down) && up_lies_alike
     };
     let fits = |deal: Deal| {
         deal.k_blocks <= BLOCK_STEPS && deal.blocks <= 2 * gpu.sms && deal.shared_bytes <= gpu.shared_bytes

@@ -101,6 +101,8 @@ kernels! {
     FIT_ROWS = kernel("fit_rows", "quantize/fit_rows", "Cast", Any, "It scales each row that would not fit FP16.");
     ROUND_TOKENS = kernel("round_tokens", "quantize/round_tokens", "Cast", Any, "It rounds the tokens to 16 bits.");
     DEQUANTIZE = kernel("dequantize", "quantize/dequantize", "Cast", Fp8IfPresent, "It multiplies codes by scales.");
+    DEQUANTIZE_WEIGHTS = kernel("dequantize_weights", "quantize/dequantize_weights", "WeightCast", Any, "It decodes weights.");
+    COPY_ROWS = kernel("copy_rows", "quantize/copy_rows", "WeightCast", Any, "It lays rows of weights along K.");
     CONVERT_SCALES = kernel("convert_scales", "quantize/convert_scales", "Cast", Any, "It copies scales.");
     REPACK_FP4 = kernel("repack_fp4", "quantize/repack_fp4", "Cast", Any, "It reorders FP4 codes.");
     RESTAGE = Auxiliary {

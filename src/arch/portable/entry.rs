@@ -11,12 +11,14 @@ pub fn sources() -> impl Iterator<Item = Source> {
 }
 
 fn source(kernel: &Kernel) -> Source {
-    let (header, accumulator, needs) = match kernel.format.kind() {
-        Kind::ScaledE4m3 | Kind::Fp4 => ("scaled", "ScaledAccumulator", Needs::Fp8IfPresent),
-        Kind::SixteenBit => ("sixteen_bit", "SixteenBitAccumulator", Needs::Any),
-        Kind::Gguf { .. } => ("gguf", "GgufAccumulator", Needs::Any),
-        Kind::CpuOnly => unreachable!("it has no kernel"),
+    let (headers, accumulator, needs): (&[_], _, _) = match kernel.format.kind() {
+        Kind::ScaledE4m3 | Kind::Fp4 => (&["scaled_accumulator"], "ScaledAccumulator", Needs::Fp8IfPresent),
+        Kind::SixteenBit => (&["sixteen_bit_accumulator"], "SixteenBitAccumulator", Needs::Any),
+        Kind::WeightOnly(_) if kernel.is_gguf() => (&["gguf_accumulator"], "GgufAccumulator", Needs::Any),
+        Kind::WeightOnly(_) => (&["decoded_loads", "sixteen_bit_accumulator"], "SixteenBitAccumulator", Needs::Any),
     };
+    let includes =
+        headers.iter().map(|header| format!("#include \"portable/{header}.cuh\"")).collect::<Vec<_>>().join("\n");
     // That format's schedule has the groups along K.
     let takes_k_groups = kernel.format.kind() == Kind::ScaledE4m3 && kernel.k_warps() == 1;
     let format = format_type(
@@ -33,7 +35,7 @@ fn source(kernel: &Kernel) -> Source {
         [kernel.rows, kernel.columns, kernel.depth(), kernel.k_warps(), weight_warps].map(|count| count.to_string());
     let prelude = format!(
         "#include \"portable/portable.cuh\"
-         #include \"portable/{header}_accumulator.cuh\"
+         {includes}
          using Shape = PortableShape<{format}, {}>;
          static_assert(Shape::MAX_STAGES == {} && Shape::ELEMENTS == {} && PORTABLE_THREADS == {THREADS});
          static_assert(Shape::Weights::BYTES == {} && Shape::Tokens::ROW_BYTES == {});",
@@ -43,7 +45,9 @@ fn source(kernel: &Kernel) -> Source {
         kernel.weight_panel_bytes(),
         kernel.token_row_bytes()
     );
+    let (params, product) =
+        if kernel.decodes_any() { ("WeightOnlyParams", "params.product") } else { ("Params", "params") };
     let (bounds, call) =
-        ((THREADS, Some(kernel.resident)), format!("run_portable_kernel<Shape, {accumulator}>(params)"));
-    Source { name: kernel.to_string(), needs, shared: Shared::Stages, prelude, bounds, types: ("Params", None), call }
+        ((THREADS, Some(kernel.resident)), format!("run_portable_kernel<Shape, {accumulator}>({product})"));
+    Source { name: kernel.to_string(), needs, shared: Shared::Stages, prelude, bounds, types: (params, None), call }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::LazyLock;
 
-use crate::spec::formats::{Format, Kind, Tokens};
+use crate::spec::formats::{Format, Kind};
 use crate::spec::program::Tile;
 
 /// The most FP32 tokens that a kernel rounds itself.
@@ -15,29 +15,36 @@ const WARPS: u32 = 8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Kernel(pub Tile);
 
-/// Every format has the forms for few, some and many tokens, and one that rounds them if it meets BF16.
+/// Every format has the forms for few, some and many tokens, and a GGUF type with its own kernels one that rounds them.
 pub static KERNELS: LazyLock<Vec<Kernel>> = LazyLock::new(|| {
     let forms = |format: Format| {
-        let rounding = (format.row().tokens == Tokens::Bf16).then_some((MOST_ROUNDED_ROWS, 32, 2));
+        let rounding = format.decoder().and_then(|decoder| decoder.portable).map(|_| (MOST_ROUNDED_ROWS, 32, 2));
         let forms = [(16, 32, 2), (32, 128, 2), (128, 128, 1)].into_iter().chain(rounding);
         forms.map(move |(rows, columns, resident)| Kernel(Tile::new(format, rows, columns, resident)))
     };
-    Format::with_kernels().flat_map(forms).collect()
+    Format::ALL.iter().copied().flat_map(forms).collect()
 });
 
 impl Kernel {
-    /// It learns the size of its scale blocks at run time, so one binary serves several formats.
+    /// It learns the size of its scale blocks, or its decoder, at run time, so one binary serves several formats.
     pub fn compiled_as(&self) -> Self {
         let format = match self.format.kind() {
             Kind::ScaledE4m3 => Format::Blocks128,
             Kind::Fp4 => Format::Fp4,
-            Kind::SixteenBit | Kind::Gguf { .. } | Kind::CpuOnly => self.format,
+            Kind::WeightOnly(_) if self.decodes_any() => Format::E4m3Only,
+            Kind::SixteenBit | Kind::WeightOnly(_) => self.format,
         };
         Self(Tile { format, ..self.0 })
     }
 
+    /// Its stages have the blocks as they are stored.
     pub fn is_gguf(&self) -> bool {
-        matches!(self.format.kind(), Kind::Gguf { .. })
+        self.format.decoder().is_some_and(|decoder| decoder.portable.is_some())
+    }
+
+    /// Its stages have the weights as BF16.
+    pub fn decodes_any(&self) -> bool {
+        self.format.decoder().is_some() && !self.is_gguf()
     }
 
     /// The warps that share K. That is how a few tokens fill a card without clusters.
@@ -72,7 +79,7 @@ impl Kernel {
     }
 
     pub fn weight_panel_bytes(&self) -> u32 {
-        let block = self.format.weight_block();
+        let block = if self.decodes_any() { Format::SixteenBit } else { self.format }.weight_block();
         let row_bytes = self.stage_elements() / block.values * block.bytes;
         // GGUF's rows start anywhere, and a word notes where.
         self.columns * if self.is_gguf() { (((row_bytes + 30) / 16) | 1) * 16 + 4 } else { row_bytes }

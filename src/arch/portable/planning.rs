@@ -9,6 +9,7 @@ use crate::arch::plan::{Cluster, Plan, SharedLayout, Spread, shared_room};
 use crate::arch::request::Request;
 use crate::spec::formats::BLOCK_BYTES;
 use crate::spec::params::product::Portable;
+use crate::spec::params::weight_only::WeightOnlyParams;
 use crate::spec::program::Tile;
 use crate::steps::product::{KLayout, Product};
 use crate::steps::shape::{Fusion, Shape};
@@ -102,7 +103,11 @@ impl ProductKernel for Kernel {
         }
         let (shared_bytes, dependent) = (plan.shared.bytes, request.dependent_launch);
         let grid = Grid { blocks: plan.blocks, threads: THREADS, cluster: 1, shared_bytes, dependent };
-        Launch { program: self.compiled_as().to_string(), grid, params: Box::new(params), maps: Default::default() }
+        let params: Box<dyn Send + Sync> = match self.decodes_any() {
+            true => Box::new(WeightOnlyParams { product: params, weights: [b.stored(); 2], ..Default::default() }),
+            false => Box::new(params),
+        };
+        Launch { program: self.compiled_as().to_string(), grid, params, maps: Default::default() }
     }
 
     fn remark(&self, _: &Plan, _: &Shape) -> Option<String> {

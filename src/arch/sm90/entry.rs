@@ -1,6 +1,5 @@
 //! The CUDA source of each of Hopper's kernels, for the build.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::kernels::{CONTROL_BYTES, Family, KERNELS, Kernel, MAX_STAGES, Variant};
@@ -97,14 +96,13 @@ fn mixed_register_split(kernel: &Kernel) -> (u32, u32) {
 
 /// The header of that name, since each width spells out its registers.
 pub fn wgmma_widths() -> String {
-    let mixed_rows = KERNELS.iter().filter(|kernel| kernel.is_mixed()).flat_map(|kernel| (8..=kernel.rows).step_by(8));
-    let widths: BTreeSet<_> =
-        KERNELS.iter().flat_map(|kernel| [kernel.mma_width(), kernel.columns]).chain(mixed_rows).collect();
     let specialise = |width| {
-        let methods = ["e4m3", "e4m3_from_registers", "bf16", "fp16"].map(|name| wgmma(width, name)).concat();
+        let methods = ["e4m3", "e4m3_from_registers", "bf16", "bf16_from_registers", "fp16"]
+            .map(|name| wgmma(width, name))
+            .concat();
         format!("template <> struct Wgmma<{width}> {{\n{methods}}};\n")
     };
-    format!("template <int N> struct Wgmma;\n{}", widths.into_iter().map(specialise).collect::<String>())
+    format!("template <int N> struct Wgmma;\n{}", (8..=256).step_by(8).map(specialise).collect::<String>())
 }
 
 /// Only the 16-bit types can be transposed.
@@ -118,6 +116,7 @@ fn wgmma(width: u32, name: &str) -> String {
         ("u64", numbered(a_at), "\"l\"(a)".to_owned())
     };
     let (template, immediates, inputs) = match k {
+        16 if name.ends_with("registers") => ("", ", 0".to_owned(), ""),
         16 => ("template <int TA, int TB>", format!(", %{}, %{}", count + 3, count + 4), ", \"n\"(TA), \"n\"(TB)"),
         _ => ("", String::new(), ""),
     };

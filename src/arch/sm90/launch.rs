@@ -112,7 +112,7 @@ fn epilogue(kernel: &Kernel, plan: &Plan, request: &Request, product: &Product, 
     Epilogue { store, c, adds_to_d: adds_to_d.into(), applied_early: applied_early.into(), ..common }
 }
 
-fn fusion(product: &Product) -> (Mixed, Activation) {
+pub(super) fn fusion(product: &Product) -> (Mixed, Activation) {
     let mixed = Mixed { scale_unit: scale_unit(&product.b), ..Mixed::default() };
     match &product.fused {
         Fused::Nothing => (mixed, Activation::default()),
@@ -167,7 +167,7 @@ fn fetches_ahead(kernel: &Kernel, shape: &Shape, product: &Product) -> bool {
 }
 
 /// With the full box, and with the short one.
-fn operand_maps(view: View, boxes: Boxes, has_k_groups: bool, fetches_ahead: bool) -> [MapSpec; 2] {
+pub(super) fn operand_maps(view: View, boxes: Boxes, has_k_groups: bool, fetches_ahead: bool) -> [MapSpec; 2] {
     let map = |view, size| MapSpec { view, size, is_swizzled: true, fetches_ahead };
     if boxes.transposed != 0 {
         let mut across = view.transposed();

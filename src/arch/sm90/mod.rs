@@ -10,3 +10,4 @@ mod mixed_cost;
 mod planning;
 #[cfg(test)]
 pub(super) mod rules;
+pub(super) mod weight_only;

@@ -11,6 +11,7 @@ pub mod product;
 pub mod router;
 pub mod staging;
 pub mod view;
+pub mod weight_only;
 
 /// A count below 2^31 or a flag, which a kernel sees as `int`.
 pub type Int = u32;

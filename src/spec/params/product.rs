@@ -79,6 +79,8 @@ pub struct Epilogue {
     pub d: View,
     pub c: View,
     pub bias: View,
+    /// Those of weights that have one for each row, and whose blocks then have none.
+    pub column_scales: View,
 }
 
 /// Of an operand's tensor maps.
