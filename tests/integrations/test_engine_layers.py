@@ -127,3 +127,22 @@ def test_an_h100_takes_served_models_in_the_workspace_of_their_largest_batch(
     assert (experts.why_not(), needed) == (None, sorted(needed))
     assert layers.why_not_linear(formats.BLOCK_FP8, 2112, 7168, torch.bfloat16, 99) is None
     assert "16" in layers.why_not_linear(formats.BLOCK_FP8, 128, 360, torch.bfloat16, 99)
+
+
+@pytest.mark.parametrize("sizes", [(128, 8, 2048, 768), (384, 8, 7168, 256), (128, 8, 4096, 704)])
+def test_an_h100_takes_every_format_in_the_workspace_of_its_largest_batch(sizes, monkeypatch):
+    layers, formats = (pytest.importorskip(f"ferrogemm.engines.{name}") for name in ("_layers", "_formats"))
+    monkeypatch.setitem(ferrogemm._context.shared_contexts, 99, ferrogemm.Context.model("h100"))
+    integers = [formats.integers(*each) for each in [(4, 32, False), (4, 64, True), (8, None, False)]]
+    floats = (
+        formats.CHANNEL_FP8,
+        formats.fp8((32, 32)),
+        formats.MXFP8,
+        formats.NVFP4,
+        formats.weight_only(formats.MXFP4),
+    )
+    for weights in (*floats, *integers):
+        experts = layers.ExpertSizes(weights, layers.torch.bfloat16, 99, *sizes, ferrogemm.Swiglu(), False)
+        needed = [experts.workspace_bytes(tokens) for tokens in (*range(1, 130), 1000, 4096, 16384)]
+        assert (experts.why_not(), needed) == (None, sorted(needed)), weights
+        assert layers.why_not_linear(weights, 5120, sizes[2], experts.dtype, 99) is None, weights

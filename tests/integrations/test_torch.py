@@ -141,9 +141,8 @@ def test_weights_with_zero_points_or_global_scales_compile_and_pass_gradients(pl
     expected = x.float() @ values[0].T, plain_mlp(*values[:2]), (chosen * shares[..., None]).sum(1)
     assert max(map(error, found, expected)) < 0.01
     assert error(ops.grouped_gemm(x.detach(), gate_up, sizes=counts)[2:5], x[2:5].float() @ values[2][2].T) < 0.01
-    if place == "cpu":  # the backward pass dequantises them, which no GPU does
-        gradients = (torch.autograd.grad(sum(y.square().sum() for y in each), x)[0] for each in (found, expected))
-        assert error(*gradients) < 0.02
+    gradients = (torch.autograd.grad(sum(y.square().sum() for y in each), x)[0] for each in (found, expected))
+    assert error(*gradients) < 0.02
 
 
 def test_weight_only_keeps_the_tokens(place):

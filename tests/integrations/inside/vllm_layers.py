@@ -551,7 +551,7 @@ def test_linear_layers_of_every_format(form, quantized):
             assert_close(found, wanted, limit)
 
 
-EXPERT_FORMATS = "channel tensor 32x32 int4 int4-zero-points int8 nvfp4 modelopt-nvfp4 gptq".split()  # noqa: SIM905
+EXPERT_FORMATS = "channel tensor 32x32 int4 int4-zero-points int8 nvfp4 modelopt-nvfp4 gptq awq".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("form", EXPERT_FORMATS)

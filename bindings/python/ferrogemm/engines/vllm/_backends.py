@@ -7,6 +7,7 @@ from typing import Any
 from vllm import envs
 from vllm.model_executor.layers.fused_moe.oracle import int_wna16, mxfp4, nvfp4
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
+from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.online.requantization import is_requantization_source
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
     GroupShape,
@@ -16,6 +17,8 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
     kMxfp4Static,
 )
 
+from ..._checkpoints import from_checkpoint
+from ..._repack import repack
 from ._experts import FerrogemmBatchedExperts, FerrogemmExperts
 
 EXPERTS = {"ferrogemm": FerrogemmExperts, "ferrogemm_batched": FerrogemmBatchedExperts}
@@ -108,7 +111,21 @@ def convert_integers(theirs: Theirs, **keywords: Any) -> Any:
     """vLLM has already transposed those of GPTQ."""
     if not isinstance(keywords["backend"], _Backend):
         return theirs(**keywords)
+    if isinstance(config := keywords["quant_config"], AutoAWQConfig):
+        for name in ("w13", "w2"):
+            parts = name, f"{name}_scale", f"{name}_qzeros"
+            *tensors, packing = _repacked_awq(config.group_size, *(keywords[part].data for part in parts))
+            keywords.update(zip(parts, tensors, strict=True))
+            keywords["layer"].moe_config.ferrogemm_packing = packing
     return tuple(keywords[name] for name in INTEGER_TENSORS)
+
+
+def _repacked_awq(group_size: int, data: Any, scales: Any, zero_points: Any) -> tuple[Any, ...]:
+    """vLLM then copies each into the memory of the tensor that it replaces."""
+    tensors, (experts, k, words) = {"qweight": data, "scales": scales, "qzeros": zero_points}, data.shape
+    weights = from_checkpoint(tensors, {"quant_method": "awq", "bits": 4, "group_size": group_size})
+    output = data.new_empty(experts, 8 * words, k // 8)
+    return output, scales.mT.contiguous(), zero_points.mT.contiguous(), repack(weights, output).packing
 
 
 def make_integer_kernel(theirs: Theirs, backend: Any, **keywords: Any) -> Any:

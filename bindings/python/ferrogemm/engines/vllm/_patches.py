@@ -14,7 +14,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEExpertsM
 from vllm.model_executor.layers.fused_moe.oracle import int_wna16
 from vllm.model_executor.layers.fused_moe.oracle import mxfp4 as mxfp4_oracle
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.model_executor.layers.quantization import auto_gptq, fp8, modelopt, mxfp4
+from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fp8, modelopt, mxfp4
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w4a4_nvfp4,
     compressed_tensors_moe_wna16,
@@ -71,14 +71,18 @@ _OF_NVFP4: list[_Wrap] = [
 ]
 _OF_INTEGERS: list[_Wrap] = [
     ("select_wna16_moe_backend", ("config", "weight_key", "quant_config", "may_have_zp"), _backends.select_integers),
-    ("convert_to_wna16_moe_kernel_format", ("backend", "layer", *INTEGER_TENSORS), _backends.convert_integers),
+    (
+        "convert_to_wna16_moe_kernel_format",
+        ("backend", "layer", "quant_config", *INTEGER_TENSORS),
+        _backends.convert_integers,
+    ),
     ("make_wna16_moe_kernel", ("backend", "routing_tables"), _backends.make_integer_kernel),
 ]
 # Each with the module that calls it.
 _WRAPPED: list[tuple[Any, str, tuple[str, ...], Callable[..., Any]]] = [
     *((mxfp4, *each) for each in _OF_MXFP4),
     *((module, *each) for module in (modelopt, compressed_tensors_moe_w4a4_nvfp4) for each in _OF_NVFP4),
-    *((module, *each) for module in (auto_gptq, compressed_tensors_moe_wna16) for each in _OF_INTEGERS),
+    *((module, *each) for module in (auto_awq, auto_gptq, compressed_tensors_moe_wna16) for each in _OF_INTEGERS),
     *((module, "fp8_scaled_mm_is_batch_invariant", ("kernel",), _is_batch_invariant) for module in (fp8, online_fp8)),
     (unquantized, "select_unquantized_moe_backend", ("moe_config",), _backends.select_unquantized),
     (linear_kernels, "_resolve_backend_kernels", ("kernels", "quantization"), _resolve_kernels),
