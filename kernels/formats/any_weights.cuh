@@ -75,7 +75,7 @@ struct WeightRun {
     }
 
     DEVICE void load_codes(Mxfp4Codes) {
-        if (Mxfp4Codes::is_usual(weights)) return load_codes(Nvfp4Codes{});
+        if (weights.data.dtype != REPACKED_E2M1) return load_codes(Nvfp4Codes{});
         const u8* bytes = (const u8*)weights.data.row(batch, row) + first / 32 * 16;
         const int half = first / 16 % 2;
 #pragma unroll
@@ -102,7 +102,7 @@ struct WeightRun {
         const View &scales = weights.scales, &global = weights.global_scales;
         const int scale_row = weights.block_rows.quotient(row), block = weights.block_k.quotient(first);
         float factor = scales.dtype == E4M3
-                           ? Nvfp4Codes::widen(weights, *(const u8*)quad_address(scales, {batch, scale_row, block}))
+                           ? Nvfp4Codes::widen(E4M3, *(const u8*)quad_address(scales, {batch, scale_row, block}))
                            : load_scale(scales, batch, scale_row, block);
         if (global.base) factor *= load_float(global.dtype, quad_address(global, {batch, 0, row}));
 #pragma unroll

@@ -1,7 +1,8 @@
 // GGUF's blocks; src/cpu/gguf.rs has their twins. In every type, a run of 16 weights is a scale times small integers,
 // plus perhaps an offset. Lane c of a quad has a run's weights 2c, 2c + 1, 2c + 8 and 2c + 9, as the tensor cores want.
 //
-// `codes` gives those four as signed bytes, each BIAS too large. `factors` gives the run's scale and offset.
+// `codes` gives those four as bytes, each BIAS too large. They are below 128, unless the type HAS_SIGNED_CODES.
+// `factors` gives the run's scale and offset, which SHARING_RUNS have in common.
 #pragma once
 #include "formats/iq2_grid.cuh"
 #include "formats/scales.cuh"
@@ -51,12 +52,14 @@ constexpr float NO_OFFSET = -0.0f;
 
 template <int VALUES_, int BYTES_, int BIAS_ = 0>
 struct GgufType {
-    static constexpr int VALUES = VALUES_, BYTES = BYTES_, BIAS = BIAS_;
-    static constexpr bool IS_GGUF = true, HAS_GRID = false, HAS_USUAL_WAY = false, HAS_HUGE_SCALES = false;
+    static constexpr int VALUES = VALUES_, BYTES = BYTES_, BIAS = BIAS_, SHARING_RUNS = 2;
+    static constexpr bool IS_GGUF = true, HAS_GRID = false, HAS_USUAL_WAY = false, HAS_HUGE_SCALES = false,
+                          HAS_SIGNED_CODES = false, HAS_OFFSETS = false;
     static DEVICE float2 factors(auto block, int) { return {block.fp16(0), NO_OFFSET}; }
 };
 
 struct Q8_0 : GgufType<32, 34> {
+    static constexpr bool HAS_SIGNED_CODES = true;
     static DEVICE u32 codes(auto block, int run) { return block.plane(2 + 16 * run, 0, 8); }
 };
 
@@ -65,6 +68,7 @@ struct Q4_0 : GgufType<32, 18, 8> {
 };
 
 struct Q4_1 : GgufType<32, 20> {
+    static constexpr bool HAS_OFFSETS = true;
     static DEVICE float2 factors(auto block, int) { return {block.fp16(0), block.fp16(2)}; }
     static DEVICE u32 codes(auto block, int run) { return block.plane(4, 4 * run, 4); }
 };
@@ -74,6 +78,7 @@ struct Q5_0 : GgufType<32, 22, 16> {
 };
 
 struct Q5_1 : GgufType<32, 24> {
+    static constexpr bool HAS_OFFSETS = true;
     static DEVICE float2 factors(auto block, int) { return {block.fp16(0), block.fp16(2)}; }
     static DEVICE u32 codes(auto block, int run) { return block.plane(8, 4 * run, 4) | block.sixteens(4 + 2 * run); }
 };
@@ -82,21 +87,24 @@ struct Q5_1 : GgufType<32, 24> {
 DEVICE uint4 iq4_levels() { return {0xBFAD9881, 0xF6EADDCF, 0x26190D01, 0x71594535}; }
 
 struct Iq4Nl : GgufType<32, 18> {
+    static constexpr bool HAS_SIGNED_CODES = true;
     static DEVICE u32 codes(auto block, int run) { return block.levels(2, run, iq4_levels()); }
 };
 
 // Twice an E2M1 value is an integer.
-struct GgufMxfp4 : GgufType<32, 17> {
+struct GgufMxfp4 : GgufType<32, 17, 16> {
     static constexpr bool HAS_HUGE_SCALES = true;
     static DEVICE float2 factors(auto block, int) {
         return {0.5f * widen_short_scale(UE8M0, block.byte(0)), NO_OFFSET};
     }
     static DEVICE u32 codes(auto block, int run) {
-        return block.levels(1, run, {0x03020100, 0x0C080604, 0xFDFEFF00, 0xF4F8FAFC});
+        return block.levels(1, run, {0x13121110, 0x1C181614, 0x0D0E0F10, 0x04080A0C});
     }
 };
 
 struct Q2K : GgufType<256, 84> {
+    static constexpr int SHARING_RUNS = 1;
+    static constexpr bool HAS_OFFSETS = true;
     static DEVICE float2 factors(auto block, int run) {
         const u32 both = block.byte(run);
         return {block.fp16(80) * (both & 15), -(block.fp16(82) * (both >> 4))};
@@ -107,6 +115,7 @@ struct Q2K : GgufType<256, 84> {
 };
 
 struct Q3K : GgufType<256, 110, 4> {
+    static constexpr int SHARING_RUNS = 1;
     static DEVICE float2 factors(auto block, int run) {
         const u32 four = block.word(96 + run % 8 / 4 * 4) >> run / 8 * 4 & 0x0F0F0F0F |
                          (block.word(104) >> run / 4 * 2 & 0x03030303) << 4;
@@ -121,6 +130,7 @@ struct Q3K : GgufType<256, 110, 4> {
 // Six bits of a scale and of an offset for every two runs.
 template <int BYTES>
 struct SixBitFactors : GgufType<256, BYTES> {
+    static constexpr bool HAS_OFFSETS = true;
     static DEVICE float2 factors(auto block, int run) {
         const auto count = [&](int is_offset) {
             const u32 first = block.word(4 + 4 * is_offset);
@@ -146,6 +156,7 @@ struct Q5K : SixBitFactors<176> {
 };
 
 struct Q6K : GgufType<256, 210, 32> {
+    static constexpr int SHARING_RUNS = 1;
     static DEVICE float2 factors(auto block, int run) {
         return {block.fp16(208) * int((signed char)block.byte(192 + run)), NO_OFFSET};
     }
@@ -156,6 +167,7 @@ struct Q6K : GgufType<256, 210, 32> {
 };
 
 struct Iq4Xs : GgufType<256, 136> {
+    static constexpr bool HAS_SIGNED_CODES = true;
     static DEVICE float2 factors(auto block, int run) {
         const int count = block.word(4) >> run / 2 * 4 & 15 | (block.half(2) >> run / 2 * 2 & 3) << 4;
         return {block.fp16(0) * (count - 32), NO_OFFSET};
@@ -164,7 +176,7 @@ struct Iq4Xs : GgufType<256, 136> {
 };
 
 // Two runs have four points of the lattice, and a word with seven signs for each and a scale.
-struct Iq2Xxs : GgufType<256, 66> {
+struct Iq2Xxs : GgufType<256, 66, 64> {
     static constexpr bool HAS_GRID = true;
     static DEVICE float2 factors(auto block, int run) {
         return {block.fp16(0) * fmaf(block.word(6 + run / 2 * 8) >> 28, 0.25f, 0.125f), NO_OFFSET};
@@ -177,7 +189,7 @@ struct Iq2Xxs : GgufType<256, 66> {
         // The eighth sign makes their count even.
         const u32 signs = sevens | (__popc(both & 0x7F) << 7 | __popc(both & 0x3F80) << 15) & 0x8080;
         const u32 negatives = (signs >> 2 * block.quad_lane & 0x0303) * 0x24 & 0x4444;
-        // 8, 25 and 43, and their negatives.
-        return permute_bytes(0x2B1908, 0xD5E7F8, levels(0) + 256 * levels(1) | negatives);
+        // 8, 25 and 43, and their negatives, with the bias.
+        return permute_bytes(0x6B5948, 0x152738, levels(0) + 256 * levels(1) | negatives);
     }
 };

@@ -5,10 +5,12 @@
 
 template <class Format>
 struct DownGemv {
-    using Stream = WeightStream<Format, DOWN_STAGES>;
+    static constexpr int STAGES = Format::OWN_SCALES ? SHORT_DOWN_STAGES : DOWN_STAGES;
+    using Stream = WeightStream<Format, STAGES>;
     // More loads before the wait would delay the first kernel's last ones.
     static constexpr int EARLY_STAGES = 2;
-    static constexpr int BLOCK_VALUES = Stream::Memory::BLOCK_VALUES, IN_FLIGHT = 4;
+    static constexpr int PARTS = Stream::Memory::PARTS, PART_VALUES = Stream::Memory::PART_VALUES,
+                         IN_FLIGHT = Format::OWN_SCALES ? 3 : 4;
     const GemvDown& params;
     const Gemv& gemv = params.gemv;
     Stream stream{gemv};
@@ -33,24 +35,25 @@ struct DownGemv {
             const float gate = shared_gate<32 * GEMV_WARPS>(params.others, 0, params.width, stream.memory.exchange);
             share = piece.is_dense ? gate : share;
         }
-        const int column = STRIP_ROWS * strip_of_block(warp) + lane % STRIP_ROWS;
-        const float rest = has_own_strip(gemv) ? other_terms(experts, column) : 0;
+        const float rest = has_own_strip(gemv) ? other_terms(experts, own_column()) : 0;
         HiddenLoads loads(gemv, warp, 0);
 
         wait_for_prior_kernel();
         loads.start(gemv);
         __syncthreads();  // or those loads would wait in line behind the weights
-        stream.template fill<EARLY_STAGES, DOWN_STAGES>();
-        store_hidden(loads);
+        stream.template fill<EARLY_STAGES, STAGES>();
+        store_hidden(loads), stream.memory.store_zeros();
         __syncthreads();
         stream.multiply(share);
         __syncthreads();
         if (!has_own_strip(gemv)) return;
         const float2 sums = stream.memory.total(warp, gemv.k_blocks.value, gemv.block_strips.value);
-        if (lane < STRIP_ROWS) store_float(params.output, 0, column, rest + (lane < HALF_ROWS ? sums.x : sums.y));
+        if (lane < STRIP_ROWS) store_float(params.output, 0, own_column(), rest + (lane < HALF_ROWS ? sums.x : sums.y));
     }
 
    private:
+    DEVICE int own_column() const { return STRIP_ROWS * strip_of_block(warp) + rematerialized_lane() % STRIP_ROWS; }
+
     // The biases, and the token itself.
     DEVICE float other_terms(int experts, int column) const {
         const OtherTerms& others = params.others;
@@ -75,9 +78,10 @@ struct DownGemv {
         DEVICE HiddenLoads(const Gemv& gemv, int warp, int first) {
 #pragma unroll
             for (int i = 0; i < IN_FLIGHT; ++i) {
-                const Piece piece(gemv, k_block_of(warp, first + i));
-                const int column = piece.index * BLOCK_VALUES + 4 * lane_index();
-                const bool exists = 4 * lane_index() < BLOCK_VALUES && column < gemv.weights[piece.is_dense].k;
+                const u32 part = part_of(warp, first + i);
+                const Piece piece(gemv, part / PARTS);
+                const int column = (piece.index * PARTS + part % PARTS) * PART_VALUES + 4 * lane_index();
+                const bool exists = 4 * lane_index() < PART_VALUES && column < gemv.weights[piece.is_dense].k;
                 offsets[i] = kept(exists ? piece.slot * gemv.hidden_stride + column : -1);
             }
         }
@@ -91,14 +95,14 @@ struct DownGemv {
 
     DEVICE void store_hidden(HiddenLoads loads) const {
 #pragma unroll 1
-        for (int round = 0; k_block_of(warp, round) < gemv.k_blocks.value; round += IN_FLIGHT) {
+        for (int round = 0; part_of(warp, round) < PARTS * gemv.k_blocks.value; round += IN_FLIGHT) {
             if (round) loads = HiddenLoads(gemv, warp, round), loads.start(gemv);
 #pragma unroll
             for (int i = 0; i < IN_FLIGHT; ++i) {
-                if (k_block_of(warp, round + i) >= gemv.k_blocks.value) break;
+                if (part_of(warp, round + i) >= PARTS * gemv.k_blocks.value) break;
                 float scale;
-                const uint2 quad = Format::rounded(loads.quads[i], gemv.power_of_two, scale);
-                stream.memory.store_token(k_block_of(warp, round + i), quad, scale);
+                const uint2 quad = round_token<Format>(loads.quads[i], gemv.quantizes, gemv.power_of_two, scale);
+                stream.memory.store_token(part_of(warp, round + i), quad, scale);
             }
         }
     }

@@ -7,7 +7,7 @@
 template <class Format>
 struct GateUpGemv {
     using Stream = WeightStream<Format, GATE_UP_STAGES>;
-    static constexpr int BLOCK_VALUES = Stream::Memory::BLOCK_VALUES, IN_FLIGHT = 4;
+    static constexpr int PARTS = Stream::Memory::PARTS, PART_VALUES = Stream::Memory::PART_VALUES, IN_FLIGHT = 4;
     const GemvGateUp& params;
     const Gemv& gemv = params.gemv;
     Stream stream{gemv};
@@ -25,7 +25,7 @@ struct GateUpGemv {
         stream.describe(place, strip < gemv.strips ? expert : -1);
         stream.template fill<0, GATE_UP_STAGES>();
         if (params.loads_early) wait_for_prior_kernel(), load_token(0);
-        store_token();
+        store_token(), stream.memory.store_zeros();
         const Hidden hidden = prepare_hidden(experts);
         __syncthreads();
         stream.multiply(1);
@@ -39,8 +39,8 @@ struct GateUpGemv {
         const auto load_all = [&]<class Quad>(Quad zeros) {
 #pragma unroll
             for (int i = 0; i < IN_FLIGHT; ++i) {
-                const u32 column = k_block_of(warp, first + i) * BLOCK_VALUES + 4 * lane;
-                const bool exists = 4 * lane < BLOCK_VALUES && column < gemv.weights[0].k;
+                const u32 column = part_of(warp, first + i) * PART_VALUES + 4 * lane;
+                const bool exists = 4 * lane < PART_VALUES && column < gemv.weights[0].k;
                 quads[i] = padded(exists ? __ldcg((const Quad*)params.token.base + column / 4) : zeros);
             }
         };
@@ -54,24 +54,27 @@ struct GateUpGemv {
     DEVICE void store_token() {
         const ElementType type = params.token.dtype;
 #pragma unroll 1
-        for (int first = 0; k_block_of(warp, first) < gemv.k_blocks.value; first += IN_FLIGHT) {
+        for (int first = 0; part_of(warp, first) < PARTS * gemv.k_blocks.value; first += IN_FLIGHT) {
             if (first) load_token(first);
 #pragma unroll
             for (int i = 0; i < IN_FLIGHT; ++i) {
-                const int k_block = k_block_of(warp, first + i);
-                if (k_block >= gemv.k_blocks.value) break;
+                const int part = part_of(warp, first + i);
+                if (part >= PARTS * gemv.k_blocks.value) break;
                 float scale;
-                const uint2 quad = rounded(type, quads[i], k_block, scale);
-                stream.memory.store_token(k_block, quad, scale);
+                const uint2 quad = rounded(type, quads[i], part, scale);
+                stream.memory.store_token(part, quad, scale);
             }
         }
     }
 
-    DEVICE uint2 rounded(ElementType type, uint4 bits, int k_block, float& scale) const {
-        if constexpr (Format::SCALED)
-            if (type == E4M3) return scale = load_scale(params.token_scales, 0, 0, k_block), Format::widened(bits.x);
+    DEVICE uint2 rounded(ElementType type, uint4 bits, int part, float& scale) const {
+        if constexpr (Format::MAY_QUANTIZE)
+            if (type == E4M3)
+                return scale =
+                           load_scale(params.token_scales, 0, 0, smaller(part, (gemv.weights[0].k - 1) / PART_VALUES)),
+                       Format::widened(bits.x);
         const float4 quad = type == FP32 ? (const float4&)bits : widen_16bit_quad(type, {bits.x, bits.y});
-        return Format::rounded(quad, gemv.power_of_two, scale);
+        return round_token<Format>(quad, gemv.quantizes, gemv.power_of_two, scale);
     }
 
     // The lane's value of its warp's strip. Without a gate, both halves are hidden values.

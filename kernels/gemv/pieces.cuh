@@ -6,7 +6,7 @@
 #include "ptx/memory.cuh"
 #include "ptx/warp.cuh"
 
-constexpr int STEP_BYTES = STRIP_ROWS * BLOCK_K, HALF_ROWS = STRIP_ROWS / 2;
+constexpr int CODE_BYTES = STRIP_ROWS * BLOCK_K, HALF_ROWS = STRIP_ROWS / 2;
 
 // Its slot is a choice's, or top_k for the MLP's.
 struct Piece {
@@ -38,14 +38,16 @@ DEVICE int strip_of_block(int index) { return blockIdx.x + gridDim.x * index; }
 DEVICE bool has_own_strip(const Gemv& params) {
     return warp_index() < params.block_strips.value && strip_of_block(warp_index()) < params.strips;
 }
-// The warps take the token's K blocks in turn.
-DEVICE int k_block_of(int warp, int round) { return warp + GEMV_WARPS * round; }
+// The warps take the token's parts in turn.
+DEVICE int part_of(int warp, int round) { return warp + GEMV_WARPS * round; }
 
 template <class Format>
 struct GemvMemory {
-    static constexpr int BLOCK_VALUES = BLOCK_K / Format::ELEMENT_BYTES, TOKEN_BYTES = 2 * BLOCK_VALUES;
+    static constexpr int BLOCK_VALUES = 8 * BLOCK_K / Format::BITS, TOKEN_BYTES = 2 * BLOCK_VALUES;
+    // A warp holds a part of a K block of the token at once, and that has one scale.
+    static constexpr int PARTS = BLOCK_VALUES > 128 ? 2 : 1, PART_VALUES = BLOCK_VALUES / PARTS;
     static constexpr int SUM_BYTES = STRIP_ROWS * sizeof(float);
-    // A word for each warp, each K block of the token, each step's sums, and each K block's scale.
+    // A word for each warp and as many zeros, each K block of the token, each step's sums, and each part's scale.
     const u32 exchange, token, sums, token_scales;
 
     DEVICE explicit GemvMemory(const Gemv& params)
@@ -62,11 +64,21 @@ struct GemvMemory {
     }
 
     // For a whole warp.
-    DEVICE void store_token(int k_block, uint2 quad, float scale) const {
-        if (4 * lane_index() < BLOCK_VALUES)
-            store_shared2(token + k_block * TOKEN_BYTES + 8 * lane_index(), __uint_as_float(quad.x),
-                          __uint_as_float(quad.y));
-        if (Format::SCALED) store_shared(token_scales + 4 * k_block, scale);
+    DEVICE void store_token(int part, uint2 quad, float scale) const {
+        const u32 lane = lane_index(), to = token + part * 2 * PART_VALUES;
+        if constexpr (constexpr int APART = Format::PAIR_DISTANCE / 4; APART > 0) {
+            const u32 own = to + lane / (2 * APART) * 16 * APART + lane % APART * 16 + lane / APART % 2 * 2;
+#pragma unroll
+            for (int i = 0; i < 4; ++i) store_shared_half(own + 4 * i, (i < 2 ? quad.x : quad.y) >> i % 2 * 16);
+        } else if (4 * lane < PART_VALUES) {
+            store_shared2(to + 8 * lane, __uint_as_float(quad.x), __uint_as_float(quad.y));
+        }
+        if (Format::MAY_QUANTIZE) store_shared(token_scales + 4 * part, scale);
+    }
+
+    DEVICE u32 zeros() const { return exchange + GEMV_EXCHANGE_BYTES / 2; }
+    DEVICE void store_zeros() const {
+        if (Format::OWN_SCALES && threadIdx.x < GEMV_EXCHANGE_BYTES / 8) store_shared(zeros() + 4 * threadIdx.x, 0);
     }
 
     // For a whole warp, over steps that lie `stride` apart. Lane i gets row i % 8 of each half.

@@ -7,7 +7,7 @@
 template <class Format, int STAGES>
 struct WeightStream {
     using Memory = GemvMemory<Format>;
-    static constexpr int CHUNK = 16;
+    static constexpr int CHUNK = 16, STEP_BYTES = CODE_BYTES + Format::OWN_SCALES * CODE_BYTES / 4;
     const Gemv& params;
     const Memory memory{params};
     const int warp = warp_index(), lane = lane_index(), half = lane / WARP_STEPS;
@@ -17,6 +17,9 @@ struct WeightStream {
     int row_stride, token_block;
     u32 scale_bits = 0;
     ElementType scale_type;
+    // With OWN_SCALES: of the first chunk of the half's first row, and to the next row.
+    u64 scale_address = 0;
+    int scale_stride = 0;
     u32 live_steps;
 
     // In the first expert, and from one to the next.
@@ -32,11 +35,13 @@ struct WeightStream {
     DEVICE Place locate(const GemvWeights& weights, int strip, int k_block, int of_token) {
         const View &data = weights.data[half], &scales = weights.scales[half];
         const int row = first_row(weights, strip) + half * weights.half_rows;
-        const int bytes = smaller(weights.k * Format::ELEMENT_BYTES - k_block * BLOCK_K, BLOCK_K);
+        const int bytes = smaller(weights.k / 8 * Format::BITS - k_block * BLOCK_K, BLOCK_K);
         row_stride = data.row_stride * weights.row_step, scale_type = scales.dtype;
+        scale_stride = scales.row_stride * weights.row_step;
+        const int first_scale = Format::OWN_SCALES ? k_block * (BLOCK_K / CHUNK) >> params.scale_shift : k_block;
         token_block = smaller(of_token, params.k_blocks.value - 1);
         return {kept(data.row(0, row) + k_block * BLOCK_K + bytes / CHUNK),
-                kept(scale_row(scales, 0, row) + scale_offset(scales, k_block)), data.batch_stride,
+                kept(scale_row(scales, 0, row) + scale_offset(scales, first_scale)), data.batch_stride,
                 scales.batch_stride};
     }
 
@@ -44,6 +49,7 @@ struct WeightStream {
     DEVICE void describe(const Place& place, int expert) {
         address = u64(place.data + expert * place.data_stride);
         live_steps = warp_ballot(expert >= 0) % (1 << WARP_STEPS);
+        scale_address = u64(place.scale + expert * place.scale_stride);
         if (Format::SCALED && expert >= 0)
             scale_bits = load_scale_bits(scale_type, place.scale + expert * place.scale_stride);
     }
@@ -71,15 +77,28 @@ struct WeightStream {
             const int stage = i % STAGES;
             const float first_share = __shfl_sync(ALL_LANES, share, i),
                         second_share = __shfl_sync(ALL_LANES, share, WARP_STEPS + i);
-            const u32 token = memory.token + warp_broadcast(token_block, i) * Memory::TOKEN_BYTES + chunk * TOKEN_CHUNK;
+            const int block = warp_broadcast(token_block, i);
             finish_groups_of_copies<STAGES - 1>();
             __syncwarp();
-            const Fragments fragments(own + stage * STEP_BYTES, token);
-            __syncwarp();
-            load(i + STAGES, stage);
-            // The next kernel's first loads then follow this one's last.
-            if (i + STAGES + 1 >= steps) let_next_kernel_start();
-            const float2 sums = fragments.product();
+            const u32 weights = own + stage * STEP_BYTES,
+                      token = memory.token + block * Memory::TOKEN_BYTES + chunk * TOKEN_CHUNK;
+            const auto refill = [&] {
+                __syncwarp();
+                load(i + STAGES, stage);
+                // The next kernel's first loads then follow this one's last.
+                if (i + STAGES + 1 >= steps) let_next_kernel_start();
+            };
+            float2 sums;
+            if constexpr (Format::OWN_SCALES) {
+                sums = scaled_product(weights, token, i, block);
+                refill();  // any sooner, it would take too many registers
+            } else {
+                const Fragments first(weights, token), second(weights ^ 4 * CHUNK, token + 4 * TOKEN_CHUNK);
+                refill();
+                float products[2][4] = {};
+                first.multiply(products), second.multiply(products);
+                sums = {products[0][0] + products[1][0], products[0][2] + products[1][2]};
+            }
             const bool is_live = live_steps >> i & 1;
             store_shared2(to, is_live ? sums.x * first_share : 0, is_live ? sums.y * second_share : 0);
         }
@@ -91,27 +110,67 @@ struct WeightStream {
     // The two rows that a quarter of a warp reads lie in different banks.
     static DEVICE u32 swizzled(int row, int chunk) { return (chunk ^ row % 2 * 4) * CHUNK; }
 
+    // A chunk of a row in each half, and of the token.
     struct Fragments {
-        int4 first[2], second[2], token[2][TOKEN_LOADS];
+        int4 first, second, token[TOKEN_LOADS];
 
-        DEVICE Fragments(u32 weights, u32 from) {
+        DEVICE Fragments(u32 weights, u32 from)
+            : first(load_shared_words(weights)), second(load_shared_words(weights + HALF_ROWS * BLOCK_K)) {
+#pragma unroll
+            for (int i = 0; i < TOKEN_LOADS; ++i) token[i] = load_shared_words(from + CHUNK * i);
+        }
+
+        DEVICE void multiply(float (&sums)[2][4]) const { Format::multiply(sums, &first.x, &second.x, &token[0].x); }
+    };
+
+    DEVICE float2 scaled_product(u32 weights, u32 token, int index, int block) const {
+        float2 total = {};
+#pragma unroll 1
+        for (int i = 0; i < 2; ++i) {
+            // Only lane c of quads 2c and 2c + 1 has the token, so each lane gets the sums of its own chunks.
+            const Fragments fragments(weights ^ 4 * CHUNK * i,
+                                      lane / 8 == lane % 4 ? token + 4 * TOKEN_CHUNK * i : memory.zeros());
+            float sums[2][4] = {};
+            fragments.multiply(sums);
+            const ScalePlaces places(*this, index);
+            const float2 words = load_shared2(own_scales(index % STAGES) + 8 * i);
+            const float of_token =
+                Format::MAY_QUANTIZE
+                    ? load_shared(memory.token_scales + 4 * (block * Memory::PARTS + i % Memory::PARTS))
+                    : 1;
+            const auto scaled = [&](int half, float word) {
+                const u32 bits =
+                    __funnelshift_r(__float_as_uint(word), 0,
+                                    8 * (u32(places.rows[half]) + (i ? places.offsets[1] : places.offsets[0])));
+                return (sums[0][2 * half] + sums[1][2 * half]) * of_token * Format::scale(params.scale_type, bits);
+            };
+            total.x += scaled(0, words.x), total.y += scaled(1, words.y);
+        }
+#pragma unroll
+        for (int distance = 1; distance < 4; distance *= 2)
+            total.x += __shfl_xor_sync(ALL_LANES, total.x, distance),
+                total.y += __shfl_xor_sync(ALL_LANES, total.y, distance);
+        return total;
+    }
+
+    // Of the scales of the lane's chunks in a step. It copies the word around each for itself.
+    struct ScalePlaces {
+        u64 rows[2];
+        int offsets[2];
+
+        DEVICE ScalePlaces(const WeightStream& stream, int index) {
+            const int lane = rematerialized_lane(),
+                      below = lane / 4 * __shfl_sync(ALL_LANES, stream.scale_stride, index);
 #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                first[i] = load_shared_words(weights ^ 4 * CHUNK * i);
-                second[i] = load_shared_words((weights ^ 4 * CHUNK * i) + HALF_ROWS * BLOCK_K);
-#pragma unroll
-                for (int j = 0; j < TOKEN_LOADS; ++j)
-                    token[i][j] = load_shared_words(from + 4 * TOKEN_CHUNK * i + CHUNK * j);
+                rows[i] = __shfl_sync(ALL_LANES, stream.scale_address, index + WARP_STEPS * i);
+                offsets[i] = below + (lane % 4 + 4 * i >> stream.params.scale_shift) * stream.params.scale_step;
             }
         }
-
-        DEVICE float2 product() const {
-            float sums[2][4] = {};
-#pragma unroll
-            for (int i = 0; i < 2; ++i) Format::multiply(sums, &first[i].x, &second[i].x, &token[i][0].x);
-            return {sums[0][0] + sums[1][0], sums[0][2] + sums[1][2]};
-        }
+        DEVICE u64 of(int half, int i) const { return rows[half] + offsets[i]; }
     };
+
+    DEVICE u32 own_scales(int stage) const { return ring + stage * STEP_BYTES + CODE_BYTES + lane * CHUNK; }
 
     // Each 16 lanes copy a half, two rows at a time.
     DEVICE void load(int index, int stage) const {
@@ -124,6 +183,13 @@ struct WeightStream {
             const u32 to = ring + stage * STEP_BYTES + (HALF_ROWS * half + row) * BLOCK_K + swizzled(row, chunk);
 #pragma unroll
             for (int i = 0; i < HALF_ROWS; i += 2) stream_quad_or_zeros(exists, to + i * BLOCK_K, from + i * stride);
+            if constexpr (Format::OWN_SCALES) {
+                const ScalePlaces places(*this, index);
+#pragma unroll
+                for (int i = 0; i < 4; ++i)
+                    copy_word_or_zeros(lane % 4 + i / 2 * 4 < u32(described) % CHUNK, own_scales(stage) + 4 * i,
+                                       (const char*)(places.of(i % 2, i / 2) & ~3ull));
+            }
         }
         close_group_of_copies();
     }

@@ -185,6 +185,17 @@ DEVICE void copy_part_of_quad_if(bool wanted, u32 to, const void* from, int byte
         "r"(to), "l"(from), "r"(bytes), "l"(u64(policy) << 32)
         : "memory");
 }
+// The same for all 16 bytes.
+DEVICE void stream_quad(u32 to, const void* from, u32 policy) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "l"(u64(policy) << 32)
+                 : "memory");
+}
+DEVICE void copy_word_or_zeros(bool wanted, u32 to, const void* from) {
+    asm volatile("{.reg .pred p; setp.eq.b32 p, %0, 0; cp.async.ca.shared.global [%1], [%2], 4, p;}" ::"r"(int(wanted)),
+                 "r"(to), "l"(from)
+                 : "memory");
+}
 DEVICE void copy_part_of_word(u32 to, const void* from, int bytes) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }

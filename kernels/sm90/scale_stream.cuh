@@ -4,18 +4,16 @@
 #include "ptx/thread.cuh"
 
 // A lane has rows lane, lane + 32, ... that are below `live`. `at` is the scale of the first of them.
-template <int ROWS, bool FETCHES_AHEAD>
+template <int ROWS>
 struct ScaleStream {
     static constexpr int PER_LANE = (ROWS + 31) / 32;
     const View& scales;
     const char* at;
     int live;
-    u32 fetched[PER_LANE] = {};
 
     DEVICE void copy_words(u32 to) const {
         const char* from = at;
-#pragma unroll
-        for (int i = 0; i < PER_LANE; ++i, step_down(from)) copy_word_async_if(has(i), target(to, i), from);
+        copy_rows<PER_LANE>(to, 0, from);
     }
 
     // The rows lie side by side in memory, and `at` is that of row 4 * lane.
@@ -28,38 +26,35 @@ struct ScaleStream {
         }
     }
 
-    // Scales shorter than FP32 pass through registers. These ask for those of a block, unless they have them already.
-    DEVICE void fetch(int index, bool is_first) {
-        const bool is_packed = scales.dtype == UE8M0X4;
-        if (!FETCHES_AHEAD || scales.dtype == FP32 || (is_packed && !is_first && index % 4)) return;
-        const char* from = at - (is_packed ? index % 4 : 0);
+    // Of UE8M0X4.
+    DEVICE void load_words(u32* words) const {
+        const char* from = at;
 #pragma unroll
-        for (int i = 0; i < PER_LANE; ++i, step_down(from))
-            fetched[i] =
-                is_packed ? load_word_or_half(has(i), false, from) : load_short_scale_if(has(i), scales.dtype, from);
+        for (int i = 0; i < PER_LANE; ++i, step_down(from)) words[i] = load_word_or_half(has(i), false, from);
+    }
+    DEVICE void store_bytes(u32 to, const u32* words, int byte) const {
+#pragma unroll
+        for (int i = 0; i < PER_LANE; ++i)
+            if (ROWS % 32 == 0 || has(i))
+                store_shared(target(to, i), widen_short_scale(UE8M0, permute_bytes(words[i], 0, 0x4440 + byte)));
     }
 
-    DEVICE void copy_or_widen(u32 to, int index) const {
-        if (scales.dtype == FP32) return copy_words(to);
-        const auto widen = [&](int i, u32 bits) {
-            if (has(i)) store_shared(target(to, i), widen_short_scale(scales.dtype, bits));
-        };
-        if constexpr (FETCHES_AHEAD) {
-#pragma unroll
-            for (int i = 0; i < PER_LANE; ++i)
-                widen(i, scales.dtype == UE8M0X4 ? permute_bytes(fetched[i], 0, 0x4440 + index % 4) : fetched[i]);
-            return;
-        }
+    DEVICE void copy_or_widen(u32 to) const {
         constexpr int IN_FLIGHT = PER_LANE > 4 ? PER_LANE / 2 : PER_LANE;  // as many as the registers allow
         const char* from = at;
 #pragma unroll 1
         for (int first = 0; first < PER_LANE; first += IN_FLIGHT) {
+            if (scales.dtype == FP32) {
+                copy_rows<IN_FLIGHT>(to, first, from);
+                continue;
+            }
             u32 bits[IN_FLIGHT];
 #pragma unroll
             for (int i = 0; i < IN_FLIGHT; ++i, step_down(from))
                 bits[i] = load_short_scale_if(has(first + i), scales.dtype, from);
 #pragma unroll
-            for (int i = 0; i < IN_FLIGHT; ++i) widen(first + i, bits[i]);
+            for (int i = 0; i < IN_FLIGHT; ++i)
+                if (has(first + i)) store_shared(target(to, first + i), widen_short_scale(scales.dtype, bits[i]));
         }
     }
 
@@ -70,5 +65,11 @@ struct ScaleStream {
     // Hidden from the compiler, which would otherwise keep an offset for each row in registers that this warp lacks.
     DEVICE void step_down(const char*& from) const {
         asm volatile("add.s64 %0, %0, %1;" : "+l"(from) : "l"(scales.stride_of_32_rows));
+    }
+
+    template <int COUNT>
+    DEVICE void copy_rows(u32 to, int first, const char*& from) const {
+#pragma unroll
+        for (int i = first; i < first + COUNT; ++i, step_down(from)) copy_word_async_if(has(i), target(to, i), from);
     }
 };

@@ -84,8 +84,9 @@ DEVICE void schedule_tiles(const Params& params) {
 }
 
 // The first read of each line of them misses the constant cache, which would hold up a short kernel's every step.
-DEVICE void warm_parameters(const Params& params) {
-    const int line = smaller(64 * lane_index(), sizeof(Params) - 4);
+template <class Parameters>
+DEVICE void warm_parameters(const Parameters& params) {
+    const int line = smaller(64 * lane_index(), sizeof(Parameters) - 4);
     store_shared(unread_shared_word(), *(const float*)((const char*)&params + line));
 }
 

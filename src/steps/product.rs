@@ -5,7 +5,7 @@ use super::groups::{GroupScales, Groups};
 use super::moe::Activation;
 use super::operand::ScaledView;
 use super::shape::{Fusion, Grouping, Obstacle, Runs, Shape};
-use super::view::{Misfit, View};
+use super::view::{FLOAT_TYPES, Misfit, View};
 use crate::spec::formats::{Format, Kind, Tokens};
 use crate::spec::params::groups::{GroupKind, Listing};
 use crate::types::{DType, Packing};
@@ -224,12 +224,14 @@ impl Product {
         let of_weights = |weights: ScaledView| {
             let reads = |scales: View| match self.format {
                 Format::E4m3Only => true,
-                Format::Mxfp4Only => !matches!(scales.dtype, DType::F32 | DType::F16),
-                Format::Nvfp4 => scales.dtype == DType::E4M3 && scales.strides[1] % 2 == 0,
-                _ => weights.block_rows == 1 || scales.strides[1] == 0,
+                Format::Mxfp4Only => matches!(scales.dtype, DType::UE8M0 | DType::UE8M0X4),
+                Format::Nvfp4 => scales.dtype == DType::E4M3,
+                _ => FLOAT_TYPES.contains(&scales.dtype) && (weights.block_rows == 1 || scales.strides[1] == 0),
             };
             if weights.packing == Packing::Awq || !weights.data.rows_are_contiguous() {
                 Some(Obstacle::NotRepacked)
+            } else if weights.is_repacked() {
+                Some(Obstacle::RepackedForFp8)
             } else if !weights.data.rows_are_aligned(alignment.into()) {
                 Some(Obstacle::UnalignedRows(alignment))
             } else if let Some(misfit) = weights.bytes().tma_misfit().filter(|_| alignment == 16) {

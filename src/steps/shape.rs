@@ -22,6 +22,7 @@ pub(crate) enum Obstacle {
     FarRows,
     Signals,
     NotRepacked,
+    RepackedForFp8,
     UnalignedRows(u32),
     OddScales,
 }
@@ -53,12 +54,13 @@ impl fmt::Display for Obstacle {
                 )
             }
             Self::NotRepacked => write!(f, "the rows of the weights do not lie along K, as they would after a repack"),
+            Self::RepackedForFp8 => write!(f, "repacked FP4 is for E4M3 tokens, while BF16 ones meet plain weights"),
             Self::UnalignedRows(bytes) => {
                 write!(f, "the rows of the weights do not start at multiples of {bytes} bytes")
             }
             Self::OddScales => write!(
                 f,
-                "the tuned kernels take integer weights with scales for single rows, and E2M1 with UE8M0 or BF16 scales in 1x32 blocks or E4M3 ones in 1x16 whose rows lie an even distance apart"
+                "the tuned kernels take integers with floating-point scales for single rows, and E2M1 with UE8M0 scales in 1x32 blocks or E4M3 ones in 1x16"
             ),
             Self::Signals => write!(f, "the mixed-input kernels give no signals"),
             Self::Misfit(name, Misfit::Base) => {

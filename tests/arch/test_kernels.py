@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from support.memory import aligned_column_major, padded, transposed
-from support.products import KERNEL_FORMATS, PRODUCT_KERNELS, Product, format_of
+from support.products import FORMATS, KERNEL_FORMATS, PRODUCT_KERNELS, Product, format_of
 
 from ferrogemm import DType
 
@@ -121,9 +121,10 @@ def test_the_kernels_of_a_path_agree_bit_for_bit_without_a_split(gpu, gpu_path, 
             placed.write(by_type.get(placed.tensor.dtype, floats))
     # Those that batch_invariant takes.
     kernels = [kernel for kernel in PRODUCT_KERNELS if format_of(kernel) == operands]
-    tuned = (
-        ["mixed_64x128_fp4", "mixed_128x128_fp4"] if operands == "fp4" else [name for name in kernels if name in TUNED]
-    )
+    tuned = [
+        name for name in kernels if name in TUNED and not ("_16x" in name and operands not in ("fp4x32", *FORMATS))
+    ]
+    tuned = ["mixed_64x128_fp4", "mixed_128x128_fp4"] if operands == "fp4" else tuned
     portable = [name for name in kernels if name not in TUNED and "_16x" not in name]
     for of_path in filter(None, [portable, tuned * (gpu_path == "hopper")]):
         first, *others = (product.run(kernel=kernel, batch_invariant=True) for kernel in of_path)

@@ -81,7 +81,7 @@ static void an_operands_extension(const fg_context* cpu, const fg_context* gpu) 
     fg_gemm_args args = valid();
     args.b.extension = &more.known;
     REQUIRE(fg_gemm(cpu, &args, NULL) == FG_OK && d == 8);
-    REFUSED(fg_gemm_query(gpu, &args, &plan), FG_UNSUPPORTED, "global scales");
+    REQUIRE(fg_gemm_query(gpu, &args, &plan) == FG_OK && strstr(plan.kernel, "_e4m3"));
     more.from_a_later_version = 1;
     REFUSED(fg_gemm(cpu, &args, NULL), FG_UNSUPPORTED, "b.extension sets fields");
     more.known.struct_size = 0;

@@ -10,7 +10,18 @@ from support.layers import blank, floats, relative_error, rounded, through_e4m3
 from support.memory import Placed, column_major, row_major, with_workspace
 
 import ferrogemm
-from ferrogemm import CPU, WHOLE, Context, DType, InvalidArgumentError, Operand, Options, Packing, Tensor, UnsupportedError
+from ferrogemm import (
+    CPU,
+    WHOLE,
+    Context,
+    DType,
+    InvalidArgumentError,
+    Operand,
+    Options,
+    Packing,
+    Tensor,
+    UnsupportedError,
+)
 
 H100 = Context.model("h100", path="hopper")
 # The type, the block, and what else there is.
@@ -56,9 +67,16 @@ class Weights:
         self.meets_fp8 = dtype == DType.E4M3 and self.block[1] == WHOLE
         factors = np.ones(shape[:-1])
         if "global" in self.more:
-            factors, codes = rounded(random.uniform(0.1, 1, shape[:-1]), DType.F32), random.integers(1, 40, blocks, np.uint8)
+            factors, codes = (
+                rounded(random.uniform(0.1, 1, shape[:-1]), DType.F32),
+                random.integers(1, 40, blocks, np.uint8),
+            )
             scales = E4M3_VALUES[codes]
-            self._set(scales=self._place(codes, DType.E4M3), global_scales=self._place(encode(factors, DType.F32), DType.F32), block_k=0)
+            self._set(
+                scales=self._place(codes, DType.E4M3),
+                global_scales=self._place(encode(factors, DType.F32), DType.F32),
+                block_k=0,
+            )
         values = values * scales[..., rows[:, None], columns]
         self.values = values * factors[..., None]
         self.in_bf16 = rounded(values, DType.BF16) * factors[..., None]
@@ -66,7 +84,9 @@ class Weights:
         if "repacked" in self.more:
             stored = (*shape[:-1], shape[-1] // {DType.E2M1: 2, DType.U4X8: 8, DType.U8X4: 4}[dtype])
             self.layout = row_major
-            self.operand = ferrogemm.repack(self.operand, self._place(np.zeros(stored, np.uint8 if dtype == DType.E2M1 else np.uint32), dtype))
+            self.operand = ferrogemm.repack(
+                self.operand, self._place(np.zeros(stored, np.uint8 if dtype == DType.E2M1 else np.uint32), dtype)
+            )
 
     def _place(self, bits, dtype):
         self.placed.append(Placed(self.device, bits, dtype, self.layout))
@@ -120,7 +140,7 @@ def test_a_linear_layer_and_its_weights(device, name, shape):
 @each_format
 def test_a_gpu_rounds_each_weight_once(gpu, name):
     b, eye = Weights(gpu, name, 200, 352), floats(gpu, np.eye(352), DType.BF16)
-    found = run(gpu, "gemm", eye, b.operand, blank(gpu, (352, 200))).T
+    found = run(gpu, "gemm", eye, b.operand, blank(gpu, (352, 200)), options=Options(batch_invariant=True)).T
     # Global scales come after the rounding on Hopper, and before it elsewhere.
     assert any(np.allclose(found, each, 2e-7, 0) for each in (b.in_bf16, rounded(b.values, DType.BF16)))
 
@@ -135,7 +155,10 @@ def test_grouped_products(device, name):
     expected, counts = x / 2 @ b.values.swapaxes(1, 2), np.array([20, 0, 7])
     masked = run(device, "masked_gemm", a, b.operand, floats(device, 0 * expected), integers(device, counts))
     assert relative_error(masked, expected * (np.arange(20) < counts[:, None])[..., None]) < tolerance(device)
-    rows = a._replace(data=replace(a.data, shape=(60, 352), strides=None), scales=a.scales and replace(a.scales, shape=(1, 1), strides=None))
+    rows = a._replace(
+        data=replace(a.data, shape=(60, 352), strides=None),
+        scales=a.scales and replace(a.scales, shape=(1, 1), strides=None),
+    )
     sizes = integers(device, [20] * 3)
     grouped = run(device, "grouped_gemm", rows, b.operand, blank(device, (60, 72)), sizes=sizes.tensor)
     assert relative_error(grouped, expected.reshape(60, 72)) < tolerance(device)
@@ -146,20 +169,28 @@ def mlp_of(x, first, down, index=(), block_k=0):
     return down.inputs(gate / (1 + np.exp(-np.maximum(gate, -80))) * up, block_k) @ down.values[index].T
 
 
-@pytest.mark.parametrize(("name", "block_k"), [*((name, 0) for name in FORMATS), ("fp8 by channel", WHOLE), ("fp8 64x64", 64)])
+@pytest.mark.parametrize(
+    ("name", "block_k"), [*((name, 0) for name in FORMATS), ("fp8 by channel", WHOLE), ("fp8 64x64", 64)]
+)
 @pytest.mark.parametrize("tokens", [1, 30])
 def test_a_layer_with_shared_experts_and_an_mlp(device, name, block_k, tokens):
-    experts, shared = ([Weights(device, name, *front, 704, 288), Weights(device, name, *front, 288, 352)] for front in ([3], []))
+    experts, shared = (
+        [Weights(device, name, *front, 704, 288), Weights(device, name, *front, 288, 352)] for front in ([3], [])
+    )
     x, ids, shares = normal(tokens, 288) / 64, np.arange(2 * tokens).reshape(-1, 2) % 3, normal(tokens, 2)
     dense, keywords = mlp_of(x, *shared, (), block_k), experts[0].keywords | {"block_k": block_k}
     # Rounded weights move some hidden values to the next FP8 code.
     placed, limit = floats(device, x), 0.03 if block_k == 64 and device != CPU else tolerance(device, 3e-3)
     found = run(device, "mlp", placed, *(each.operand for each in shared), blank(device, x.shape), **keywords)
     assert relative_error(found, dense) < limit
-    routed = sum((shares * (ids == expert)).sum(1, keepdims=True) * mlp_of(x, *experts, expert, block_k) for expert in range(3))
+    routed = sum(
+        (shares * (ids == expert)).sum(1, keepdims=True) * mlp_of(x, *experts, expert, block_k) for expert in range(3)
+    )
     keywords |= {"shared_gate_up": shared[0].operand, "shared_down": shared[1].operand}
     routing = integers(device, ids), floats(device, shares)
-    found = run(device, "moe", placed, *routing, *(each.operand for each in experts), blank(device, x.shape), **keywords)
+    found = run(
+        device, "moe", placed, *routing, *(each.operand for each in experts), blank(device, x.shape), **keywords
+    )
     assert relative_error(found, routed + dense) < limit
 
 
@@ -172,19 +203,23 @@ def test_tokens_by_block_or_by_token(device, name, block_k, m):
     assert relative_error(found, b.inputs(x, block_k) @ b.values.T) < tolerance(device)
 
 
-@pytest.mark.parametrize("kernel", [name for name in ferrogemm.kernel_names() if name.count("_") == 1 and "gated" not in name])
+@pytest.mark.parametrize(
+    "kernel", [name for name in ferrogemm.kernel_names() if name.count("_") == 1 and "gated" not in name]
+)
 def test_every_fp8_kernel_takes_scales_by_channel(gpu, kernel):
     b, x = Weights(gpu, "fp8 by channel", 328, 384), np.random.default_rng(0).integers(-16, 17, (150, 384))
     codes, scales, bias = floats(gpu, x, DType.E4M3), floats(gpu, normal(150, 1)), floats(gpu, normal(328))
     for split in (1, 1 if kernel.startswith(("portable", "wide")) else 2):
         keywords = {"bias": bias.tensor, "alpha": 2, "options": Options(kernel=f"{kernel},split={split}")}
-        found = run(gpu, "gemm", Operand(codes.tensor, scales.tensor, 1, WHOLE), b.operand, blank(gpu, (150, 328)), **keywords)
+        found = run(
+            gpu, "gemm", Operand(codes.tensor, scales.tensor, 1, WHOLE), b.operand, blank(gpu, (150, 328)), **keywords
+        )
         assert relative_error(found, 2 * normal(150, 1) * x @ b.values.T + normal(328)) < 1e-3
 
 
 @each_format
 @pytest.mark.parametrize("tokens", [1, 9, 300])
-def test_hopper_is_slow_only_before_a_repack_and_says_so(name, tokens):
+def test_hopper_is_slow_only_in_the_wrong_packing_and_says_so(name, tokens):
     x, ids = Tensor(0, DType.BF16, (tokens, 256)), Tensor(0, DType.I32, (tokens, 2))
     one, first, second = (Weights(CPU, name, *shape, 256) for shape in ([256], [3, 512], [3, 256]))
     keywords = {"context": H100, **one.keywords}
@@ -192,8 +227,9 @@ def test_hopper_is_slow_only_before_a_repack_and_says_so(name, tokens):
         ferrogemm.explain_linear(x, one.operand, x, **keywords),
         ferrogemm.explain_moe(x, ids, replace(ids, dtype=DType.F32), first.operand, second.operand, x, **keywords),
     ]:
-        is_slow = name in ("awq", "gptq")
-        assert (plan.path, plan.slow, "repack" in plan.text) == ("portable" if is_slow else "hopper", is_slow, is_slow)
+        is_slow = name in ("awq", "gptq", "mxfp4, repacked") and not plan.kernel.startswith("gemv")
+        assert (plan.path, plan.slow) == ("portable" if is_slow else "hopper", is_slow)
+        assert not is_slow or "repack" in plan.text
 
 
 @pytest.mark.parametrize("name", ["int4", "nvfp4", "fp8 by channel", "awq, repacked"])

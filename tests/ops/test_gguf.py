@@ -36,11 +36,11 @@ def test_each_weight_is_the_one_that_the_gguf_package_reads(device, dtype):
     random = np.random.default_rng(0)
     stored, values = quantised_by_gguf(random.normal(size=(70, 160)) * 2.0 ** random.integers(-12, 12, (70, 1)), dtype)
     b, eye = Placed(device, stored, dtype), np.eye(160)
-    is_rounded = device != CPU and ferrogemm.device_info().path == "hopper"
-    expected = rounded(values.T, DType.BF16) if is_rounded else values.T
-    assert np.array_equal(linear(device, floats(device, eye), b.tensor), expected)
-    few = [linear(device, floats(device, rows), b.tensor) for rows in np.split(eye, 20)]
-    assert np.array_equal(np.concatenate(few), expected)
+    for rows in (160, 8):
+        found = np.concatenate([linear(device, floats(device, part), b.tensor) for part in np.split(eye, 160 // rows)])
+        # Hopper's kernels for more than a few tokens round them.
+        may_round = device != CPU and ferrogemm.device_info().path == "hopper" and rows > 16
+        assert np.array_equal(found, values.T) or (may_round and np.array_equal(found, rounded(values.T, DType.BF16)))
 
 
 @pytest.mark.parametrize("dtype", TYPES)

@@ -54,7 +54,15 @@ def test_dequantize_gives_the_packages_bits(device, dtype):
 def test_every_kernel_multiplies_by_those_values_or_their_nearest_in_bf16(gpu, kernel):
     weights, values = random_weights(gpu, GGUF_KERNELS[format_of(kernel)], 150, 512, largest=1e30)
     eye, found = floats(gpu, np.eye(512), DType.BF16), blank(gpu, (512, 150))
-    with_workspace(gpu, ferrogemm.gemm, ferrogemm.explain_gemm, eye.tensor, weights.tensor, found.tensor, options=Options(kernel=kernel))
+    with_workspace(
+        gpu,
+        ferrogemm.gemm,
+        ferrogemm.explain_gemm,
+        eye.tensor,
+        weights.tensor,
+        found.tensor,
+        options=Options(kernel=kernel),
+    )
     # An offset is added in FP32, beside a larger multiple of the scale.
     of_runs = np.abs(values).reshape(150, -1, 16).max(2).repeat(16, 1)
     assert (np.abs(found.values().T - values) <= 2**-8 * np.abs(values) + 2**-14 * of_runs + 2**-126).all()
@@ -73,12 +81,21 @@ def test_a_linear_layer(device, dtype, rows):
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_a_layer_whose_three_weights_differ_in_type(device, tokens):
     types = DType.GGUF_IQ2_XXS, DType.GGUF_Q4_K, DType.GGUF_Q2_K
-    (gate, gates), (up, ups), (down, downs) = (random_weights(device, dtype, 3, 256, 256, largest=0.3) for dtype in types)
+    (gate, gates), (up, ups), (down, downs) = (
+        random_weights(device, dtype, 3, 256, 256, largest=0.3) for dtype in types
+    )
     random = np.random.default_rng(1)
     x, ids = rounded(random.normal(size=(tokens, 256)), DType.BF16), random.integers(0, 3, (tokens, 2))
     g, u = (np.einsum("tjih,th->tji", each[ids], x) for each in (gates, ups))
     expected = np.einsum("tjhi,tji->th", downs[ids], rounded(g / (1 + np.exp(-g)) * u, DType.BF16))
-    placed = floats(device, x), integers(device, ids), floats(device, np.ones(ids.shape)), gate, down, blank(device, x.shape)
+    placed = (
+        floats(device, x),
+        integers(device, ids),
+        floats(device, np.ones(ids.shape)),
+        gate,
+        down,
+        blank(device, x.shape),
+    )
     keywords = {"up": up.tensor, "options": Options(batch_invariant=True)}
     with_workspace(device, ferrogemm.moe, ferrogemm.explain_moe, *(each.tensor for each in placed), **keywords)
     assert relative_error(placed[-1].values(), expected) < (1e-3 if device == CPU else 8e-3)

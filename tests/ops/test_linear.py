@@ -4,7 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.layers import CODE_FORMATS, WEIGHT_FORMATS, WEIGHTS_OF_KERNELS, Weights, blank, floats, relative_error, rounded
+from support.layers import (
+    CODE_FORMATS,
+    WEIGHT_FORMATS,
+    WEIGHTS_OF_KERNELS,
+    Weights,
+    blank,
+    floats,
+    relative_error,
+    rounded,
+)
 from support.memory import column_major, row_major, with_workspace
 from support.products import PRODUCT_KERNELS, cdiv, format_of
 

@@ -18,18 +18,20 @@ H100 = Context.model("h100", path="hopper")
 each_format = pytest.mark.parametrize("name", ["fp8", "bf16"])
 
 
-def kernel_of(layer, **keywords):
+def kernel_of(layer, biased=False, **keywords):
     explain = ferrogemm.explain_mlp if isinstance(layer, Mlp) else ferrogemm.explain_moe
-    return explain(**layer.arguments() | keywords, context=H100).kernel
+    return explain(**(layer.arguments(True) if biased else layer.arguments()) | keywords, context=H100).kernel
 
 
 def new_layer(device, name, model_width=400, width=208, top_k=6, **keywords):
+    # Rows of 4-bit weights end on a multiple of 16 bytes too.
+    model_width, width = (size + size % 32 * ("4" in name) for size in (model_width, width))
     layer = Layer(device, name, 1, top_k, 5, model_width, width, **keywords)
     layer.ids[0] = np.resize([4, 0, -1, 2, 5, 4], top_k)
     return layer
 
 
-@each_format
+@pytest.mark.parametrize("name", ["fp8", "bf16", "fp8_channels", "int4", "fp4"])
 @pytest.mark.parametrize(
     ("model_width", "width", "top_k"),
     [(16, 16, 1), (400, 208, 6), (2320, 48, 31), (7168, 144, 8), (144, 2576, 6), (9232, 16, 2)],
@@ -47,6 +49,23 @@ def test_any_activation(device, name, activation):
     for layer in (new_layer(device, name, form=form), Mlp(device, name, 1, 400, 208, form=form)):
         assert kernel_of(layer, activation=activation).startswith("gemv_gate_up")
         layer.check(activation=activation, biased=True)
+
+
+@pytest.mark.parametrize("name", ["fp8_channels", "int4", "fp4", "repacked", "weight_only"])
+@pytest.mark.parametrize(("form", "activation"), [("joined", GPT_OSS), ("apart", Swiglu()), ("ungated", RELU2)])
+def test_weights_with_scales_for_each_row(device, name, form, activation):
+    stored = name if name in ("fp8_channels", "int4") else "fp4"
+    storage = {"form": form} | ({"scale_type": DType.F16} if name == "int4" else {})
+    layer = new_layer(device, stored, 736, 352, **storage).share(stored, 160, True, **storage)
+    for part in (layer, layer.shared):
+        for weights in filter(None, (part.gate_up, part.up, part.down)):
+            if name == "repacked":
+                weights.operand = ferrogemm.repack(weights.operand, weights.operand.data)
+            weights.block_k = None if name == "weight_only" else weights.block_k
+    keywords = {"activation": activation, "biased": True}
+    assert kernel_of(layer, weight_only=name == "weight_only", **keywords).startswith("gemv_gate_up")
+    found = layer.run(weight_only=name == "weight_only", **keywords)
+    assert relative_error(found, layer.expected(**keywords)) < 8e-3
 
 
 @pytest.mark.parametrize("scale_type", [DType.F32, DType.BF16, DType.UE8M0X4])

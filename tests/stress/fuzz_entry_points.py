@@ -53,6 +53,7 @@ def valid_calls():
                     problem(Draw(seed, CPU))
         codes, scales = Tensor(1 << 20, DType.E2M1, (8, 64)), Tensor(1 << 21, DType.UE8M0, (8, 2))
         ferrogemm.repack_fp4((codes, scales), codes)
+        ferrogemm.repack((codes, scales), codes, weight_only=True)
         ferrogemm.dequantize((codes, scales), Tensor(1 << 22, DType.F32, (8, 64)))
     assert set(calls) == set(names)
     return calls

@@ -14,7 +14,9 @@ E4M3_VALUES = np.array(
 )
 E2M1_VALUES = np.array([sign * value for sign in (1, -1) for value in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 GGUF_KINDS = {dtype: gguf.GGMLQuantizationType[dtype.name[5:]] for dtype in DType if dtype.name.startswith("GGUF_")}
-GGUF_VALUES, GGUF_BYTES = ({dtype: gguf.GGML_QUANT_SIZES[kind][i] for dtype, kind in GGUF_KINDS.items()} for i in (0, 1))
+GGUF_VALUES, GGUF_BYTES = (
+    {dtype: gguf.GGML_QUANT_SIZES[kind][i] for dtype, kind in GGUF_KINDS.items()} for i in (0, 1)
+)
 # Where a block's FP16 numbers lie, and masks for some bytes that keep its integers below 256.
 _GGUF_FIELDS = {
     DType.GGUF_Q4_1: ([0, 2], {}),
@@ -66,7 +68,10 @@ def in_words(codes, dtype, axis=-1, order=range(8)):
 def random_gguf(random, dtype, shape, exponents):
     """Rows of bytes, and the values that the gguf package reads: small integers times powers of two, exact in BF16."""
     count, (numbers, masks) = np.prod(shape, dtype=int) // GGUF_VALUES[dtype], _GGUF_FIELDS.get(dtype, ([0], {}))
-    blocks, scales = random.integers(0, 256, (count, GGUF_BYTES[dtype]), np.uint8), 2.0 ** random.integers(*exponents, count)
+    blocks, scales = (
+        random.integers(0, 256, (count, GGUF_BYTES[dtype]), np.uint8),
+        2.0 ** random.integers(*exponents, count),
+    )
     for places, mask in masks.items():
         blocks[:, places] &= mask
     if dtype == DType.GGUF_IQ4_XS:

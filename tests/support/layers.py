@@ -6,7 +6,7 @@ from ferrogemm import WHOLE, DType, Operand
 
 from .formats import E2M1_VALUES, E4M3_VALUES, GGUF_VALUES, decode, dequantize, encode, random_gguf
 from .memory import Placed, padded, row_major
-from .products import GGUF_KERNELS, WEIGHT_ONLY, cdiv
+from .products import GGUF_KERNELS, WEIGHT_ONLY, cdiv, scale_type_for
 
 # The data's type, the block, and the activations' block along K.
 WEIGHT_FORMATS = {
@@ -66,9 +66,7 @@ class Weights:
         random = np.random.default_rng([*shape, *seed])
         known = WEIGHT_FORMATS | FP16_FORMAT | CODE_FORMATS
         dtype, block, self.block_k = known.get(name) or (GGUF_KERNELS[name], (1, 32), None)
-        self.dtype, scale_type = dtype, (name in WEIGHT_ONLY and WEIGHT_ONLY[name][2]) or scale_type
-        if name == "fp8_channels" and scale_type in (DType.UE8M0, DType.UE8M0X4):
-            scale_type = DType.F32
+        self.dtype, scale_type = dtype, scale_type_for(name, scale_type)
         data_layout, scale_layout = layouts or (padded(16), row_major)
         if name in GGUF_KERNELS:
             stored, self.values = random_gguf(random, dtype, shape, [each - 4 for each in exponents])
@@ -78,7 +76,10 @@ class Weights:
         scales = 2.0 ** random.integers(*exponents, (*shape[:-2], *map(cdiv, shape[-2:], block)))
         elements = random.choice(E2M1_VALUES, shape) if dtype == DType.E2M1 else random.integers(-3, 4, shape)
         self.values = dequantize(elements, scales, block[0], min(block[1], max(shape[-1], 1)))
-        is_scaled, factor = self.block_k or name in CODE_FORMATS, 2.0 ** exponents[0] if name in ("mxfp4", "nvfp4") else 1
+        is_scaled, factor = (
+            self.block_k or name in CODE_FORMATS,
+            2.0 ** exponents[0] if name in ("mxfp4", "nvfp4") else 1,
+        )
         self.scales = floats(device, scales / factor, scale_type, scale_layout)
         self.data = floats(device, elements if is_scaled else self.values, dtype, data_layout)
         self.operand = Operand(self.data.tensor, self.scales.tensor, *block) if is_scaled else self.data.tensor

@@ -19,7 +19,9 @@ FORMATS = {
     "16bit": {"data": DType.BF16},
 }
 KERNEL_FORMATS = FORMATS | {"fp4": {"fp4": True}, "fp4x32": {"fp4": True, "block_k": 32}}
-GGUF_KERNELS = {"gguf" + dtype.name[5:].lower().removesuffix("_0").replace("_", "").replace("mx", ""): dtype for dtype in GGUF_KINDS}
+GGUF_KERNELS = {
+    "gguf" + dtype.name[5:].lower().removesuffix("_0").replace("_", "").replace("mx", ""): dtype for dtype in GGUF_KINDS
+}
 KERNEL_FORMATS |= {name: {"gguf": dtype} for name, dtype in GGUF_KERNELS.items()}
 # Weights that meet BF16 tokens: their type, their block, and any type that their scales must have.
 WEIGHT_ONLY = {
@@ -37,6 +39,13 @@ PRODUCT_KERNELS = [name for name in ferrogemm.kernel_names() if not name.startsw
 def whole_k(k, gguf=None, **_):
     """The next that weights of this format can have."""
     return k + -k % GGUF_VALUES.get(gguf, 1)
+
+
+def scale_type_for(name, wanted):
+    """That one, if the tuned kernels take it."""
+    if name in ("int4", "int8", "fp8_channels") and wanted in (DType.UE8M0, DType.UE8M0X4):
+        return DType.BF16
+    return (name in WEIGHT_ONLY and WEIGHT_ONLY[name][2]) or wanted
 
 
 def format_of(kernel):
@@ -79,10 +88,9 @@ class Product:
         if data != DType.E4M3:
             del self.types["a_scales"], self.types["b_scales"]
         if codes:
-            self.types["b"], self.blocks["b"], scale_type = WEIGHT_ONLY[codes]
-            self.types["b_scales"] = scale_type or dict(types).get("b_scales", DType.BF16)
+            self.types["b"], self.blocks["b"], _ = WEIGHT_ONLY[codes]
+            self.types["b_scales"] = scale_type_for(codes, dict(types).get("b_scales", DType.BF16))
             layouts = {"b": padded(16)} | layouts
-            layouts |= {"b_scales": layouts.get("b_scales", padded(2))}
         shapes = {"a": (m, k), "b": (n, k), "c": (m, n), "d": (m, n), "bias": (n,)}
         shapes |= {f"{side}_scales": tuple(map(cdiv, shapes[side], block)) for side, block in self.blocks.items()}
         self.values, self.placed = {}, {}
@@ -92,7 +100,9 @@ class Product:
                 given = np.asarray(values[name], np.float64)
                 self.values[name] = given if given.ndim == len(shapes[name]) else np.broadcast_to(given, shape)
             elif name.endswith("scales"):
-                choices = [3 if dtype == DType.E4M3 else 0.5, 1, 2] + ([0.75, 1.5] if dtype in (DType.F32, DType.BF16, DType.F16) else [])
+                choices = [3 if dtype == DType.E4M3 else 0.5, 1, 2] + (
+                    [0.75, 1.5] if dtype in (DType.F32, DType.BF16, DType.F16) else []
+                )
                 self.values[name] = random.choice(choices, shape)
             elif dtype == DType.U4X8:
                 self.values[name] = random.integers(-8, 8, shape, np.int8)

@@ -15,6 +15,7 @@ def repack(
     weights: Any,
     output: Any,
     *,
+    weight_only: bool = False,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
     context: Context | None = None,
@@ -23,16 +24,16 @@ def repack(
 
     `output` has contiguous rows, and is shaped as the data, or for AWQ as `[N, K / 8]` words. It may be the data
     itself if that fits. Use the operand that this returns: nothing in the bytes tells the layouts apart, so store its
-    `packing` with them.
+    `packing` with them. `weight_only` is as the products will have it: MXFP4 is rewritten only for FP8 tokens.
     """
-    weights = as_operand(weights)
-    data, packing = Tensor.of(weights.data), Packing.AWQ_V1 if weights.packing == Packing.AWQ else weights.packing
-    if is_mxfp4(weights) and packing == Packing.PLAIN and data.shape[-1] % 32 == 0:
-        return repack_fp4(weights, output, options=options, stream=stream, context=context)
-    if isinstance(weights.data, Tensor) and not isinstance(output, Tensor):
+    stored = as_operand(weights)
+    data, packing = Tensor.of(stored.data), Packing.AWQ_V1 if stored.packing == Packing.AWQ else stored.packing
+    if is_mxfp4(stored) and not weight_only and packing == Packing.PLAIN and data.shape[-1] % 32 == 0:
+        return repack_fp4(stored, output, options=options, stream=stream, context=context)
+    if isinstance(stored.data, Tensor) and not isinstance(output, Tensor):
         output = Tensor.of(output, data.dtype)
-    repacked = weights._replace(data=output, packing=packing)
-    source, output = (Operand(each.data, None, packing=each.packing) for each in (weights, repacked))
+    repacked = stored._replace(data=output, packing=packing)
+    source, output = (Operand(each.data, None, packing=each.packing) for each in (stored, repacked))
     run("fg_repack", locals() | {"input": source})
     return repacked
 

@@ -17,7 +17,8 @@ from ._errors import InvalidArgumentError, UnsupportedError
 from ._moe import explain_moe, moe
 from ._moe_stages import moe_combine
 from ._options import DEFAULT_OPTIONS, Options
-from ._tensors import DType, Operand, as_operand
+from ._repack import is_mxfp4
+from ._tensors import WHOLE, DType, Operand, as_operand
 from .torch import Experts
 from .torch._exchange import check_capacity, expert_map_of, gather_choices, sum_rows
 from .torch._stages import BLOCK, new_codes
@@ -25,6 +26,8 @@ from .torch._stages import BLOCK, new_codes
 __all__ = ["ExpertParallel", "expert_parallel_moe"]
 
 _REFUSED = -1
+# Along K, for each block of E4M3 weights.
+_TOKEN_BLOCKS = {(128, 128): 128, (1, 128): 128, (32, 32): 32, (1, 32): 32, (1, WHOLE): 128, (WHOLE, WHOLE): 128}
 
 
 class ExpertParallel(ParallelStyle):
@@ -130,17 +133,19 @@ def _checked(tokens: Any, ids: Any, weights: Any, output: Any, expert_loads: Any
 
 
 def _as_they_travel(tokens: Operand, gate_up: Any, layer: dict[str, Any], common: dict[str, Any]) -> Operand:
-    """With the codes that `moe` would give them, if it would quantise them."""
+    """With the codes that `moe` would give them, for the formats that usually meet FP8 tokens."""
     experts = as_operand(gate_up)
     if tokens.scales is not None or experts.scales is None or layer.get("weight_only"):
         return tokens
-    dtype, scale_type = (Tensor.of(each).dtype for each in experts[:2])
-    is_mxfp4 = (
-        dtype is DType.E2M1 and scale_type is not DType.E4M3 and experts.block_k != 16 and experts.global_scales is None
-    )
-    if dtype is not DType.E4M3 and not is_mxfp4:
+    if is_mxfp4(experts):
+        usual: int | None = BLOCK
+    elif Tensor.of(experts.data).dtype is DType.E4M3 and experts.global_scales is None:
+        usual = _TOKEN_BLOCKS.get((experts.block_rows or BLOCK, experts.block_k or BLOCK))
+    else:
+        usual = None
+    if usual is None:
         return tokens
-    block_k = layer.get("block_k") or (not is_mxfp4 and experts.block_k) or BLOCK
+    block_k = layer.get("block_k") or usual
     rule = {"power_of_two_scales": layer.get("power_of_two_scales", False)}
     return quantize(tokens.data, new_codes(tokens.data, 1, block_k), **rule, **common)
 

@@ -4,12 +4,6 @@
 #include "formats/quad.cuh"
 #include "sm90/weight_only/shape.cuh"
 
-DEVICE void stream_quad(u32 to, const void* from, u32 policy) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "l"(u64(policy) << 32)
-                 : "memory");
-}
-
 template <class Shape>
 struct PanelLoads : WeightSource<Shape> {
     using Type = typename Shape::Type;
@@ -58,6 +52,7 @@ struct PanelLoads : WeightSource<Shape> {
         }
     }
 
+    // Rows that lie STEP apart have their scales at the same place in a word, or else they go one by one.
     DEVICE void copy_scales(u32 panel, int k_block) const {
         if constexpr (Row::SCALES > 0) {
             constexpr int STEP = 32 / Row::SCALES;
@@ -67,7 +62,8 @@ struct PanelLoads : WeightSource<Shape> {
             const char* from = scales.row(group, 0) + scale_offset(scales, block);
             const u32 to = panel + Shape::SCALES + (column * Row::SCALES + lane) * 4;
             const auto word_around = [](const char* at) { return (const char*)(u64(at) & ~3ull); };
-            if (live >= ROWS && (!Type::SHARES_ROWS || weights.block_rows.value == 1)) {
+            if (live >= ROWS &&
+                (Type::SHARES_ROWS ? weights.block_rows.value == 1 : STEP * scales.row_stride % 4 == 0)) {
                 from = word_around(from + (row + own) * scales.row_stride);
 #pragma unroll
                 for (int i = 0; i < ROWS / STEP; ++i, from += STEP * scales.row_stride)

@@ -1,6 +1,7 @@
 // A weight-only kernel's tile and shared memory. src/arch/sm90/weight_only/kernels.rs sizes it.
 //
-//   barriers and tile queue | a decoder's table | stages of tokens | panels of weights | scratch for the epilogue
+//   barriers and tile queue | a decoder's table | any second warpgroup's sums |
+//   stages of tokens | panels of weights | scratch for the epilogue
 //
 // A panel has a K block of the tile's weights as memory holds them, and then a word for each scale and zero point: the
 // aligned word around it. The tokens of a K block take several stages where they are many.
@@ -25,13 +26,14 @@ struct PanelRow<Type, true> {
     static DEVICE int bytes_of(int values) { return values / Type::VALUES * Type::BYTES; }
 };
 
-// The tensor cores take 64 of K at a time: a chunk.
+// A step is 16 of K, and a chunk is four steps. In a tile of 64 columns, two warpgroups take the K blocks in turn.
 template <class Type_, int ROWS_, int COLUMNS_, bool GATED_>
 struct WeightOnlyShape {
     using Type = Type_;
     using Row = PanelRow<Type>;
     using Format = DecodedWeights<Row::ELEMENTS>;
-    static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, CONSUMER_WARPS = COLUMNS / 16, WEIGHT_WARPS = 2;
+    static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, CONSUMER_WARPS = COLUMNS / 16, WEIGHT_WARPS = 2,
+                         K_WAYS = COLUMNS == 64 ? 2 : 1;
     static constexpr bool GATED = GATED_;
     static constexpr int CHUNKS = Format::TOKEN_BLOCKS, STAGE_CHUNKS = ROWS <= 32 ? CHUNKS : ROWS <= 64 ? 2 : 1;
     static constexpr int CHUNK_BYTES = ROWS * BLOCK_K, STAGE_BYTES = STAGE_CHUNKS * CHUNK_BYTES;
@@ -43,8 +45,15 @@ struct WeightOnlyShape {
     static_assert(!BY_TMA || PITCH == Row::BYTES);
     static constexpr int SCALES = COLUMNS * PITCH, ZERO_POINTS = SCALES + COLUMNS * Row::SCALES * 4;
     static constexpr int PANEL_BYTES = round_up(ZERO_POINTS + COLUMNS * Row::ZERO_POINT_BYTES, 1024);
-    static constexpr int TABLE = control::BYTES, MOST_STAGES = control::MAX_STAGES / 2;
+    static constexpr int TABLE = control::BYTES, SECOND_SUMS = 2048,
+                         RINGS = SECOND_SUMS + (K_WAYS - 1) * ROWS * COLUMNS * 4, MOST_STAGES = control::MAX_STAGES / 2;
 };
+
+// Plain loads from it keep their order against the barriers, and are otherwise the compiler's to share and to move.
+DEVICE u8* shared_bytes() {
+    extern __shared__ __align__(1024) u8 dynamic_shared[];
+    return dynamic_shared;
+}
 
 // One warp's place in either ring.
 struct WeightOnlyRing {

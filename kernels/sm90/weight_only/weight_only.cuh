@@ -1,56 +1,40 @@
-// The mixed-input kernel for BF16 tokens, and weights in any format as their checkpoint holds them. A warpgroup decodes
-// 64 rows of weights into wgmma's registers while the tensor cores multiply the chunk before. Scales go into the
-// decoded values, so nothing is promoted. Its four producer warps load tokens, load weights (two), and run the
+// The mixed-input kernel for BF16 tokens, and weights in any format as their checkpoint holds them. Each consumer warp
+// decodes 16 rows of weights into registers. The four producer warps load weights (two), load tokens, and run the
 // schedule.
 #pragma once
 #include "epilogue/cluster_sum.cuh"
 #include "sm90/skeleton.cuh"
-#include "sm90/weight_only/decoder.cuh"
 #include "sm90/weight_only/load_tokens.cuh"
 #include "sm90/weight_only/load_weights.cuh"
 
-// `Output` is ProductStore or GatedStore.
-template <class Shape, template <class, int> class Output, int CONSUMER_REGISTERS, int PRODUCER_REGISTERS>
+// `Decoder` is CodeDecoder or GgufDecoder, `Loop` MmaLoop or WgmmaLoop, and `Output` ProductStore or GatedStore.
+template <class Shape, template <class> class Decoder, template <class> class Loop, template <class, int> class Output,
+          int CONSUMER_REGISTERS, int PRODUCER_REGISTERS>
 struct WeightOnly : Shape {
     static constexpr int SLAB = Shape::ROWS, MIN_K_BLOCKS = 1, TOKEN_PRODUCERS = Shape::WEIGHT_WARPS,
                          VALUES = Shape::ROWS / 2;
-    // A tile's wgmmas are only as wide as its live rows need.
-    static constexpr int WIDTH_STEP = Shape::ROWS < 64 ? Shape::ROWS : Shape::ROWS / 4;
-    // Where registers are short, there are enough other warpgroups to fill in.
-    static constexpr int BUFFERS =
-        Shape::Type::IS_GGUF || Shape::COLUMNS == 64 || (!Shape::GATED && Shape::ROWS > 32 && Shape::ROWS < 256) ? 2
-                                                                                                                 : 1;
-    static constexpr bool FETCHES = !Shape::Type::IS_GGUF;
+    static constexpr int CONSUMER_WARPS = Shape::K_WAYS * Shape::CONSUMER_WARPS;
     using Store = Output<Shape, 1>;
     using Sum = ClusterSum<Shape::CONSUMER_WARPS, Shape::ROWS / 8>;
 
-    const WeightOnlyParams& params;
-    const int warp;
-    WeightOnlyRing panels = WeightOnlyRing::of_weights<Shape>(params),
-                   stages = WeightOnlyRing::of_tokens<Shape>(params);
-    float sums[VALUES];
-    u32 store_parity = 0;
-
-    DEVICE WeightOnly(const WeightOnlyParams& params, int warp) : params(params), warp(warp) {}
-
     static DEVICE void run(const WeightOnlyParams& params, const Maps& maps) {
         const int warp = warp_index();
-        if (warp >= Shape::CONSUMER_WARPS) return produce(params, maps, warp - Shape::CONSUMER_WARPS);
+        if (warp >= CONSUMER_WARPS) return produce(params, maps, warp - CONSUMER_WARPS);
         if (elect_one()) init_ring_barriers(params, warp);
         if constexpr (Shape::Type::HAS_GRID)
-            for (int i = threadIdx.x; i < 256; i += 32 * Shape::CONSUMER_WARPS)
+            for (int i = threadIdx.x; i < 256; i += 32 * CONSUMER_WARPS)
                 ((u32*)(shared_bytes() + Shape::TABLE))[i] = IQ2_GRID.points[i];
         open_block(params.product);
         if (params.product.tiling.is_split()) cluster_wait();
         claim_registers<CONSUMER_REGISTERS>();
         wait_for_prior_kernel();
-        WeightOnly(params, warp).multiply_tiles();
+        multiply_tiles(params, warp % Shape::CONSUMER_WARPS, warp / Shape::CONSUMER_WARPS);
     }
 
    private:
     static DEVICE void init_ring_barriers(const WeightOnlyParams& params, int warp) {
 #pragma unroll 1
-        for (int stage = warp; stage < Shape::MOST_STAGES; stage += Shape::CONSUMER_WARPS) {
+        for (int stage = warp; stage < Shape::MOST_STAGES; stage += CONSUMER_WARPS) {
             const auto init = [&](WeightOnlyRing ring, int arrivals) {
                 ring.stage = stage;
                 if (stage < ring.stages)
@@ -69,9 +53,7 @@ struct WeightOnly : Shape {
         if (producer < Shape::WEIGHT_WARPS) {
             if (Shape::BY_TMA && producer == 1 && elect_one()) prefetch_map(maps.b.full_box);
             if (producer == 0 && elect_one()) init_other_barriers<WeightOnly>(product);
-            if (producer == 1)
-                warm_parameters(product),
-                    warm_parameters(*(const Params*)((const char*)(&params + 1) - sizeof(Params)));
+            if (producer == 1) warm_parameters(params);
             open_block(product);
             load_weights<Shape>(params, maps, producer);
         } else if (producer == Shape::WEIGHT_WARPS) {
@@ -87,69 +69,38 @@ struct WeightOnly : Shape {
         if (product.tiling.is_split()) cluster_wait();
     }
 
-    DEVICE void multiply_tiles() {
+    static DEVICE void multiply_tiles(const WeightOnlyParams& params, int warp, int way) {
+        Loop<Shape> loop{WeightOnlyRing::of_weights<Shape>(params), WeightOnlyRing::of_tokens<Shape>(params)};
         TileQueue queue;
+        u32 store_parity = 0;
         for (Work tile = queue.take(); tile.k_blocks; tile = queue.take()) {
             tile.batch = tile.group;  // as it was, but now in one register
-#pragma unroll
-            for (float& sum : sums) sum = 0;
-            PanelDecoder<Shape> decoder(rematerialized(params), tile, 16 * warp + rematerialized_lane() / 4);
-            if constexpr (Shape::Type::HAS_USUAL_WAY)
-                decoder.is_usual() ? multiply<true>(decoder, tile) : multiply<false>(decoder, tile);
-            else
-                multiply<false>(decoder, tile);
+            float sums[VALUES] = {};
+            Decoder<Shape> decoder(rematerialized(params), tile, 16 * warp + rematerialized_lane() / 4);
+            loop.multiply(decoder, tile, sums, way);
+            if constexpr (Shape::K_WAYS > 1) {
+                add_ways(sums, warp, way);
+                if (way) continue;
+            }
             decoder.template finish<VALUES>(rematerialized(params), tile, sums);
             Store{rematerialized(params.product), warp, store_parity}(tile, sums);
         }
         Store{params.product, warp, store_parity}.close();
     }
 
-    template <bool USUAL>
-    DEVICE void multiply(PanelDecoder<Shape>& decoder, const Work& tile) {
-        const int rows = uniform(tile.rows), k_begin = uniform(tile.k_begin);
-        u32 registers[BUFFERS][16] = {}, last_stage = 0;  // the barrier that frees it
-        const auto open_panel = [&](int k) {
-            panels.wait_until_full();
-            decoder.template open<USUAL>(panels.start(), k_begin + k);
-            decoder.template fetch<USUAL>(0);
-        };
-        pin<VALUES>(sums);
-        if (FETCHES) open_panel(0);
-#pragma unroll 1
-        for (int k = 0; k < tile.k_blocks; ++k) {
-            if (!FETCHES) open_panel(k);
+    // Into the first warpgroup's sums.
+    static DEVICE void add_ways(float* sums, int warp, int way) {
+        const u32 own = shared_base() + Shape::SECOND_SUMS + (32 * warp + lane_index()) * sizeof(float4);
+        constexpr int FRAGMENT_BYTES = 32 * Shape::CONSUMER_WARPS * sizeof(float4);
 #pragma unroll
-            for (int chunk = 0; chunk < Shape::CHUNKS; ++chunk) {
-                const int in_stage = chunk % Shape::STAGE_CHUNKS;
-                if (BUFFERS == 1) finish_products(), pin<16>(registers[0]);
-                decoder.template decode<USUAL>(registers[chunk % BUFFERS], chunk);
-                pin<16>(registers[chunk % BUFFERS]);
-                if (chunk < Shape::CHUNKS - 1) {
-                    decoder.template fetch<USUAL>(chunk + 1);
-                } else {
-                    if (Shape::BY_TMA) fence_for_tma();  // it refills the codes, which ordinary loads have read
-                    arrive_for_warp(panels.empty()), panels.advance();
-                    if (FETCHES && k + 1 < tile.k_blocks) open_panel(k + 1);
-                }
-                // Its branch keeps ptxas from moving the next wait into the decoding.
-                if (in_stage == 0) stages.wait_until_full();
-                if (Shape::GATED && in_stage == 0) fence_for_tma();  // ordinary copies have filled it
-                if (BUFFERS == 2) finish_products(), pin<16>(registers[(chunk + 1) % 2]);
-                if (in_stage == 0 && last_stage) arrive_for_warp(last_stage);
-                start<WIDTH_STEP>(rows, registers[chunk % BUFFERS],
-                                  descriptor_start(shared_base() + stages.start() + in_stage * Shape::CHUNK_BYTES));
-                if (in_stage == Shape::STAGE_CHUNKS - 1) last_stage = stages.empty(), stages.advance();
-            }
+        for (int i = 0; i < VALUES / 4; ++i) store_shared4_if(way, own + i * FRAGMENT_BYTES, sums + 4 * i);
+        sync_warps(1 + warp, 2);
+#pragma unroll
+        for (int i = 0; i < VALUES / 4; ++i) {
+            const float4 other = load_shared4(own + i * FRAGMENT_BYTES);
+            sums[4 * i] += other.x, sums[4 * i + 1] += other.y, sums[4 * i + 2] += other.z, sums[4 * i + 3] += other.w;
         }
-        finish_product<Shape::ROWS>(sums);
-        pin<16>(registers[BUFFERS - 1]);
-        arrive_for_warp(last_stage);
-    }
-
-    template <int WIDTH>
-    DEVICE void start(int rows, u32 (&weights)[16], u32 tokens) {
-        if constexpr (WIDTH < Shape::ROWS)
-            if (rows > WIDTH) return start<WIDTH + WIDTH_STEP>(rows, weights, tokens);
-        start_bf16_product<WIDTH>(sums, weights, tokens);
+        pin<VALUES>(sums);
+        sync_warps(1 + warp, 2);
     }
 };

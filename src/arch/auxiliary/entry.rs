@@ -1,12 +1,12 @@
 //! The CUDA source of each auxiliary kernel, for the build.
 
-use super::kernels::{KERNELS, PORTABLE_HEADS};
+use super::kernels::{PORTABLE_HEADS, all};
 use crate::source::Source;
 use crate::spec::program::Shared;
 use crate::spec::target::Needs;
 
 pub fn sources() -> impl Iterator<Item = Source> {
-    KERNELS.iter().map(|kernel| {
+    all().map(|kernel| {
         let (header, threads, bytes) = (kernel.header, kernel.threads, kernel.shared_bytes);
         // A kernel whose sizes the host counts on asserts them.
         let sizes =

@@ -74,8 +74,42 @@ const COMBINES: &str = "It combines each token's rows.";
 macro_rules! kernels {
     ($($name:ident = $kernel:expr;)*) => {
         $(pub const $name: Auxiliary = $kernel;)*
-        pub const KERNELS: &[Auxiliary] = &[$($name),*];
+        const OTHERS: &[Auxiliary] = &[$($name),*];
     };
+}
+
+/// The two kernels for one token, in a format of kernels/formats/gemv.cuh.
+macro_rules! gemv {
+    ($suffix:literal, $format:literal) => {
+        [
+            gemv(concat!("gemv_gate_up", $suffix), concat!("gemv_gate_up<", $format, ">"), GATE_UP),
+            gemv(concat!("gemv_down", $suffix), concat!("gemv_down<", $format, ">"), DOWN),
+        ]
+    };
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum GemvFormat {
+    E4m3,
+    Bf16,
+    E4m3ByChannel,
+    Int4,
+    Mxfp4,
+    RepackedMxfp4,
+}
+
+/// In that order.
+pub const GEMVS: &[[Auxiliary; 2]] = &[
+    gemv!("", "GemvE4m3"),
+    gemv!("_bf16", "GemvBf16"),
+    gemv!("_by_channel", "GemvE4m3ByChannel"),
+    gemv!("_int4", "GemvInt4"),
+    gemv!("_mxfp4", "GemvMxfp4<false>"),
+    gemv!("_repacked_mxfp4", "GemvMxfp4<true>"),
+];
+
+pub fn all() -> impl Iterator<Item = &'static Auxiliary> {
+    OTHERS.iter().chain(GEMVS.as_flattened())
 }
 
 kernels! {
@@ -135,10 +169,6 @@ kernels! {
     COMBINE_WITH_OTHERS = Auxiliary { name: "combine_with_others", function: "combine<false, true>", resident: Some(4), ..COMBINE };
     RESCALE_AND_COMBINE =
         Auxiliary { name: "rescale_and_combine", function: "combine<true, true>", resident: Some(2), ..COMBINE };
-    GEMV_GATE_UP = gemv("gemv_gate_up", "gemv_gate_up<GemvE4m3>", GATE_UP);
-    GEMV_GATE_UP_BF16 = gemv("gemv_gate_up_bf16", "gemv_gate_up<GemvBf16>", GATE_UP);
-    GEMV_DOWN = gemv("gemv_down", "gemv_down<GemvE4m3>", DOWN);
-    GEMV_DOWN_BF16 = gemv("gemv_down_bf16", "gemv_down<GemvBf16>", DOWN);
     CUT_REQUESTS = kernel("cut_requests", "indexer/cut_requests", "IndexerCuts", Any, "It shares out the keys.");
     PORTABLE_LOGITS = Auxiliary {
         resident: Some(2),
@@ -154,6 +184,6 @@ kernels! {
 
 impl Auxiliary {
     pub fn named(name: &str) -> &'static Self {
-        KERNELS.iter().find(|kernel| kernel.name == name).expect("a step that is no product has an auxiliary kernel")
+        all().find(|kernel| kernel.name == name).expect("a step that is no product has an auxiliary kernel")
     }
 }

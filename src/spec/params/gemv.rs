@@ -2,7 +2,7 @@
 
 use super::activation::Activation;
 use super::moe::OtherTerms;
-use super::view::{Divisor, View};
+use super::view::{Divisor, ElementType, View};
 use super::{Address, Int};
 
 pub const GEMV_WARPS: Int = 16;
@@ -13,9 +13,11 @@ pub const WARP_STEPS: Int = 16;
 /// The steps in a warp's ring. Both kernels' rings fit one SM, so that the second loads while the first ends.
 pub const GATE_UP_STAGES: Int = 2;
 pub const DOWN_STAGES: Int = 4;
+/// Where each 16 bytes of weights bring a word for their scale, steps are longer.
+pub const SHORT_DOWN_STAGES: Int = 3;
 
-/// Of shared memory, where warps add up the shared experts' gate.
-pub const GEMV_EXCHANGE_BYTES: Int = 64;
+/// Of shared memory, where warps add up the shared experts' gate, and as many zeros.
+pub const GEMV_EXCHANGE_BYTES: Int = 128;
 
 /// Of the experts, or of the MLP that shared experts are.
 #[repr(C)]
@@ -53,6 +55,12 @@ pub struct Gemv {
     pub ring_bytes: Int,
     pub weighs_hidden: Int,
     pub power_of_two: Int,
+    /// The token and the hidden values are E4M3.
+    pub quantizes: Int,
+    /// Where each 16 bytes have a scale of their own: its type, log2 of how many share it, and the bytes to the next.
+    pub scale_type: ElementType,
+    pub scale_shift: Int,
+    pub scale_step: Int,
     /// FP32, a row of `hidden_stride` for each choice, and then the MLP's.
     pub hidden: Address,
     pub hidden_stride: Int,

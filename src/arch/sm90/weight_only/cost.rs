@@ -11,7 +11,8 @@ constants! {
     Constants {
         launch = 2.0,
         /// An SM's time for 64 rows of weights and 1024 of K: for each of the decoder's instructions, and for each token.
-        per_instruction = 0.16,
+        per_instruction = 0.22,
+        per_unscaled_instruction = 0.12,
         per_token = 0.0195,
         /// The share of the shorter of those two that the longer does not hide.
         exposed = 0.3,
@@ -36,10 +37,14 @@ pub(super) fn estimate(kernel: &Kernel, plan: &Plan, request: &Request, gpu: &Gp
     let step = if kernel.rows < 64 { kernel.rows } else { kernel.rows / 4 };
     let width = f64::from(((rows / row_tiles).ceil() as u32).next_multiple_of(step).min(kernel.rows));
     let idleness = if kernel.warpgroups() * plan.per_sm < 4 { c.few_warps } else { 1.0 };
-    let [decoding, math] =
-        [idleness * c.per_instruction * f64::from(kernel.decoder().instructions), c.per_token * width];
+    let [decoding, math] = [
+        idleness
+            * if kernel.scales_sums() { c.per_unscaled_instruction } else { c.per_instruction }
+            * f64::from(kernel.decoder().instructions),
+        c.per_token * width,
+    ];
     let k = f64::from(shape.k_blocks().div_ceil(splits) * shape.format.block_elements());
-    let loop_time = f64::from(kernel.warpgroups() * plan.per_sm) * k / 1024.0
+    let loop_time = f64::from(kernel.columns / 64 * plan.per_sm) * k / 1024.0
         * (decoding.max(math) + c.exposed * decoding.min(math));
     let kilo_outputs = width * f64::from(kernel.columns) / 1024.0;
     let store = c.per_tile + c.per_kilo_outputs * kilo_outputs + if kernel.has_gate() { c.gated_tile } else { 0.0 };

@@ -9,15 +9,13 @@ use crate::spec::program::Tile;
 
 /// Of either ring.
 pub const MOST_STAGES: u32 = 8;
-/// After the barriers and a decoder's table.
-pub const RING_OFFSET: u32 = 2048;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Kernel(pub Tile);
 
 /// Rows, columns and resident blocks. A tile of 256 columns is gated.
 const FOR_CODES: &[(u32, u32, u32)] = &[
-    (16, 64, 3),
+    (16, 64, 2),
     (16, 128, 2),
     (32, 128, 2),
     (64, 128, 1),
@@ -28,7 +26,7 @@ const FOR_CODES: &[(u32, u32, u32)] = &[
     (64, 256, 1),
 ];
 /// Its types are many.
-const FOR_GGUF: &[(u32, u32, u32)] = &[(16, 128, 2), (128, 128, 1), (256, 128, 1)];
+const FOR_GGUF: &[(u32, u32, u32)] = &[(16, 64, 2), (128, 128, 1), (256, 128, 1)];
 
 pub static KERNELS: LazyLock<Vec<Kernel>> = LazyLock::new(|| {
     let forms = |&format: &Format| {
@@ -50,7 +48,22 @@ impl Kernel {
     }
 
     pub fn warpgroups(&self) -> u32 {
-        self.columns / 64
+        self.columns / 64 * self.k_ways()
+    }
+
+    /// The warpgroups that take a tile's K blocks in turn.
+    pub fn k_ways(&self) -> u32 {
+        if self.columns == 64 { 2 } else { 1 }
+    }
+
+    /// It multiplies the bare codes by mma.sync, and scales their sums. The others round the weights, for wgmma.
+    pub fn scales_sums(&self) -> bool {
+        self.rows <= 16
+    }
+
+    /// After the barriers, a decoder's table, and any second warpgroup's sums.
+    pub fn ring_offset(&self) -> u32 {
+        2048 + (self.k_ways() - 1) * self.rows * self.columns * 4
     }
 
     pub fn threads(&self) -> u32 {

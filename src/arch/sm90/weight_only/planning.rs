@@ -1,7 +1,7 @@
 //! The weight-only kernels as the planner sees them.
 
 use super::cost::{self, Constants};
-use super::kernels::{Kernel, MOST_STAGES, RING_OFFSET};
+use super::kernels::{Kernel, MOST_STAGES};
 use super::launch;
 use crate::arch::forced::Settings;
 use crate::arch::kernel::{ProductKernel, Refusal};
@@ -33,7 +33,7 @@ impl ProductKernel for Kernel {
         self.has_gate()
     }
 
-    fn refusal(&self, Request { shape, .. }: &Request) -> Option<Refusal> {
+    fn refusal(&self, Request { shape, may_split_k, .. }: &Request) -> Option<Refusal> {
         let does_the_job = match shape.fusion {
             Fusion::None => !self.has_gate(),
             Fusion::Quantizer { .. } => {
@@ -42,7 +42,10 @@ impl ProductKernel for Kernel {
             Fusion::Gating { quantizes, .. } => self.has_gate() && !quantizes,
         };
         let obstacle = shape.obstacle.or(shape.mixed_obstacle.filter(|_| self.has_gate()));
-        (!does_the_job).then_some(Refusal::Job).or(obstacle.map(Refusal::Obstacle))
+        (!does_the_job)
+            .then_some(Refusal::Job)
+            .or(obstacle.map(Refusal::Obstacle))
+            .or((self.scales_sums() && !may_split_k).then_some(Refusal::Options))
     }
 
     fn is_worth_trying(&self, _: &Shape) -> bool {
@@ -75,7 +78,7 @@ impl ProductKernel for Kernel {
     }
 
     fn remark(&self, _: &Plan, _: &Shape) -> Option<String> {
-        Some("It rounds the weights to BF16 in registers.".to_owned())
+        (!self.scales_sums()).then(|| "It rounds the weights to BF16 in registers.".to_owned())
     }
 }
 
@@ -97,7 +100,13 @@ impl Kernel {
         let layout = |stages| self.shared_layout(stages, cluster.splits(), shared_room(gpu, per_sm));
         // A high tile takes so long over a panel that its tokens need the room more.
         let useful = match self.rows {
-            ..=32 => 5,
+            ..=32 => {
+                if self.k_ways() > 1 {
+                    6
+                } else {
+                    4
+                }
+            }
             ..=128 => 3,
             _ => 2,
         };
@@ -125,16 +134,17 @@ impl Kernel {
     fn shared_layout(&self, stages: u32, splits: u32, room: u32) -> Option<SharedLayout> {
         let (scratch, panels) = (self.scratch_bytes(splits), stages * self.panel_bytes());
         let is_over_rings = !self.has_gate() && scratch > MOST_SCRATCH_BYTES;
-        let left = room.checked_sub(RING_OFFSET + panels + if is_over_rings { 0 } else { scratch })?;
+        let left = room.checked_sub(self.ring_offset() + panels + if is_over_rings { 0 } else { scratch })?;
         let token_stages = (left / self.token_stage_bytes()).min(stages * self.stages_in_block()).min(MOST_STAGES);
         let stage_bytes = token_stages * self.token_stage_bytes();
-        let rings_end = RING_OFFSET + stage_bytes + panels;
-        let scratch_offset = if is_over_rings { RING_OFFSET } else { rings_end };
+        let rings_end = self.ring_offset() + stage_bytes + panels;
+        let scratch_offset = if is_over_rings { self.ring_offset() } else { rings_end };
         let bytes = rings_end.max(scratch_offset + scratch);
         // Shorter stages need to be more, to last as long as a load takes.
         let is_deep_enough = token_stages >= if self.stages_in_block() > 1 && stages > 2 { 4 } else { stages.min(3) };
-        (is_deep_enough && bytes <= room).then_some(SharedLayout {
-            ring_offset: RING_OFFSET,
+        let takes_turns = self.k_ways() == 1 || (token_stages == stages && stages.is_multiple_of(self.k_ways()));
+        (is_deep_enough && takes_turns && bytes <= room).then_some(SharedLayout {
+            ring_offset: self.ring_offset(),
             scratch_offset,
             slab_bytes: 0,
             stage_bytes,
