@@ -26,9 +26,11 @@ struct GateUpGemv {
         stream.template fill<0, GATE_UP_STAGES>();
         if (params.loads_early) wait_for_prior_kernel(), load_token(0);
         store_token(), stream.memory.store_zeros();
-        const Hidden hidden = prepare_hidden(experts);
+        // The loop for OWN_SCALES has no registers for it.
+        Hidden hidden = Format::OWN_SCALES ? Hidden{} : prepare_hidden(experts);
         __syncthreads();
         stream.multiply(1);
+        if (Format::OWN_SCALES) hidden = prepare_hidden(experts);
         __syncthreads();
         if (has_own_strip(gemv)) activate(hidden);
     }

@@ -61,7 +61,7 @@ struct WeightStream {
     template <int FIRST, int END>
     DEVICE void fill() const {
 #pragma unroll
-        for (int stage = FIRST; stage < END; ++stage) load(stage, stage);
+        for (int stage = FIRST; stage < END; ++stage) load_codes(stage, stage), load_scales(stage, stage);
     }
 
     // After the block has stored the token. The lane's sums count for `share`.
@@ -69,11 +69,11 @@ struct WeightStream {
         const int block_steps = params.block_strips.value * params.k_blocks.value;
         if (Format::SCALED)
             share *= widen_scale(scale_type, scale_bits) * load_shared(memory.token_scales + 4 * token_block);
-        const int row = lane / 4, chunk = lane % 4, steps = (block_steps - warp + GEMV_WARPS - 1) / GEMV_WARPS;
-        const u32 own = ring + row * BLOCK_K + swizzled(row, chunk);
-        u32 to = memory.sums + warp * Memory::SUM_BYTES + row * 8;
+        const int steps = (block_steps - warp + GEMV_WARPS - 1) / GEMV_WARPS;
 #pragma unroll 1
-        for (int i = 0; i < steps; ++i, to += GEMV_WARPS * Memory::SUM_BYTES) {
+        for (int i = 0; i < steps; ++i) {
+            const int row = lane_in_loop() / 4, chunk = lane_in_loop() % 4;
+            const u32 own = ring + row * BLOCK_K + swizzled(row, chunk);
             const int stage = i % STAGES;
             const float first_share = __shfl_sync(ALL_LANES, share, i),
                         second_share = __shfl_sync(ALL_LANES, share, WARP_STEPS + i);
@@ -82,56 +82,67 @@ struct WeightStream {
             __syncwarp();
             const u32 weights = own + stage * STEP_BYTES,
                       token = memory.token + block * Memory::TOKEN_BYTES + chunk * TOKEN_CHUNK;
+            const Codes codes[2] = {Codes(weights), Codes(weights ^ 4 * CHUNK)};
+            // The next kernel's first loads then follow this one's last.
             const auto refill = [&] {
                 __syncwarp();
-                load(i + STAGES, stage);
-                // The next kernel's first loads then follow this one's last.
+                load_codes(i + STAGES, stage);
                 if (i + STAGES + 1 >= steps) let_next_kernel_start();
             };
             float2 sums;
             if constexpr (Format::OWN_SCALES) {
-                sums = scaled_product(weights, token, i, block);
-                refill();  // any sooner, it would take too many registers
+                refill();
+                sums = scaled_product(codes, token, i, block);
             } else {
-                const Fragments first(weights, token), second(weights ^ 4 * CHUNK, token + 4 * TOKEN_CHUNK);
+                const Token first(token), second(token + 4 * TOKEN_CHUNK);
                 refill();
                 float products[2][4] = {};
-                first.multiply(products), second.multiply(products);
+                codes[0].multiply(products, first), codes[1].multiply(products, second);
                 sums = {products[0][0] + products[1][0], products[0][2] + products[1][2]};
             }
+            load_scales(i + STAGES, stage);
             const bool is_live = live_steps >> i & 1;
-            store_shared2(to, is_live ? sums.x * first_share : 0, is_live ? sums.y * second_share : 0);
+            store_shared2(memory.sums + (warp + GEMV_WARPS * i) * Memory::SUM_BYTES + lane_in_loop() / 4 * 8,
+                          is_live ? sums.x * first_share : 0, is_live ? sums.y * second_share : 0);
         }
     }
 
    private:
     static constexpr int TOKEN_CHUNK = Memory::TOKEN_BYTES * CHUNK / BLOCK_K, TOKEN_LOADS = TOKEN_CHUNK / CHUNK;
 
+    DEVICE int lane_in_loop() const { return Format::OWN_SCALES ? rematerialized_lane() : lane; }
+
     // The two rows that a quarter of a warp reads lie in different banks.
     static DEVICE u32 swizzled(int row, int chunk) { return (chunk ^ row % 2 * 4) * CHUNK; }
 
-    // A chunk of a row in each half, and of the token.
-    struct Fragments {
-        int4 first, second, token[TOKEN_LOADS];
+    struct Token {
+        int4 words[TOKEN_LOADS];
 
-        DEVICE Fragments(u32 weights, u32 from)
-            : first(load_shared_words(weights)), second(load_shared_words(weights + HALF_ROWS * BLOCK_K)) {
+        DEVICE explicit Token(u32 from) {
 #pragma unroll
-            for (int i = 0; i < TOKEN_LOADS; ++i) token[i] = load_shared_words(from + CHUNK * i);
+            for (int i = 0; i < TOKEN_LOADS; ++i) words[i] = load_shared_words(from + CHUNK * i);
         }
-
-        DEVICE void multiply(float (&sums)[2][4]) const { Format::multiply(sums, &first.x, &second.x, &token[0].x); }
     };
 
-    DEVICE float2 scaled_product(u32 weights, u32 token, int index, int block) const {
+    // A chunk of a row in each half.
+    struct Codes {
+        int4 first, second;
+
+        DEVICE explicit Codes(u32 from)
+            : first(load_shared_words(from)), second(load_shared_words(from + HALF_ROWS * BLOCK_K)) {}
+        DEVICE void multiply(float (&sums)[2][4], const Token& token) const {
+            Format::multiply(sums, &first.x, &second.x, &token.words[0].x);
+        }
+    };
+
+    DEVICE float2 scaled_product(const Codes (&codes)[2], u32 token, int index, int block) const {
         float2 total = {};
-#pragma unroll 1
+#pragma unroll
         for (int i = 0; i < 2; ++i) {
+            __syncwarp();  // or ptxas loads all of the token at once, and spills
             // Only lane c of quads 2c and 2c + 1 has the token, so each lane gets the sums of its own chunks.
-            const Fragments fragments(weights ^ 4 * CHUNK * i,
-                                      lane / 8 == lane % 4 ? token + 4 * TOKEN_CHUNK * i : memory.zeros());
             float sums[2][4] = {};
-            fragments.multiply(sums);
+            codes[i].multiply(sums, Token(lane / 8 == lane % 4 ? token + 4 * TOKEN_CHUNK * i : memory.zeros()));
             const ScalePlaces places(*this, index);
             const float2 words = load_shared2(own_scales(index % STAGES) + 8 * i);
             const float of_token =
@@ -139,9 +150,7 @@ struct WeightStream {
                     ? load_shared(memory.token_scales + 4 * (block * Memory::PARTS + i % Memory::PARTS))
                     : 1;
             const auto scaled = [&](int half, float word) {
-                const u32 bits =
-                    __funnelshift_r(__float_as_uint(word), 0,
-                                    8 * (u32(places.rows[half]) + (i ? places.offsets[1] : places.offsets[0])));
+                const u32 bits = __funnelshift_r(__float_as_uint(word), 0, 8 * u32(places.of(half, i)));
                 return (sums[0][2 * half] + sums[1][2 * half]) * of_token * Format::scale(params.scale_type, bits);
             };
             total.x += scaled(0, words.x), total.y += scaled(1, words.y);
@@ -153,7 +162,7 @@ struct WeightStream {
         return total;
     }
 
-    // Of the scales of the lane's chunks in a step. It copies the word around each for itself.
+    // Of the scales of the lane's chunks in a step. It copies the word around each.
     struct ScalePlaces {
         u64 rows[2];
         int offsets[2];
@@ -170,12 +179,12 @@ struct WeightStream {
         DEVICE u64 of(int half, int i) const { return rows[half] + offsets[i]; }
     };
 
-    DEVICE u32 own_scales(int stage) const { return ring + stage * STEP_BYTES + CODE_BYTES + lane * CHUNK; }
+    DEVICE u32 own_scales(int stage) const { return ring + stage * STEP_BYTES + CODE_BYTES + lane_in_loop() * CHUNK; }
 
     // Each 16 lanes copy a half, two rows at a time.
-    DEVICE void load(int index, int stage) const {
+    DEVICE void load_codes(int index, int stage) const {
         if (live_steps >> index & 1) {
-            const int row = lane % WARP_STEPS / 8, chunk = lane % 8;
+            const int lane = lane_in_loop(), half = lane / WARP_STEPS, row = lane % WARP_STEPS / 8, chunk = lane % 8;
             const int stride = __shfl_sync(ALL_LANES, row_stride, index);
             const u64 described = __shfl_sync(ALL_LANES, address, index, WARP_STEPS);
             const bool exists = chunk < u32(described) % CHUNK;
@@ -183,13 +192,18 @@ struct WeightStream {
             const u32 to = ring + stage * STEP_BYTES + (HALF_ROWS * half + row) * BLOCK_K + swizzled(row, chunk);
 #pragma unroll
             for (int i = 0; i < HALF_ROWS; i += 2) stream_quad_or_zeros(exists, to + i * BLOCK_K, from + i * stride);
-            if constexpr (Format::OWN_SCALES) {
-                const ScalePlaces places(*this, index);
+        }
+    }
+
+    // It ends the stage's group of copies. A lane copies the words that it will read, so it waits for no other.
+    DEVICE void load_scales(int index, int stage) const {
+        if (Format::OWN_SCALES && live_steps >> index & 1) {
+            const ScalePlaces places(*this, index);
+            const int chunks = __shfl_sync(ALL_LANES, u32(address), index) % CHUNK;
 #pragma unroll
-                for (int i = 0; i < 4; ++i)
-                    copy_word_or_zeros(lane % 4 + i / 2 * 4 < u32(described) % CHUNK, own_scales(stage) + 4 * i,
-                                       (const char*)(places.of(i % 2, i / 2) & ~3ull));
-            }
+            for (int i = 0; i < 4; ++i)
+                copy_word_or_zeros(lane % 4 + i / 2 * 4 < chunks, own_scales(stage) + 4 * i,
+                                   (const char*)(places.of(i % 2, i / 2) & ~3ull));
         }
         close_group_of_copies();
     }

@@ -14,17 +14,8 @@ pub const MOST_STAGES: u32 = 8;
 pub struct Kernel(pub Tile);
 
 /// Rows, columns and resident blocks. A tile of 256 columns is gated.
-const FOR_CODES: &[(u32, u32, u32)] = &[
-    (16, 64, 2),
-    (16, 128, 2),
-    (32, 128, 2),
-    (64, 128, 1),
-    (128, 128, 1),
-    (256, 128, 1),
-    (16, 256, 1),
-    (32, 256, 1),
-    (64, 256, 1),
-];
+const FOR_CODES: &[(u32, u32, u32)] =
+    &[(16, 64, 2), (16, 128, 2), (32, 128, 2), (64, 128, 1), (128, 128, 1), (256, 128, 1), (16, 256, 1), (64, 256, 1)];
 /// Its types are many.
 const FOR_GGUF: &[(u32, u32, u32)] = &[(16, 64, 2), (128, 128, 1), (256, 128, 1)];
 

@@ -85,7 +85,7 @@ impl ProductKernel for Kernel {
 impl Kernel {
     fn can_split(&self, splits: u32, request: &Request) -> bool {
         let suits = if self.has_gate() {
-            splits.is_power_of_two() && self.rows <= 32
+            splits.is_power_of_two() && self.rows <= 16
         } else {
             request.shape.grouping.is_none()
         };
@@ -114,6 +114,8 @@ impl Kernel {
             Some(stages) => (stages, layout(stages).filter(|_| stages <= MOST_STAGES)?),
             None => (2..=useful).rev().find_map(|stages| Some((stages, layout(stages)?)))?,
         };
+        // Given room for more, the card may put two blocks on one SM and none on another.
+        let shared = SharedLayout { bytes: shared.bytes.max(shared_room(gpu, per_sm + 1) + 16), ..shared };
         let streams = request.dependent_launch && grid.0 == 1 && shape.grouping.is_none();
         let early = forced.early.unwrap_or(if shape.is_written_early { stages } else { u32::from(streams) });
         let raster_group = RASTER_ROWS / self.rows.max(64);
