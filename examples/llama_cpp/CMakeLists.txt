@@ -25,3 +25,13 @@ add_library(ggml-ferrogemm MODULE backend.cpp products.cpp)
 target_compile_features(ggml-ferrogemm PRIVATE cxx_std_17)
 target_include_directories(ggml-ferrogemm PRIVATE ${LLAMA_CPP}/ggml/src)
 target_link_libraries(ggml-ferrogemm PRIVATE ferrogemm::ferrogemm ggml-base)
+
+if(GGML_CUDA)
+  enable_language(CUDA)
+  # ggml_cuda_mul_mat_q. If its arguments change, the link fails.
+  set(MMQ _Z19ggml_cuda_mul_mat_qR25ggml_backend_cuda_contextPK11ggml_tensorS3_S3_PS1_PK29ggml_cuda_mm_fusion_args_host)
+  target_sources(ggml-cuda PRIVATE cuda_hook.cu products.cpp)
+  target_compile_definitions(ggml-cuda PRIVATE MMQ_SYMBOL="${MMQ}")
+  target_link_options(ggml-cuda PRIVATE LINKER:--wrap=${MMQ} LINKER:--no-undefined)
+  target_link_libraries(ggml-cuda PRIVATE ferrogemm::ferrogemm)
+endif()

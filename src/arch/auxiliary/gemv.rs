@@ -16,6 +16,8 @@ const HALF_ROWS: u32 = STRIP_ROWS / 2;
 const BLOCK_STEPS: u32 = GEMV_WARPS * WARP_STEPS;
 /// Eight rows' distance fits 32 bits.
 const MOST_ROW_STRIDE: i64 = 1 << 26;
+/// Of a block of the first kernel. With more MXFP4, the products' kernels for FP8 tokens win by their cheaper decoding.
+const MOST_MXFP4_STEPS: u32 = 88;
 
 /// Larger blocks of weights are near the floor on the products' kernels too.
 pub(crate) fn suits_gemv(step: &Gemv, options: &Options, gpu: &Gpu) -> bool {
@@ -57,6 +59,9 @@ pub(crate) fn suits_gemv(step: &Gemv, options: &Options, gpu: &Gpu) -> bool {
     let fits = |deal: Deal| {
         deal.k_blocks <= BLOCK_STEPS && deal.blocks <= 2 * gpu.sms && deal.shared_bytes <= gpu.shared_bytes
     };
+    let is_quicker = |deal: Deal| {
+        !(is_quantized && first.data.dtype == DType::E2M1) || deal.block_strips * deal.k_blocks <= MOST_MXFP4_STEPS
+    };
     gpu.path == Some(Path::Hopper)
         && gpu.has_all_sms(options.sm_budget)
         && options.may_split_k()
@@ -68,6 +73,7 @@ pub(crate) fn suits_gemv(step: &Gemv, options: &Options, gpu: &Gpu) -> bool {
         && step.weights().iter().flatten().all(suits)
         && fits(Deal::of_gate_up(step, gpu))
         && fits(Deal::of_down(step, gpu))
+        && is_quicker(Deal::of_gate_up(step, gpu))
 }
 
 pub(in crate::arch) fn gate_up(step: &Gemv, options: &Options, gpu: &Gpu) -> Launch {
