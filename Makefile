@@ -10,7 +10,7 @@ VENV := $(CURDIR)/.venv
 LLAMA_CPP := $(CURDIR)/target/llama.cpp
 LLAMA_CPP_PYTHON := 0.3.38
 ENGINES := vllm-0.35.0 vllm-0.36.0 sglang-1.0.1
-C_FAMILY = $(shell find kernels include examples tests tools -regex '.*\.\(c\|h\|cpp\|hpp\|cuh\)' ! -name ferrogemm.h ! -path 'kernels/params/*')
+C_FAMILY = $(shell find kernels include examples tests tools -regex '.*\.\(c\|h\|cpp\|hpp\|cu\|cuh\)' ! -name ferrogemm.h ! -path 'kernels/params/*')
 
 # Installs a template of packaging/ in a folder of LIBDIR.
 fill_in = sed -e "s|@PREFIX@|$$(realpath -ms "$(PREFIX)")|; s|@LIBDIR@|$$(realpath -ms "$(LIBDIR)")|" \

@@ -13,7 +13,8 @@ namespace fg = ferrogemm;
 
 using Backend = ggml_backend_cuda_context;
 using Fusion = ggml_cuda_mm_fusion_args_host;
-using Multiply = void(Backend&, const ggml_tensor*, const ggml_tensor*, const ggml_tensor*, ggml_tensor*, const Fusion*);
+using Multiply = void(Backend&, const ggml_tensor*, const ggml_tensor*, const ggml_tensor*, ggml_tensor*,
+                      const Fusion*);
 
 Multiply multiply_in_ggml asm("__real_" MMQ_SYMBOL), multiply asm("__wrap_" MMQ_SYMBOL);
 
@@ -23,7 +24,8 @@ namespace {
 const fg::Context& context_of(int device) {
     static std::once_flag made[GGML_CUDA_MAX_DEVICES];
     static const fg::Context* contexts[GGML_CUDA_MAX_DEVICES];
-    std::call_once(made[device], [&] { contexts[device] = new fg::Context(fg::Context::cuda(ggml_cuda_get_device())); });
+    std::call_once(made[device],
+                   [&] { contexts[device] = new fg::Context(fg::Context::cuda(ggml_cuda_get_device())); });
     return *contexts[device];
 }
 
@@ -45,6 +47,8 @@ std::optional<Plan> plan_of(const fg::Context& context, const std::vector<const 
     }
     return plan;
 } catch (const fg::UnsupportedError&) {
+    return {};
+} catch (const fg::InvalidArgumentError&) {
     return {};
 }
 
@@ -75,10 +79,12 @@ bool try_to_multiply(Backend& backend, ggml_tensor& output, const Fusion* fusion
 
 }  // namespace
 
-void multiply(Backend& backend, const ggml_tensor* weights, const ggml_tensor* tokens, const ggml_tensor* ids, ggml_tensor* output, const Fusion* fusion) try {
+void multiply(Backend& backend, const ggml_tensor* weights, const ggml_tensor* tokens, const ggml_tensor* ids,
+              ggml_tensor* output, const Fusion* fusion) try {
     // ggml also calls this on slices of its own making, which are no nodes.
     const bool is_node = fusion || (output->src[0] == weights && output->src[1] == tokens);
-    if (!is_node || !try_to_multiply(backend, *output, fusion)) multiply_in_ggml(backend, weights, tokens, ids, output, fusion);
+    if (!is_node || !try_to_multiply(backend, *output, fusion))
+        multiply_in_ggml(backend, weights, tokens, ids, output, fusion);
 } catch (const fg::Error& error) {
     GGML_ABORT("ferrogemm: %s", error.what());
 }

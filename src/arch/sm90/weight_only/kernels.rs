@@ -65,7 +65,7 @@ impl Kernel {
     pub fn stages_in_block(&self) -> u32 {
         match self.rows {
             ..=32 => 1,
-            ..=64 => self.format.token_blocks() / 2,
+            33..=64 => self.format.token_blocks() / 2,
             _ => self.format.token_blocks(),
         }
     }

@@ -107,7 +107,7 @@ impl Kernel {
                     4
                 }
             }
-            ..=128 => 3,
+            33..=128 => 3,
             _ => 2,
         };
         let (stages, shared) = match forced.stages {
