@@ -34,7 +34,7 @@ impl FeedForward {
     }
 }
 
-/// The kernels take no more.
+/// With more, a layer takes the products' kernels.
 const MOST_HIDDEN: i64 = 1 << 15;
 
 impl Steps<'_> {

@@ -97,6 +97,13 @@ def test_what_is_not_chosen_counts_for_nothing(device, name):
     assert not layer.run().any()
 
 
+@pytest.mark.parametrize(("top_k", "is_streamed"), [(16, True), (17, False)])
+def test_hidden_values_stay_within_the_workspace(device, top_k, is_streamed):
+    layer = new_layer(device, "int4", 64, 2048, top_k, form="ungated")
+    assert kernel_of(layer, activation=RELU2).startswith("gemv_gate_up") == is_streamed
+    layer.check(activation=RELU2)
+
+
 def test_a_chain_of_early_launches_in_a_graph(gpu):
     layer, stream = Mlp(gpu, "fp8", 1, 1024, 2048, DType.BF16), cuda.new_stream()
     options, between = (

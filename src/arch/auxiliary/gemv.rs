@@ -71,6 +71,7 @@ pub(crate) fn suits_gemv(step: &Gemv, options: &Options, gpu: &Gpu) -> bool {
         && step.routed.is_none_or(|_| (1..32).contains(&step.top_k()))
         && (!step.is_interleaved || swiglu.interleave == 1 || swiglu.interleave.is_multiple_of(HALF_ROWS))
         && step.weights().iter().flatten().all(suits)
+        && i64::from(pieces(step, |weights| weights.down.k() as u32).1) <= step.hidden.extents[2]
         && fits(Deal::of_gate_up(step, gpu))
         && fits(Deal::of_down(step, gpu))
         && is_quicker(Deal::of_gate_up(step, gpu))
