@@ -35,10 +35,10 @@ struct Plan {
 };
 
 // None unless the tuned kernels take all the nodes. A node's calls differ only in their addresses.
-std::optional<Plan> plan_of(const fg::Context& context, const std::vector<ggml_tensor>& nodes) try {
+std::optional<Plan> plan_of(const fg::Context& context, const std::vector<const ggml_tensor*>& nodes) try {
     Plan plan;
-    for (const ggml_tensor& node : nodes) {
-        const std::vector<fg::Linear> calls = calls_of(node);
+    for (const ggml_tensor* node : nodes) {
+        const std::vector<fg::Linear> calls = calls_of(*node);
         if (calls.empty()) return {};
         const fg_plan_info info = context.explain(calls.front());
         if (info.slow || std::string_view(info.path) != "hopper") return {};
@@ -57,32 +57,14 @@ bool is_plain(const Fusion* fusion) {
     return !fusion || (fusion->gate && !fusion->x_scale && fusion->glu_op == GGML_GLU_OP_SWIGLU);
 }
 
-// The ids of a real model are the first columns of a sort, while ferrogemm wants them without gaps.
-ggml_tensor packed(const ggml_tensor& ids, ggml_cuda_pool_alloc<int32_t>& room, cudaStream_t stream) {
-    ggml_tensor result = ids;
-    result.data = room.alloc(ggml_nelements(&ids));
-    result.nb[1] = ids.ne[0] * sizeof(int32_t);
-    CUDA_CHECK(cudaMemcpy2DAsync(result.data, result.nb[1], ids.data, ids.nb[1], result.nb[1], ids.ne[1],
-                                 cudaMemcpyDeviceToDevice, stream));
-    return result;
-}
-
 bool try_to_multiply(Backend& backend, ggml_tensor& output, const Fusion* fusion) {
     static const char* const setting = std::getenv("FERROGEMM_ENGINES");
     if ((setting && std::string_view(setting) == "off") || !is_plain(fusion)) return false;
     const fg::Context& context = context_of(backend.device);
     // ggml has room for the products that it fuses away.
-    std::vector<ggml_tensor> nodes = fusion ? std::vector{*output.src[0], *output.src[1]} : std::vector{output};
-    ggml_cuda_pool_alloc<int32_t> room(backend.pool());
-    ggml_tensor ids;
-    if (const ggml_tensor* given = nodes[0].src[2];
-        !fusion && given && ggml_is_contiguous_rows(given) && !ggml_is_contiguous(given))
-        nodes[0].src[2] = &(ids = packed(*given, room, backend.stream()));
-    std::optional<Plan> plan = plan_of(context, nodes);
-    if (!plan) {
-        GGML_LOG_DEBUG("ferrogemm leaves %s to ggml\n", output.name);
-        return false;
-    }
+    using Nodes = std::vector<const ggml_tensor*>;
+    std::optional<Plan> plan = plan_of(context, fusion ? Nodes{output.src[0], output.src[1]} : Nodes{&output});
+    if (!plan) return false;
     static std::once_flag said;
     std::call_once(said, [] { GGML_LOG_INFO("ferrogemm runs the quantised products of many tokens\n"); });
 
