@@ -67,3 +67,8 @@ def _settings_of_deep_gemm():
     before = dict(vars(deep_gemm._settings))
     yield
     vars(deep_gemm._settings).update(before)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_engine_layers.py", "test_distributed.py"))
