@@ -155,15 +155,12 @@ def experts(results: Any, options: Options, _dtype: Any, tokens: Any, *given: An
         return ferrogemm.grouped_gemm(rows, b, d, offsets=offsets, expected_rows=expected_rows, options=options)
 
     with torch.no_grad():
-        hidden: Any = sums.new_empty(len(sums), down.shape[2])
         if fp8:
             data, scales = stages.token_codes(tokens, options)[:2]
-            rows, hidden = (
-                (data.view(torch.uint8)[sources].view(data.dtype), scales[sources]),
-                stages.new_codes(hidden, 1, BLOCK),
-            )
+            rows = data.view(torch.uint8)[sources].view(data.dtype), scales[sources]
+            hidden: Any = stages.new_codes(sums[:, : down.shape[2]], 1, BLOCK)
         else:
-            rows = tokens.bfloat16()[sources]
+            rows, hidden = tokens.bfloat16()[sources], sums.new_empty(len(sums), down.shape[2])
         multiply(rows, first, sums)
         ferrogemm.activate(sums, hidden, offsets=offsets, activation=activation_from(form, numbers), options=options)
         by_rows = multiply(hidden, down, sums.new_empty(len(sums), down.shape[1]))
