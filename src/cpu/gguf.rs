@@ -80,7 +80,7 @@ struct Block<'a, S, const BYTES: usize> {
 impl<S: Simd, const BYTES: usize> Block<'_, S, BYTES> {
     #[inline(always)]
     fn half(self, at: usize) -> f32 {
-        f16::from_le_bytes([self.bytes[at], self.bytes[at + 1]]).to_f32()
+        f16::from_le_bytes([self.bytes[at], self.bytes[at + 1]]).to_f32_const()
     }
 
     #[inline(always)]

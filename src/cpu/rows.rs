@@ -85,18 +85,31 @@ pub(super) unsafe fn load_scaled(
     let in_byte = 8 / view.dtype.bits() as usize;
     // SAFETY: the caller's duty.
     let bytes = unsafe { stored(view, [batch, row, first / in_byte], values.len() / in_byte) };
-    let blocks = bytes.chunks(block / in_byte).zip(values.chunks_mut(block)).zip(scales);
     if view.dtype == DType::E4M3 {
+        let blocks = bytes.chunks(block).zip(values.chunks_mut(block)).zip(scales);
         return vectorized!(simd => for ((bytes, values), &scale) in blocks {
             by_vectors(simd, bytes, values, #[inline(always)] |codes| [e4m3_values(codes) * scale]);
         });
     }
-    vectorized!(simd => for ((bytes, values), &scale) in blocks {
-        by_vectors(simd, bytes, values, #[inline(always)] |pairs| {
-            let (first, second) = (pairs & 15).interleave(pairs >> 4 & 15);
-            [e2m1_values(first) * scale, e2m1_values(second) * scale]
-        });
+    vectorized!(simd => if block == 2 * LANES && values.len().is_multiple_of(block) {
+        // MXFP4's blocks are one vector of bytes, and a loop within each would take as long as the work.
+        let blocks = bytes.as_chunks().0.iter().zip(values.as_chunks_mut().0.as_chunks_mut().0).zip(scales);
+        for ((pairs, [low, high]), &scale) in blocks {
+            let [first, second] = scaled_e2m1(i8x16::load_array_ref(simd, pairs), scale);
+            first.store_array(low);
+            second.store_array(high);
+        }
+    } else {
+        for ((bytes, values), &scale) in bytes.chunks(block / 2).zip(values.chunks_mut(block)).zip(scales) {
+            by_vectors(simd, bytes, values, #[inline(always)] |pairs| scaled_e2m1(pairs, scale));
+        }
     })
+}
+
+#[inline(always)]
+fn scaled_e2m1<S: Simd>(pairs: i8x16<S>, scale: f32) -> [f32x16<S>; 2] {
+    let (first, second) = (pairs & 15).interleave(pairs >> 4 & 15);
+    [e2m1_values(first) * scale, e2m1_values(second) * scale]
 }
 
 /// Each byte stands for `N` values.
