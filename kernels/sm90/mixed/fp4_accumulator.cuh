@@ -22,12 +22,19 @@ struct Fp4Accumulator : SlabAccumulator<Shape> {
         // Ahead of the branch, so that their latencies overlap.
         const Loaded first = load(stage, scales, 0, 0, is_repacked());
         const int folding = uniform(__float_as_int(word));
-        if (PARTS > 2 || folding > (REORDERS ? FOR_EACH_ROW : FOR_ALL_ROWS))
+        if (PARTS > 2 || Shape::EXPANDS_AHEAD || folding > (REORDERS ? FOR_EACH_ROW : FOR_ALL_ROWS))
             add_by_quarters<WIDTH>(stage, scales, tile, k);
         else if (is_repacked())
             add_folded<WIDTH, true>(stage, scales, first);
         else
             add_folded<WIDTH, false>(stage, scales, first);
+    }
+
+    // Takes stages from the ring, the first of them full, until one does not fold. It returns how many.
+    template <int WIDTH>
+    DEVICE int add_while_folded(StageRing<Shape>& ring, int most) {
+        if (!is_folded(ring.scales())) return 0;
+        return is_repacked() ? add_ahead<WIDTH, true>(ring, most) : add_ahead<WIDTH, false>(ring, most);
     }
 
     template <int WIDTH>
@@ -95,6 +102,55 @@ struct Fp4Accumulator : SlabAccumulator<Shape> {
         return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
     }
 
+    template <bool REPACKED>
+    DEVICE void expand_block(u32* codes, const Loaded& loaded, u32 stage, int slab, int block) const {
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+            const int lower = j / 4, step = j % 4;
+            const Fp4Tables tables = tables_of(loaded.folded[lower].downs, REORDERS ? lane_index() % 4 : step);
+            if (REORDERS || REPACKED)
+                expand_word(codes + 4 * step + lower, word_of(loaded.words[lower], step), tables, REPACKED);
+            else
+                expand_halves(codes + 4 * step + lower, chunk_address(stage, slab, lower, 4 * block + step), tables);
+        }
+    }
+
+    static DEVICE bool is_folded(u32 scales) {
+        return uniform(load_shared_word(scales + Shape::FOLDING)) == FOR_ALL_ROWS;
+    }
+
+    template <int WIDTH, bool REPACKED>
+    DEVICE int add_ahead(StageRing<Shape>& ring, int most) {
+        u32 codes[2][16];
+        const auto expand = [&](int block) {
+            const Loaded loaded = load(ring.operands(), ring.scales(), 0, block, REPACKED);
+            expand_block<REPACKED>(codes[block], loaded, ring.operands(), 0, block);
+            pin<16>(codes[block]);
+        };
+        expand(0);
+        int stages = 0;
+#pragma unroll 1
+        for (bool goes_on = true; goes_on;) {
+            const u32 stage = ring.operands(), scales = ring.scales(), empty = ring.empty();
+#pragma unroll
+            for (int block = 0; block < 2; ++block) {
+                float product[WIDTH / 2];
+                start_e4m3_product<WIDTH, 128>(product, codes[block],
+                                               descriptor_start(stage + block * Shape::TOKEN_BLOCK_BYTES));
+                if (block == 1) ring.advance(), goes_on = ++stages < most;
+                if (block == 1 && goes_on) ring.wait_until_full();
+                expand(1 - block);  // after the last stage, of whatever the next one holds
+                if (block == 1) goes_on &= is_folded(ring.scales());
+                TokenScales<WIDTH> tokens;
+                finish_product<WIDTH>(product), pin<16>(codes[block]);
+                tokens.read(scales + block * Shape::ROWS * sizeof(float));
+                tokens.add_scaled(values[0], product, 1, 1);
+            }
+            fence_for_tma(), arrive_for_warp(empty);
+        }
+        return stages;
+    }
+
     template <int WIDTH, bool REPACKED>
     DEVICE void add_folded(u32 stage, u32 scales, Loaded next) {
         TokenScales<WIDTH> tokens;
@@ -107,16 +163,7 @@ struct Fp4Accumulator : SlabAccumulator<Shape> {
                 if (slab == 0) tokens.read(scales + block * Shape::ROWS * sizeof(float));
             };
             if (REORDERS) read_tokens();
-#pragma unroll
-            for (int j = 0; j < 8; ++j) {
-                const int lower = j / 4, step = j % 4;
-                const Fp4Tables tables = tables_of(loaded.folded[lower].downs, REORDERS ? lane_index() % 4 : step);
-                if (REORDERS || REPACKED)
-                    expand_word(codes + 4 * step + lower, word_of(loaded.words[lower], step), tables, REPACKED);
-                else
-                    expand_halves(codes + 4 * step + lower, chunk_address(stage, slab, lower, 4 * block + step),
-                                  tables);
-            }
+            expand_block<REPACKED>(codes, loaded, stage, slab, block);
             float product[WIDTH / 2];
             start_e4m3_product<WIDTH, 128>(product, codes, descriptor_start(stage + block * Shape::TOKEN_BLOCK_BYTES));
             if (i + 1 < 2 * SLABS) next = load(stage, scales, (i + 1) % SLABS, (i + 1) / SLABS, REPACKED);

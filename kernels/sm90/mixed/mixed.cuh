@@ -47,11 +47,17 @@ struct MixedInput : Shape {
         if constexpr (WIDTH < Shape::ROWS)
             if (rows > WIDTH) return multiply_tile<WIDER>(tile, rows);
 #pragma unroll 1
-        for (int k = 0; k < tile.k_blocks; ++k, ring.advance()) {
+        for (int k = 0; k < tile.k_blocks;) {
             ring.wait_until_full();
+            if constexpr (Shape::EXPANDS_AHEAD)
+                if (const int stages = accumulator.template add_while_folded<WIDTH>(ring, tile.k_blocks - k)) {
+                    k += stages;
+                    continue;
+                }
             accumulator.template add<WIDTH>(ring.operands(), ring.scales(), tile, tile.k_begin + k);
             if (Shape::Format::FP4) fence_for_tma();  // it refills the codes, which ordinary loads have read
             arrive_for_warp(ring.empty());
+            ++k, ring.advance();
         }
         accumulator.template finish<WIDTH>();
     }

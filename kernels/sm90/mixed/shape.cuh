@@ -15,6 +15,8 @@ struct MixedShape {
     static constexpr bool REORDERS = Format::FP4 && Format::PARTS == 2 && ROWS <= 32;
     // Where a block's rows share one scale, the producers multiply the tokens' by it.
     static constexpr bool SHARES_SCALES = Format::FP4 && Format::PARTS == 2 && !REORDERS;
+    // Each block of FP4 is expanded while the one before is multiplied. With two slabs, that loses.
+    static constexpr bool EXPANDS_AHEAD = SHARES_SCALES && SLABS == 1;
     // Then the producers bring only scales.
     static constexpr bool TOKENS_BY_TMA = !GATED && !MAY_QUANTIZE && !REORDERS;
     static constexpr int TOKEN_BLOCK_BYTES = ROWS * BLOCK_K, A_BYTES = Format::TOKEN_BLOCKS * TOKEN_BLOCK_BYTES;
