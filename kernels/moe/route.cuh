@@ -134,7 +134,7 @@ struct Router {
         if (!exists) return;
         const int token = route.top_k.take_from(choice);
         const bool is_live = expert < route.experts;
-        store_index(route.sources, 0, row, is_live ? token : -1);
+        store_index(route.sources, 0, row, !is_live ? -1 : route.sources_are_choices ? first + threadIdx.x : token);
         store_index(route.places, token, choice, is_live ? row : -1);
         if (!route.row_weights.base) return;
         store_float(route.row_weights, 0, row, is_live ? load_float(route.weights, token, choice) : 0);

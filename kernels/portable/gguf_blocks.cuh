@@ -2,6 +2,7 @@
 // block, lane c of a quad gets codes 4c to 4c + 3, as the even two and the odd two.
 #pragma once
 #include "formats/scales.cuh"
+#include "ptx/bf16.cuh"
 
 // Four bytes that start `skipped` % 4 bytes into an aligned word. It always reads the next word too.
 struct FourBytes {
@@ -25,14 +26,8 @@ struct Q8Block {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const FourBytes codes((from & ~3) + 16 * half, from);
-            pairs[half][0] = widen(codes.even), pairs[half][1] = widen(codes.odd);
+            pairs[half][0] = bytes_to_bf16(codes.even), pairs[half][1] = bytes_to_bf16(codes.odd);
         }
-    }
-
-    // 128 plus the low seven bits, less 128, or less 256 if the sign is set.
-    static DEVICE u32 widen(u32 codes) {
-        return fma_bf16_pairs(masked_or(codes, 0x007F007F, 0x43004300), 0x3F803F80,
-                              masked_or(codes, 0x00800080, 0xC300C300));
     }
 };
 
@@ -52,9 +47,7 @@ struct Q4Block {
     }
 
     // 128 plus the code, less 136.
-    static DEVICE u32 widen(u32 codes) {
-        return fma_bf16_pairs(masked_or(codes, 0x000F000F, 0x43004300), 0x3F803F80, 0xC308C308);
-    }
+    static DEVICE u32 widen(u32 codes) { return plus_bf16(masked_or(codes, 0x000F000F, 0x43004300), 0xC308C308); }
 };
 
 // A UE8M0 scale, and 16 bytes. Byte j has the E2M1 codes j and, in its high bits, j + 16.
@@ -72,5 +65,5 @@ struct Mxfp4Block {
     }
 
     // A code stands at bits 6 and 12. Its magnitude from one and its sign from the other are 2^126 too small.
-    static DEVICE u32 widen(u32 twice) { return fma_bf16_pairs(twice & 0x81C081C0, 0x7E807E80, 0x80008000); }
+    static DEVICE u32 widen(u32 twice) { return times_bf16(twice & 0x81C081C0, 0x7E807E80); }
 };

@@ -30,7 +30,7 @@ operation! {
         /// `[M, K]`: FG_E4M3 with scales, FG_BF16 or FG_F16.
         pub a: Operand,
         /// `[N, K]`, of the same type. With FG_E4M3 in A it may be FG_E2M1, and with FG_BF16 any weights with scales or a
-        /// GGUF type. A GPU then rounds each weight to FG_BF16.
+        /// GGUF type. A GPU may then round each weight to FG_BF16.
         pub b: Operand,
         /// The output: `[M, N]`, FG_BF16, FG_F16 or FG_F32. It may share no memory with an input, except as `c`.
         pub d: Tensor => Output,

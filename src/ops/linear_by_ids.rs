@@ -41,11 +41,9 @@ impl Linear<'_> {
         let (from, cast) = self.merged_tokens(&weights, steps)?;
 
         let scratch = &mut steps.scratch;
-        let flat_ids = is_by_choice.then(|| as_column(ids)).flatten();
-        let (by_choice, ids) = (is_by_choice && flat_ids.is_none(), flat_ids.unwrap_or(ids));
         let [offsets, sources, list] = [count + 1, rows, rows].map(|length| scratch.tensor(DType::I32, &[length]));
         let places = reshaped(list, ids.shape(), &[ids.shape[1], 1]);
-        let route = Route { sources_are_choices: by_choice, ..MoeRoute::new(ids, offsets, sources, places).step()? };
+        let route = Route { sources_are_choices: is_by_choice, ..MoeRoute::new(ids, offsets, sources, places).step()? };
         let (gather, results) = (Gather::new(route.sources, from, scratch)?, scratch.matrix(DType::F32, rows, n)?);
         let epilogue = Epilogue { bias: biases("bias", self.bias, &weights)?, ..Epilogue::to(results) };
         let (epilogue, experts) =
@@ -102,9 +100,4 @@ fn merged(tensor: Tensor) -> Option<Tensor> {
 fn split(matrix: Tensor, outer: i64, inner: i64) -> Tensor {
     let [row_stride, column_stride, ..] = matrix.strides;
     reshaped(matrix, &[outer, inner, matrix.shape[1]], &[inner * row_stride, row_stride, column_stride])
-}
-
-/// A matrix's elements, each as a row.
-fn as_column(matrix: Tensor) -> Option<Tensor> {
-    merged(reshaped(matrix, &[matrix.shape[0], matrix.shape[1], 1], &[matrix.strides[0], matrix.strides[1], 1]))
 }

@@ -1,7 +1,7 @@
 //! Names what a call asks for that no GPU has a kernel for.
 
 use super::Work;
-use super::moe::{Activate, Activation, Route};
+use super::moe::{Activate, Activation};
 use super::operand::ScaledView;
 use super::product::{Fused, Product};
 
@@ -9,9 +9,6 @@ pub(crate) fn work(work: &Work) -> Option<String> {
     match work {
         Work::Product(Product { fused: Fused::Gating { activation, .. }, .. })
         | Work::Activate(Activate { activation, .. }) => hidden(activation),
-        Work::Route(Route { sources_are_choices: true, .. }) => {
-            Some("a has a row for each choice, while ids has gaps between its rows".to_owned())
-        }
         _ => None,
     }
 }

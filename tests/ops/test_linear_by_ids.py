@@ -39,10 +39,9 @@ def test_tokens_in_any_layout(device, name, source):
     check(device, name, (9, 3, K), 3, source, (batch_in_the_middle, row_major))
 
 
-def test_ids_that_are_a_view_of_longer_rows(device):
-    check(device, "ggufq4", (9, K), 3, layouts=(row_major, padded(8)))
-    if device == CPU:
-        check(device, "ggufq4", (9, 3, K), 3, layouts=(row_major, padded(8)))
+@pytest.mark.parametrize("shape", [(9, K), (9, 3, K), (200, 3, K)])
+def test_ids_that_are_a_view_of_longer_rows(device, shape):
+    check(device, "ggufq4", shape, 3, layouts=(row_major, padded(8)))
 
 
 @pytest.mark.parametrize(
@@ -73,5 +72,3 @@ def test_what_a_gpu_makes_of_it():
     a, b, h100 = Tensor(0, DType.F32, (9, 2, 256)), Tensor(0, DType.BF16, (8, 256, 256)), Context.model("h100")
     plan = ferrogemm.explain_linear(a, b, a, ids=Tensor(0, DType.I32, (9, 2)), context=h100)
     assert (plan.path, plan.workspace_bytes > 0) == (h100.info().path, True)
-    with pytest.raises(UnsupportedError, match="ids has gaps"):
-        ferrogemm.explain_linear(a, b, a, ids=Tensor(0, DType.I32, (9, 2), (8, 1)), context=h100)

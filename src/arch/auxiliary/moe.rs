@@ -59,6 +59,7 @@ pub(in crate::arch) fn route(step: &Route, options: &Options, gpu: &Gpu) -> Resu
         chunk,
         in_layer: step.in_layer.into(),
         packed_ids: (step.ids.is_packed() && step.ids.address.is_multiple_of(16)).into(),
+        sources_are_choices: step.sources_are_choices.into(),
         top_k: Divisor::new(top_k.max(1)),
         tokens,
     };

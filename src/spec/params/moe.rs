@@ -28,6 +28,8 @@ pub struct Route {
     pub in_layer: Int,
     /// The ids lie side by side, aligned to 16 bytes.
     pub packed_ids: Int,
+    /// A row's source is its choice's number, and not its token's.
+    pub sources_are_choices: Int,
     pub top_k: Divisor,
     pub tokens: Cast,
 }
