@@ -11,6 +11,10 @@ mod arch {
         pub mod entry;
         pub mod kernels;
     }
+    pub mod sm120 {
+        pub mod entry;
+        pub mod kernels;
+    }
     pub mod sm90 {
         pub mod entry;
         pub mod kernels;
@@ -67,6 +71,7 @@ fn compile_all(out: &Path) -> Result<Vec<String>> {
     let (nvrtc, wanted) = (Nvrtc::find()?, targets::wanted()?);
     let mut sources: Vec<_> = arch::sm90::entry::sources()
         .chain(arch::sm90::weight_only::entry::sources())
+        .chain(arch::sm120::entry::sources())
         .chain(arch::portable::entry::sources())
         .chain(arch::auxiliary::entry::sources())
         .collect();

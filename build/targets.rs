@@ -3,7 +3,9 @@
 use std::env;
 
 use crate::Result;
-use crate::spec::target::Target::{self, PtxOfSm80, PtxOfSm100, Sm80, Sm89, Sm90, Sm90AsSm80, Sm100, Sm120};
+use crate::spec::target::Target::{
+    self, PtxOfSm80, PtxOfSm100, Sm80, Sm89, Sm90, Sm90AsSm80, Sm100, Sm120, Sm120a, Sm121a,
+};
 
 const VARIABLE: &str = "FERROGEMM_ARCHITECTURES";
 
@@ -13,7 +15,7 @@ const ARCHITECTURES: [(&str, &[Target]); 5] = [
     ("sm_89", &[Sm89, Sm80]),
     ("sm_90", &[Sm90, Sm90AsSm80]),
     ("sm_100", &[Sm100, PtxOfSm100, PtxOfSm80]),
-    ("sm_120", &[Sm120, PtxOfSm80]),
+    ("sm_120", &[Sm120, Sm121a, PtxOfSm80]),
 ];
 
 pub fn wanted() -> Result<Vec<Target>> {
@@ -36,5 +38,7 @@ pub fn compiled_as(target: Target) -> &'static str {
         Sm90AsSm80 => "sm_90",
         Sm100 | PtxOfSm100 => "sm_100",
         Sm120 => "sm_120",
+        Sm120a => "sm_120a",
+        Sm121a => "sm_121a",
     }
 }

@@ -31,7 +31,7 @@
 // Answers queries as a card of a named model would, and runs nothing. It needs no driver.
 #define FG_BACKEND_MODEL 2
 
-// The path that the environment variable FERROGEMM_PATH names (hopper, portable or portable16), or else the card's best.
+// The path that the environment variable FERROGEMM_PATH names (hopper, sm120, portable or portable16), or else the card's best.
 #define FG_PATH_DEFAULT 0
 
 // The kernels that are tuned for compute capability 9.0.
@@ -42,6 +42,10 @@
 
 // The same with only the instructions of 8.0, which widens FP8 to 16 bits.
 #define FG_PATH_PORTABLE16 3
+
+// The kernels for compute capability 12.0 and 12.1, which Hopper can emulate. Making the context runs a few small products,
+// also within a graph capture, and takes FG_PATH_PORTABLE if one is wrong.
+#define FG_PATH_SM120 4
 
 // IEEE single precision.
 #define FG_F32 1
@@ -251,10 +255,12 @@ typedef struct fg_context_info {
     uint32_t compute_capability;
     // 0 for the CPU.
     uint32_t sm_count;
-    // Its kernels: "hopper", "portable", "portable16", "cpu", or "none" for a card that is not supported.
+    // Its kernels: "hopper", "sm120", "portable", "portable16", "cpu", or "none" for a card that is not supported.
     char path[16];
     // The card's name, or "CPU".
     char name[128];
+    // Why a context has not the path that its card should have. Else it is empty.
+    char remark[256];
 } fg_context_info;
 
 // Settings that travel with a call.
@@ -330,16 +336,18 @@ typedef struct fg_gemm_args {
     uint64_t struct_size;
     // Settings for this call.
     struct fg_options options;
-    // [M, K]: FG_E4M3 with scales, FG_BF16 or FG_F16.
+    // [M, K]: FG_E4M3 with scales, FG_BF16 or FG_F16. FG_E2M1, by default in 1x32 blocks, counts as the same values in
+    // FG_E4M3.
     struct fg_operand a;
     // [N, K], of the same type. With FG_E4M3 in A it may be FG_E2M1, and with FG_BF16 any weights with scales or a
     // GGUF type. A GPU may then round each weight to FG_BF16.
     struct fg_operand b;
-    // The output: [M, N], FG_BF16, FG_F16 or FG_F32. It may share no memory with an input, except as `c`.
+    // The output: [M, N], FG_BF16, FG_F16 or FG_F32, or FG_E4M3 with `d_scales`. It may share no memory with an
+    // input, except as `c`.
     struct fg_tensor d;
-    // Optional: [M, N], of any type that `d` can have. It may be exactly `d`.
+    // Optional: [M, N], FG_BF16, FG_F16 or FG_F32. It may be exactly `d`.
     struct fg_tensor c;
-    // Optional: [N], of any type that `d` can have.
+    // Optional: [N], of any type that `c` can have.
     struct fg_tensor bias;
     // Optional: each head of `d` and `c` has `left` columns of the product, then a `gap` that is not written,
     // and then `right` more. All three are multiples of 8, and multiples of 64 are fastest.
@@ -353,6 +361,21 @@ typedef struct fg_gemm_args {
     float alpha;
     // If set, an alpha of 0 is 0.
     uint32_t has_alpha;
+    // Optional, an output: [M, ceil(N / 32)] of FG_F32 or FG_UE8M0, or a quarter as wide in FG_UE8M0X4. The sums are
+    // then rounded to FG_BF16, clamped, and quantised as by fg_quantize, with a power of two for each 32 of a row.
+    struct fg_tensor d_scales;
+    // Optional, with `d_scales`, an output: [1] of FG_I32. It gets the number of sums past the clamp, modulo 2^32.
+    struct fg_tensor clamped_count;
+    // With `d_scales`: the largest magnitude that is quantised, or 0 for any.
+    float clamp;
+    // With `d_scales`, as for fg_quantize.
+    float least_magnitude;
+    // If set, `d_scales` is [ceil(M / 128), 128 W] of FG_UE8M0X4 for rows of W words, as cuBLASLt reads it. Word w of
+    // row r lies in row r / 128, at 128 w + 4 (r % 32) + r % 128 / 32.
+    uint32_t tiled_scales;
+    // If set, FP32 sums are rounded to FG_BF16 or FG_E4M3 at random, so that the mean is exact. There is no seed: the
+    // random bits are a hash of the sum and its column. Stores are slower.
+    uint32_t stochastic_rounding;
 } fg_gemm_args;
 
 // What a query fills in.
@@ -404,6 +427,10 @@ typedef struct fg_grouped_gemm_args {
     float alpha;
     // As for fg_gemm.
     uint32_t has_alpha;
+    // As for fg_gemm.
+    uint32_t stochastic_rounding;
+    // Must be 0.
+    uint32_t reserved;
 } fg_grouped_gemm_args;
 
 // The arguments of fg_masked_gemm.
@@ -433,6 +460,10 @@ typedef struct fg_masked_gemm_args {
     float alpha;
     // As for fg_gemm.
     uint32_t has_alpha;
+    // As for fg_gemm.
+    uint32_t stochastic_rounding;
+    // Must be 0.
+    uint32_t also_reserved;
 } fg_masked_gemm_args;
 
 // The arguments of fg_k_grouped_gemm.
@@ -451,6 +482,9 @@ typedef struct fg_k_grouped_gemm_args {
     // Where nothing says which, the two must agree, as they do when 128 divides the sizes. A group for which
     // they do not, or whose scales run out, makes a CPU context refuse the call. A GPU, which alone sees the
     // layout, gives that group NaN.
+    //
+    // FG_E4M3 and FG_E2M1 may instead have 1x32 scales on the grid, on both sides. They are then widened to FG_BF16,
+    // which is exact for powers of two.
     struct fg_operand a;
     // [N, K], likewise.
     struct fg_operand b;
@@ -468,6 +502,10 @@ typedef struct fg_k_grouped_gemm_args {
     float alpha;
     // As for fg_gemm.
     uint32_t has_alpha;
+    // As for fg_gemm.
+    uint32_t stochastic_rounding;
+    // Must be 0.
+    uint32_t reserved;
 } fg_k_grouped_gemm_args;
 
 // The arguments of fg_linear.
@@ -678,6 +716,20 @@ typedef struct fg_moe_route_args {
     struct fg_tensor row_weights;
 } fg_moe_route_args;
 
+// The arguments of fg_moe_gather.
+typedef struct fg_moe_gather_args {
+    // sizeof(fg_moe_gather_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // [T, H]: FG_BF16, FG_F16, or FG_E4M3 with scales for each row.
+    struct fg_operand tokens;
+    // [R], as fg_moe_route writes it. A token that does not exist gives zeros.
+    struct fg_tensor sources;
+    // The output: [R, H] in contiguous rows, of the tokens' type and blocks. Any scales are FG_F32.
+    struct fg_operand rows;
+} fg_moe_gather_args;
+
 // The arguments of fg_moe_gate_up.
 typedef struct fg_moe_gate_up_args {
     // sizeof(fg_moe_gate_up_args).
@@ -732,6 +784,31 @@ typedef struct fg_activate_args {
     uint32_t reserved;
 } fg_activate_args;
 
+// The arguments of fg_activate_backward.
+typedef struct fg_activate_backward_args {
+    // sizeof(fg_activate_backward_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // As for fg_activate.
+    struct fg_tensor gate_up;
+    // [R, I].
+    struct fg_tensor hidden_gradient;
+    // The output, of the shape of `gate_up`. It may be exactly that.
+    struct fg_tensor gate_up_gradient;
+    // Optional, an output, [R, I]: the hidden values again, for the gradient of the next weights. It may be exactly
+    // `hidden_gradient`.
+    struct fg_tensor hidden;
+    // As for fg_activate.
+    struct fg_tensor offsets;
+    // As for fg_activate.
+    struct fg_tensor row_weights;
+    // Optional, an output: [R].
+    struct fg_tensor row_weights_gradient;
+    // As for fg_activate.
+    struct fg_swiglu activation;
+} fg_activate_backward_args;
+
 // The arguments of fg_moe_combine.
 typedef struct fg_moe_combine_args {
     // sizeof(fg_moe_combine_args).
@@ -764,17 +841,71 @@ typedef struct fg_prenorm_gemm_args {
     struct fg_tensor square_sums;
 } fg_prenorm_gemm_args;
 
+// The arguments of fg_hyper_connection.
+typedef struct fg_hyper_connection_args {
+    // sizeof(fg_hyper_connection_args).
+    uint64_t struct_size;
+    // Settings for this call.
+    struct fg_options options;
+    // [T, H], FG_BF16: the last layer's output.
+    struct fg_tensor x;
+    // [T, 4, H], FG_BF16.
+    struct fg_tensor residual;
+    // [T, 4], FG_F32.
+    struct fg_tensor post_mix;
+    // [T, 4, 4], FG_F32.
+    struct fg_tensor comb_mix;
+    // [24, 4H], FG_F32.
+    struct fg_tensor weights;
+    // [3].
+    struct fg_tensor mix_scales;
+    // [24].
+    struct fg_tensor mix_biases;
+    // [H].
+    struct fg_tensor norm_weights;
+    // An output, as `residual`. A token's streams follow each other without gaps.
+    struct fg_tensor new_residual;
+    // An output, as `post_mix`.
+    struct fg_tensor new_post_mix;
+    // An output, as `comb_mix`.
+    struct fg_tensor new_comb_mix;
+    // Optional, as `post_mix`. It takes the place of the new pre mix in v.
+    struct fg_tensor pre_mix;
+    // Optional, an output, as `post_mix`.
+    struct fg_tensor new_pre_mix;
+    // An output, as `x`. It is optional with `quantized`.
+    struct fg_tensor y;
+    // Optional: y as fg_quantize writes it.
+    struct fg_operand quantized;
+    // This and the other epsilons are finite, and 0 or more.
+    float norm_epsilon;
+    // See step 3.
+    float pre_epsilon;
+    // See step 3; DeepSeek V4 has 2.
+    float post_scale;
+    // See step 3.
+    float sinkhorn_epsilon;
+    // From 1 to 1000.
+    uint32_t sinkhorn_iterations;
+    // See step 4.
+    float y_epsilon;
+    // It is not 0.
+    float y_scale;
+    // For `quantized`, as for fg_quantize.
+    float least_magnitude;
+} fg_hyper_connection_args;
+
 // The arguments of fg_indexer_logits.
 typedef struct fg_indexer_logits_args {
     // sizeof(fg_indexer_logits_args).
     uint64_t struct_size;
     // Settings for this call.
     struct fg_options options;
-    // [S, H, D], FG_E4M3, with H up to 64 and D 32, 64 or 128.
+    // [S, H, D], FG_E4M3, with H up to 64 and D 32, 64 or 128. With `query_scales` it may be FG_E2M1, with D 64 or 128.
     struct fg_tensor queries;
-    // [keys, D], FG_E4M3.
+    // [keys, D], of the same type.
     struct fg_tensor keys;
-    // [keys], FG_F32.
+    // [keys], FG_F32; or with `query_scales`, FG_UE8M0X4.
     struct fg_tensor key_scales;
     // [S, H], FG_F32, FG_BF16 or FG_F16.
     struct fg_tensor weights;
@@ -788,6 +919,16 @@ typedef struct fg_indexer_logits_args {
     uint32_t compressed;
     // If set, columns outside the window get -infinity. Otherwise they are not written.
     uint32_t fill;
+    // Optional: [S, H], FG_UE8M0X4. A head's word has a scale for each 32 of its values.
+    struct fg_tensor query_scales;
+    // Optional: [S, W], FG_I32 or FG_I64, for a sparse indexer. If a query's entry j is b, its column j * B + o is for
+    // key b * B + o, and gets -infinity if that is outside the window. Only the first (end - start) / B entries count,
+    // rounded up, and later columns are as those outside a window. It excludes `compressed`.
+    struct fg_tensor blocks;
+    // B, with `blocks`: a power of two, up to 1024.
+    uint32_t block_size;
+    // If set, those keys lie further on by starts[i] % B.
+    uint32_t blocks_follow_start;
 } fg_indexer_logits_args;
 
 // The arguments of fg_paged_indexer_logits.
@@ -817,6 +958,14 @@ typedef struct fg_paged_indexer_logits_args {
     uint32_t fill;
     // Must be 0.
     uint32_t reserved;
+    // Optional: [B, T, H], as for fg_indexer_logits.
+    struct fg_tensor query_scales;
+    // Optional: [B, T, W], as for fg_indexer_logits. It excludes `schedule`.
+    struct fg_tensor blocks;
+    // As for fg_indexer_logits.
+    uint32_t block_size;
+    // Must be 0.
+    uint32_t also_reserved;
 } fg_paged_indexer_logits_args;
 
 // The arguments of fg_indexer_schedule.
@@ -992,7 +1141,7 @@ int32_t fg_run_command(const char *const *arguments);
 //
 // Each tensor may have a batch axis in front. An input without one, or with one of extent 1, serves every batch
 // of `d`. Workspace is needed only for FG_E4M3 that is not contiguous along K, for FG_E4M3 in A that a GPU has to
-// widen to FG_BF16, as it does for blocks such as 64x64, and for `sum_batches`.
+// widen to FG_BF16, as it does for blocks such as 64x64, for FG_E2M1 in A, for FG_E4M3 output, and for `sum_batches`.
 fg_status fg_gemm(const struct fg_context *context, const struct fg_gemm_args *args, void *stream);
 
 // The query of fg_gemm.
@@ -1020,7 +1169,7 @@ fg_status fg_masked_gemm_query(const struct fg_context *context,
 // may have any size, 0 included, and columns outside them may hold any bits. The fastest 16-bit kernels need A
 // and B contiguous across their rows, as when they are stored [K, M] and [K, N].
 //
-// FG_E4M3 needs workspace.
+// Operands with scales need workspace.
 fg_status fg_k_grouped_gemm(const struct fg_context *context, const struct fg_k_grouped_gemm_args *args, void *stream);
 
 // The query of fg_k_grouped_gemm.
@@ -1068,6 +1217,9 @@ fg_status fg_choose_experts_query(const struct fg_context *context,
 // Sorts the tokens' choices into rows by expert, with no padding. Within an expert they keep their order.
 fg_status fg_moe_route(const struct fg_context *context, const struct fg_moe_route_args *args, void *stream);
 
+// Copies each row's token, with its scales: the rows of a grouped product, forward or backward.
+fg_status fg_moe_gather(const struct fg_context *context, const struct fg_moe_gather_args *args, void *stream);
+
 // Multiplies each row's token by its expert's gate and up weights, and writes the activation, which is worked
 // out in FP32.
 //
@@ -1082,6 +1234,12 @@ fg_status fg_moe_gate_up_query(const struct fg_context *context,
 // Writes the activation of gate and up values, which is worked out in FP32, and quantises it in the same pass.
 fg_status fg_activate(const struct fg_context *context, const struct fg_activate_args *args, void *stream);
 
+// The gradients of fg_activate, from that of the hidden values before any quantiser. It works in FP32, and every tensor
+// but the offsets is FG_BF16, FG_F16 or FG_F32.
+fg_status fg_activate_backward(const struct fg_context *context,
+                               const struct fg_activate_backward_args *args,
+                               void *stream);
+
 // Writes each token's weighted sum of its rows, added in FP32 in the order of its choices.
 fg_status fg_moe_combine(const struct fg_context *context, const struct fg_moe_combine_args *args, void *stream);
 
@@ -1095,10 +1253,33 @@ fg_status fg_prenorm_gemm_query(const struct fg_context *context,
                                 const struct fg_prenorm_gemm_args *args,
                                 struct fg_plan_info *info);
 
+// A manifold-constrained hyper-connection, as in DeepSeek V4. For each token:
+// 1. R[j] = post_mix[j] * x + the sum over i of comb_mix[i][j] * residual[i] is the new residual.
+// 2. Its products with `weights`, which are rounded to TF32, are divided by sqrt(mean(R^2) + norm_epsilon). These 4, 4
+//    and 16 values are multiplied by the three `mix_scales`, and get `mix_biases`.
+// 3. The new pre mix is the sigmoid of the first, plus pre_epsilon, and the new post mix that of the next, times
+//    post_scale. The new comb mix is a softmax over each row, plus sinkhorn_epsilon. Its columns, and in each further
+//    iteration its rows and then its columns, are divided by their sums plus sinkhorn_epsilon.
+// 4. v is the sum of the new streams by the pre mix, in FG_BF16, and y = v * y_scale * norm_weights / sqrt(mean(v^2) +
+//    y_epsilon).
+//
+// The residual and each mix may be exactly its new one. On a GPU it needs workspace.
+fg_status fg_hyper_connection(const struct fg_context *context,
+                              const struct fg_hyper_connection_args *args,
+                              void *stream);
+
+// The query of fg_hyper_connection.
+fg_status fg_hyper_connection_query(const struct fg_context *context,
+                                    const struct fg_hyper_connection_args *args,
+                                    struct fg_plan_info *info);
+
 // logits[i][j] = key_scales[j] * the sum over h of weights[i][h] * max(0, queries[i][h] . keys[j]), for the
 // keys of query i's window. Windows are cut to the keys and to the width, and keys outside them may hold any
 // bits. On a GPU, queries, keys and key_scales need a contiguous last axis, and addresses and other strides
 // that are multiples of 16 bytes.
+//
+// With `query_scales`, the operands are MXFP8 or MXFP4, and every scale applies inside the dot product. Hopper is
+// quicker at many MXFP4 queries if it gets the workspace that fg_indexer_logits_query asks for.
 fg_status fg_indexer_logits(const struct fg_context *context, const struct fg_indexer_logits_args *args, void *stream);
 
 // The query of fg_indexer_logits.

@@ -194,6 +194,16 @@ struct MoeRoute : fg_moe_route_args {
     }
 };
 
+struct MoeGather : fg_moe_gather_args {
+    MoeGather(const fg_operand& tokens_, const fg_tensor& sources_, const fg_operand& rows_)
+        : fg_moe_gather_args{} {
+        struct_size = sizeof(fg_moe_gather_args);
+        tokens = tokens_;
+        sources = sources_;
+        rows = rows_;
+    }
+};
+
 struct MoeGateUp : fg_moe_gate_up_args {
     MoeGateUp(const fg_operand& tokens_, const fg_operand& gate_up_, const fg_tensor& offsets_,
               const fg_operand& hidden_)
@@ -212,6 +222,16 @@ struct Activate : fg_activate_args {
         struct_size = sizeof(fg_activate_args);
         gate_up = gate_up_;
         hidden = hidden_;
+    }
+};
+
+struct ActivateBackward : fg_activate_backward_args {
+    ActivateBackward(const fg_tensor& gate_up_, const fg_tensor& hidden_gradient_, const fg_tensor& gate_up_gradient_)
+        : fg_activate_backward_args{} {
+        struct_size = sizeof(fg_activate_backward_args);
+        gate_up = gate_up_;
+        hidden_gradient = hidden_gradient_;
+        gate_up_gradient = gate_up_gradient_;
     }
 };
 
@@ -234,6 +254,27 @@ struct PrenormGemm : fg_prenorm_gemm_args {
         b = b_;
         d = d_;
         square_sums = square_sums_;
+    }
+};
+
+struct HyperConnection : fg_hyper_connection_args {
+    HyperConnection(const fg_tensor& x_, const fg_tensor& residual_, const fg_tensor& post_mix_,
+                    const fg_tensor& comb_mix_, const fg_tensor& weights_, const fg_tensor& mix_scales_,
+                    const fg_tensor& mix_biases_, const fg_tensor& norm_weights_, const fg_tensor& new_residual_,
+                    const fg_tensor& new_post_mix_, const fg_tensor& new_comb_mix_)
+        : fg_hyper_connection_args{} {
+        struct_size = sizeof(fg_hyper_connection_args);
+        x = x_;
+        residual = residual_;
+        post_mix = post_mix_;
+        comb_mix = comb_mix_;
+        weights = weights_;
+        mix_scales = mix_scales_;
+        mix_biases = mix_biases_;
+        norm_weights = norm_weights_;
+        new_residual = new_residual_;
+        new_post_mix = new_post_mix_;
+        new_comb_mix = new_comb_mix_;
     }
 };
 
@@ -349,17 +390,26 @@ inline fg_status run(const fg_context* context, const fg_choose_experts_args& ar
 inline fg_status run(const fg_context* context, const fg_moe_route_args& args, void* last) {
     return fg_moe_route(context, &args, last);
 }
+inline fg_status run(const fg_context* context, const fg_moe_gather_args& args, void* last) {
+    return fg_moe_gather(context, &args, last);
+}
 inline fg_status run(const fg_context* context, const fg_moe_gate_up_args& args, void* last) {
     return fg_moe_gate_up(context, &args, last);
 }
 inline fg_status run(const fg_context* context, const fg_activate_args& args, void* last) {
     return fg_activate(context, &args, last);
 }
+inline fg_status run(const fg_context* context, const fg_activate_backward_args& args, void* last) {
+    return fg_activate_backward(context, &args, last);
+}
 inline fg_status run(const fg_context* context, const fg_moe_combine_args& args, void* last) {
     return fg_moe_combine(context, &args, last);
 }
 inline fg_status run(const fg_context* context, const fg_prenorm_gemm_args& args, void* last) {
     return fg_prenorm_gemm(context, &args, last);
+}
+inline fg_status run(const fg_context* context, const fg_hyper_connection_args& args, void* last) {
+    return fg_hyper_connection(context, &args, last);
 }
 inline fg_status run(const fg_context* context, const fg_indexer_logits_args& args, void* last) {
     return fg_indexer_logits(context, &args, last);
@@ -414,6 +464,9 @@ inline fg_status query(const fg_context* context, const fg_moe_gate_up_args& arg
 }
 inline fg_status query(const fg_context* context, const fg_prenorm_gemm_args& args, fg_plan_info* last) {
     return fg_prenorm_gemm_query(context, &args, last);
+}
+inline fg_status query(const fg_context* context, const fg_hyper_connection_args& args, fg_plan_info* last) {
+    return fg_hyper_connection_query(context, &args, last);
 }
 inline fg_status query(const fg_context* context, const fg_indexer_logits_args& args, fg_plan_info* last) {
     return fg_indexer_logits_query(context, &args, last);

@@ -5,6 +5,7 @@ import os
 import pytest
 from support import cuda
 from support.processes import compile_program
+from support.products import tuned_for
 
 import ferrogemm
 from ferrogemm import deep_gemm
@@ -27,8 +28,8 @@ def gpu_path():
 def gpu(request, gpu_path):
     """FERROGEMM_PATH can rule out a test's `kernel`."""
     kernel = getattr(request.node, "callspec", None) and request.node.callspec.params.get("kernel")
-    if kernel and not kernel.startswith("portable") and gpu_path != "hopper":
-        pytest.skip("the kernel needs the hopper path")
+    if kernel and tuned_for(kernel) not in (None, gpu_path):
+        pytest.skip(f"the kernel needs the {tuned_for(kernel)} path")
     return 0
 
 

@@ -1,6 +1,7 @@
 // What happens to a product's sums before they are converted and stored. src/cpu/product.rs does the same.
 #pragma once
 #include "formats/quad.cuh"
+#include "formats/stochastic.cuh"
 #include "params/product.cuh"
 #include "schedule/tile.cuh"
 
@@ -57,6 +58,10 @@ DEVICE QuadPlace place_in_tile(const Tile& tile, int n, int row, int column) {
 DEVICE void finish_quad(const Epilogue& out, QuadPlace at, float4 sum) {
     if (at.count <= 0) return;
     apply_epilogue(out, Quads<1, true>{out, &sum, at});
+    if (out.rounds_stochastically) {
+        const auto in_bf16 = [&](float value, int i) { return rounded_stochastically<7>(value, at.column + i); };
+        sum = {in_bf16(sum.x, 0), in_bf16(sum.y, 1), in_bf16(sum.z, 2), in_bf16(sum.w, 3)};
+    }
     at.column = out.gaps.place(at.column);
     store_quad(out.d, at, out.vector, sum);
 }

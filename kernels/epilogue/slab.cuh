@@ -28,12 +28,13 @@ struct SlabStore {
     }
 
     // It returns while TMA still reads the staging memory.
+    template <int BOXES = WIDTH / BOX_COLUMNS>
     DEVICE void by_tma(const TensorMap& map, const Params& params, Corner corner) const {
         fence_for_tma();
         __syncwarp();
         if (lane_index() == 0) {
 #pragma unroll
-            for (int box = 0; box < WIDTH / BOX_COLUMNS; ++box)
+            for (int box = 0; box < BOXES; ++box)
                 tma_store(map, place(params, corner, box * BOX_COLUMNS), staging + box * BOX_BYTES,
                           params.pipeline.output_policy);
             tma_store_commit();

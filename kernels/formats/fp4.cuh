@@ -1,6 +1,10 @@
-// Expands E2M1 to E4M3 in registers, and folds a power of two in on the way.
+// Expands E2M1 in registers: to BF16, or to E4M3 with a power of two folded in on the way.
 #pragma once
-#include "ptx/convert.cuh"
+#include "ptx/bf16.cuh"
+
+// Each of two codes stands at bits 6 and 12 of its half. Its magnitude from one and its sign from the other are 2^126
+// too small.
+DEVICE u32 e2m1_to_bf16(u32 twice) { return times_bf16(twice & 0x81C081C0, 0x7E807E80); }
 
 // E4M3 holds every E2M1 value times 2^(FOLDED_TOP - down) as a normal number, for `down` from 0 to FOLDED_RANGE.
 constexpr int FOLDED_TOP = 6, FOLDED_RANGE = 11;

@@ -1,5 +1,6 @@
 // The warp that loads a warpgroup's queries, and fills their rows with -inf outside the windows.
 #pragma once
+#include "formats/mx.cuh"
 #include "formats/quad.cuh"
 #include "indexer/fill.cuh"
 #include "indexer/memory.cuh"
@@ -21,6 +22,23 @@ DEVICE void copy_heads(const Indexer& p, const char* own_from, u32 own_to) {
     }
 }
 
+// A lane widens a head, or writes zeros. Chunk i gets pair i of each block, as a quad of lanes holds a key.
+template <int BITS, int COLUMNS>
+DEVICE void widen_head(const char* from, const char* scales, u32 to) {
+    MxBlock<BITS> blocks[4];
+#pragma unroll
+    for (int block = 0; block < 4 && from; ++block) {
+        blocks[block].scale = mx_scale(*(const u32*)scales, block);
+#pragma unroll
+        for (int i = 0; i < BITS / 4; ++i) blocks[block].quads[i] = ((const int4*)from)[block * BITS / 4 + i];
+    }
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+        const auto of = [&](int block) { return int(blocks[block].pair(i)); };
+        store_shared_words((to ^ i % 8 * 16) + i / 8 * COLUMNS * 128, {of(0), of(1), of(2), of(3)});
+    }
+}
+
 // wgmma gives a thread columns 2c and 2c + 1 of every eight. In this order they are a run of heads of one query, so
 // that little is left to add across threads.
 template <class Shape>
@@ -35,9 +53,15 @@ DEVICE void stage_queries(const Indexer& p, const typename Shape::QuerySlot& slo
         const bool live = row < p.rows && head < p.heads, is_fp32 = p.weights.dtype == FP32;
         const char* weight = p.weights.row(request, row) + head * p.weights.column_stride;
         weights[i] = load_word_or_half(live && is_fp32, live && !is_fp32, weight);
-        const u32 offset = column * p.head_bytes;
-        copy_heads(p, live ? p.queries.row(request, row) + head * p.queries.column_stride : nullptr,
-                   slot.queries() + (offset ^ (offset / 128 & last_chunk) * 16));
+        const char* from = live ? quad_address(p.queries, {request, row, head}) : nullptr;
+        if constexpr (Shape::MX) {
+            const char* scales = quad_address(p.query_scales, {request, row, head});
+            const u32 to = slot.queries() + swizzled_chunk(column, 0);
+            p.head_bytes == 64 ? widen_head<4, COLUMNS>(from, scales, to) : widen_head<8, COLUMNS>(from, scales, to);
+        } else {
+            const u32 offset = column * p.head_bytes;
+            copy_heads(p, from, slot.queries() + (offset ^ (offset / 128 & last_chunk) * 16));
+        }
     }
 #pragma unroll
     for (int i = 0; i < COLUMNS / 32; ++i) {

@@ -66,16 +66,50 @@ struct Logits {
         }
     }
 
+    DEVICE u32 scale_of(int key) const { return ring.scales() + 4 * (p.box_keys > 16 ? key : key + key / 16 * 16); }
+
+    DEVICE void release_keys() const {
+        fence_for_tma();  // it refills what ordinary loads have read
+        arrive_for_warp(ring.empty());
+    }
+
+    // Lane c of a quad widens block c of its two keys. The second half is widened while the first is multiplied.
+    template <int BITS>
+    DEVICE void multiply_mx(float* dots, u32 queries) const {
+        MxBlock<BITS> blocks[2];
+#pragma unroll
+        for (int lower = 0; lower < 2; ++lower) {
+            const int key = warp % 4 * 16 + lane / 4 + 8 * lower;
+            blocks[lower].scale = mx_scale(load_shared_word(scale_of(key)), lane % 4);
+#pragma unroll
+            for (int i = 0; i < BITS / 4; ++i)
+                blocks[lower].quads[i] = load_shared_words(ring.keys() + 4 * BITS * (4 * key + lane % 4) + 16 * i);
+        }
+        release_keys();
+        u32 halves[2][16];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+#pragma unroll
+            for (int i = 0; i < 16; ++i) halves[half][i] = blocks[i % 2].pair(8 * half + i / 2);
+            pin<16>(halves[half]);
+            start_bf16_product<COLUMNS>(dots, halves[half], queries + half * COLUMNS * ROW_UNITS, half);
+        }
+        finish_product<COLUMNS>(dots);
+        pin<16>(halves[0]), pin<16>(halves[1]);
+    }
+
     template <int HEAD_BYTES, bool ONLY_FP32>
     DEVICE void multiply(u32 queries) {
-        const u32 keys = descriptor_start(ring.keys()),
-                  own_scale = ring.scales() + 4 * (p.box_keys > 16 ? own_key : own_key + own_key / 16 * 16);
-        float dots[COLUMNS / 2];
-        start_e4m3_product<COLUMNS, HEAD_BYTES, HEAD_BYTES>(dots, keys, queries);
-        const float scales[2] = {load_shared(own_scale), LANES > 1 ? 0 : load_shared(own_scale + 8 * sizeof(float))};
-        finish_product<COLUMNS>(dots);
-        fence_for_tma();  // it refills the scales
-        arrive_for_warp(ring.empty());
+        float dots[COLUMNS / 2], scales[2] = {1, 1};
+        if constexpr (Shape::MX) {
+            multiply_mx<HEAD_BYTES / 16>(dots, queries);
+        } else {
+            const u32 own_scale = scale_of(own_key);
+            start_e4m3_product<COLUMNS, HEAD_BYTES, HEAD_BYTES>(dots, descriptor_start(ring.keys()), queries);
+            scales[0] = load_shared(own_scale), scales[1] = LANES > 1 ? 0 : load_shared(own_scale + 8 * sizeof(float));
+            finish_product<COLUMNS>(dots);
+            release_keys();
+        }
 
         // In runs of 16 heads and then by pairs, whatever COLUMNS is, so that the bits do not depend on the batch.
         float runs[2][OWN / 16];
@@ -113,9 +147,9 @@ struct Logits {
     }
 };
 
-template <int COLUMNS, int HEADS>
+template <int COLUMNS, int HEADS, bool MX = false>
 DEVICE void indexer_logits(const Indexer& params, const IndexerMaps& maps) {
-    using Shape = IndexerShape<COLUMNS, HEADS>;
+    using Shape = IndexerShape<COLUMNS, HEADS, MX>;
     static_assert(Shape::BYTES == LAUNCH_SHARED_BYTES && 32 * Shape::CONSUMER_WARPS + 128 == LAUNCH_THREADS);
     constexpr int CONSUMER_WARPS = Shape::CONSUMER_WARPS;
     const int warp = warp_index();
@@ -135,8 +169,11 @@ DEVICE void indexer_logits(const Indexer& params, const IndexerMaps& maps) {
     if (warp < CONSUMER_WARPS) {
         Logits<Shape> logits{params, warp};
         const int size = params.head_bytes;
-        if (size == 128 && params.logits.dtype == FP32) return logits.template run<128, true>();
-        size == 128 ? logits.template run<128>() : size == 64 ? logits.template run<64>() : logits.template run<32>();
+        constexpr int USUAL = MX ? 64 : 128;
+        if (size == USUAL && params.logits.dtype == FP32) return logits.template run<USUAL, true>();
+        if constexpr (!MX)
+            if (size == 32) return logits.template run<32>();
+        size == 128 ? logits.template run<128>() : logits.template run<64>();
     } else if (warp == CONSUMER_WARPS) {
         load_keys<Shape>(params, maps);
     } else if (warp <= CONSUMER_WARPS + Shape::WARPGROUPS) {

@@ -12,12 +12,15 @@ struct IndexerMaps {
 
 // A warpgroup multiplies COLUMNS / HEADS queries at once. With 64 columns it is bound by memory, and the block is kept
 // to half an SM so that the next kernel can set up beside it.
-template <int COLUMNS_, int HEADS_>
+//
+// With MX formats, heads have 128 values and are multiplied in BF16, which takes more memory and more registers.
+template <int COLUMNS_, int HEADS_, bool MX_>
 struct IndexerShape {
     static constexpr int COLUMNS = COLUMNS_, HEADS = HEADS_, QUERIES = COLUMNS / HEADS;
-    static constexpr int WARPGROUPS = COLUMNS > 64 ? 3 : 2, CONSUMER_WARPS = 4 * WARPGROUPS;
+    static constexpr bool MX = MX_;
+    static constexpr int WARPGROUPS = (COLUMNS > 64) != MX ? 3 : 2, CONSUMER_WARPS = 4 * WARPGROUPS;
     static constexpr int STAGES = 4 * WARPGROUPS, SLOTS = 2 * WARPGROUPS;
-    static constexpr int SLAB_BYTES = SLAB_KEYS * 128, QUERY_BYTES = COLUMNS * 128;
+    static constexpr int SLAB_BYTES = SLAB_KEYS * 128, QUERY_BYTES = COLUMNS * (MX ? 256 : 128);
     // TMA starts each box of scales at a multiple of 128 bytes, and the smallest has 16 of them.
     static constexpr int SCALE_BYTES = SLAB_KEYS / 16 * 128;
     // A slot's notes: the task, each query's window and row of logits, and a weight for each column.

@@ -55,9 +55,13 @@ DEVICE void take_part(const Divisor& parts, int part, int& begin, int& end) {
     begin += part * each, end = smaller(end, begin + each);
 }
 
+struct KeyWindows {
+    DEVICE Window operator()(const Indexer& p, int request, int row) const { return window_of(p, request, row); }
+};
+
 // Calls visit(task) for as long as that returns true.
-template <class Visit>
-DEVICE void for_each_task(const Indexer& p, u32 block, u32 blocks, Visit visit) {
+template <class Visit, class Windows = KeyWindows>
+DEVICE void for_each_task(const Indexer& p, u32 block, u32 blocks, Visit visit, Windows windows = {}) {
     const int in_request = p.units_in_request.value;
     for (u32 index = block; index < p.items * p.parts.value; index += blocks) {
         u32 part = index;
@@ -69,7 +73,7 @@ DEVICE void for_each_task(const Indexer& p, u32 block, u32 blocks, Visit visit) 
         for (int unit = p.schedule.base ? from.request * in_request : item; unit < unit_end; ++unit) {
             u32 place = unit;
             const int request = p.units_in_request.take_from(place), first_row = place * p.unit_rows;
-            const Window own = window_of(p, request, lane_index() < p.unit_rows ? first_row + lane_index() : p.rows);
+            const Window own = windows(p, request, lane_index() < p.unit_rows ? first_row + lane_index() : p.rows);
             const bool sees_keys = own.begin < own.end;
             const int lowest = request == from.request ? from.slab : 0;
             int begin = larger(warp_minimum(sees_keys ? own.begin : p.keys) / SLAB_KEYS, lowest);

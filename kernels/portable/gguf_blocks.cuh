@@ -1,8 +1,8 @@
 // Reads GGUF's blocks of 32 weights from any address in shared memory. Each code is exact in BF16. Of each half of a
 // block, lane c of a quad gets codes 4c to 4c + 3, as the even two and the odd two.
 #pragma once
+#include "formats/fp4.cuh"
 #include "formats/scales.cuh"
-#include "ptx/bf16.cuh"
 
 // Four bytes that start `skipped` % 4 bytes into an aligned word. It always reads the next word too.
 struct FourBytes {
@@ -60,10 +60,9 @@ struct Mxfp4Block {
         scale = widen_short_scale(UE8M0, load_shared_word(from & ~3) >> from % 4 * 8 & 255);
         from += 1 + 4 * quad_lane;
         const FourBytes codes(from & ~3, from);
-        pairs[0][0] = widen((codes.even & 0x000F000F) * 0x1040), pairs[0][1] = widen((codes.odd & 0x000F000F) * 0x1040);
-        pairs[1][0] = widen((codes.even & 0x00F000F0) * 0x104), pairs[1][1] = widen((codes.odd & 0x00F000F0) * 0x104);
+        pairs[0][0] = e2m1_to_bf16((codes.even & 0x000F000F) * 0x1040),
+        pairs[0][1] = e2m1_to_bf16((codes.odd & 0x000F000F) * 0x1040);
+        pairs[1][0] = e2m1_to_bf16((codes.even & 0x00F000F0) * 0x104),
+        pairs[1][1] = e2m1_to_bf16((codes.odd & 0x00F000F0) * 0x104);
     }
-
-    // A code stands at bits 6 and 12. Its magnitude from one and its sign from the other are 2^126 too small.
-    static DEVICE u32 widen(u32 twice) { return times_bf16(twice & 0x81C081C0, 0x7E807E80); }
 };

@@ -1,29 +1,28 @@
 // The indexer's logits by mma.sync. A block keeps a unit's queries in shared memory, and each warp takes 32 keys at a
-// time straight into registers. Lane c of a quad has bytes 8c to 8c + 7 of each 32, which permutes both alike.
+// time straight into registers. `Keys` is one of the forms in key_forms.cuh.
 #pragma once
-#include "formats/quad.cuh"
 #include "indexer/fill.cuh"
-#include "portable/fragments.cuh"
+#include "indexer/key_list.cuh"
+#include "portable/key_forms.cuh"
 
+template <class Keys>
 struct PortableLogits {
-    using Codes = FourCodes<HAS_FP8>;
+    static constexpr int WARPS = AUXILIARY_THREADS / 32;
     // The heads of a unit's queries, each query's filled up to a multiple of 8.
-    static constexpr int HEADS = 256, MOST_STEPS = 4, WARPS = AUXILIARY_THREADS / 32;
     struct Shared {
-        uint2 heads[HEADS][4 * MOST_STEPS + 4];  // the padding puts neighbouring rows in different banks
-        alignas(8) float weights[HEADS];
+        typename Keys::Query heads[Keys::HEADS];
+        alignas(8) float weights[Keys::HEADS];
     };
-    // A lane has keys g, g + 8, g + 16 and g + 24.
-    struct Keys {
-        Codes codes[2][MOST_STEPS][4];
-        float scale;  // of the one that it stores
+    // Of the key that a lane stores.
+    struct Own {
+        float factor = 0;
+        bool is_seen = false;
     };
 
     const Indexer& p;
     const PortableIndexer& cache;
     Shared& shared;
-    const int g = lane_index() / 4, c = lane_index() % 4, steps = p.head_bytes / 32,
-              padded_heads = round_up(p.heads, 8);
+    const int g = lane_index() / 4, c = lane_index() % 4, padded_heads = round_up(p.heads, 8);
 
     DEVICE void run(const Task& task) const {
         const int warp = warp_index(), rows = smaller(p.rows - task.first_row, p.unit_rows);
@@ -34,15 +33,17 @@ struct PortableLogits {
         for (int first = task.first_slab * SLAB_KEYS + 32 * warp; first < end; first += 32 * WARPS) {
             u32 queries = warp_ballot(larger(own.begin, first) < smaller(own.end, first + 32));
             if (!queries) continue;
-            const Keys keys = load_keys(task.request, first);
+            Keys keys;
+            const Own stored = load_keys(keys, task, first);
 #pragma unroll 1
             for (; queries; queries &= queries - 1) {
                 const int i = lowest_bit(queries), key = first + 8 * c + g;
-                const float logit = sum_over_heads(keys, i * padded_heads) * keys.scale;
+                const float logit = sum_over_heads(keys, i * padded_heads) * stored.factor;
                 const Window window = {warp_broadcast(own.begin, i), warp_broadcast(own.end, i),
                                        warp_broadcast(own.origin, i)};
                 if (key >= window.begin && key < window.end)
-                    store_quad(p.logits, {task.request, task.first_row + i, key - window.origin, 1}, false, {logit});
+                    store_quad(p.logits, {task.request, task.first_row + i, key - window.origin, 1}, false,
+                               {stored.is_seen ? logit : __uint_as_float(0xFF800000)});
             }
         }
 #pragma unroll 1
@@ -51,40 +52,53 @@ struct PortableLogits {
 
    private:
     DEVICE void stage_queries(const Task& task, int rows) const {
-        static_assert(HEADS == AUXILIARY_THREADS);
-        const int query = threadIdx.x / padded_heads, head = threadIdx.x - query * padded_heads;
-        const QuadPlace at = {task.request, task.first_row + query, head, 1};
-        const bool live = query < rows && head < p.heads;
         __syncthreads();
 #pragma unroll 2
-        for (int i = 0; i < 2 * steps; ++i)
-            ((uint4*)shared.heads[threadIdx.x])[i] = live ? ((const uint4*)quad_address(p.queries, at))[i] : uint4{};
-        // Halved, since x + |x| rectifies.
-        shared.weights[threadIdx.x] = live ? 0.5f * load_quad(p.weights, at, false).x : 0;
+        for (int place = threadIdx.x / 4; place < rows * padded_heads; place += AUXILIARY_THREADS / 4) {
+            const int query = place / padded_heads, head = place - query * padded_heads;
+            const QuadPlace at = {task.request, task.first_row + query, head, 1};
+            typename Keys::Loaded loaded;
+            if (head < p.heads) loaded.load(quad_address(p.queries, at), p.head_bytes, c);
+            if (head < p.heads && p.query_scales.base) loaded.scales = *(const u32*)quad_address(p.query_scales, at);
+            Keys::stage(shared.heads[place], loaded, c);
+            // Halved, since x + |x| rectifies.
+            if (c == 0) shared.weights[place] = head < p.heads ? 0.5f * load_quad(p.weights, at, false).x : 0;
+        }
         __syncthreads();
     }
 
     // Those that do not exist read as zeros.
-    DEVICE Keys load_keys(int request, int first) const {
-        Keys keys = {};
-        uint2 words[4][MOST_STEPS] = {};
+    DEVICE Own load_keys(Keys& keys, const Task& task, int first) const {
+        u32 slots[4], pages[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) slots[i] = first + 8 * i + g;
+        if (cache.blocks.base) {
+            const KeyList list{rematerialized(cache), task.request, task.first_row};
+            const int columns = warp_broadcast(task.window.end, 0);
+#pragma unroll
+            for (u32& slot : slots) slot = slot < columns ? list.key(slot) : -1;
+        }
+        Own own;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            u32 slot = first + 8 * i + g, page = slot < p.keys ? 0 : ~0u;
-            if (p.pages.base && !page) page = integer_at(p.pages, request, 0, p.page_size.take_from(slot));
-            if (page >= cache.pages) continue;
+            pages[i] = slots[i] < p.keys ? 0 : ~0u;
+            if (i == c) own.is_seen = !pages[i];
+            if (p.pages.base && !pages[i])
+                pages[i] = integer_at(p.pages, task.request, 0, p.page_size.take_from(slots[i]));
+        }
+        typename Keys::Loaded loaded[4];
 #pragma unroll
-            for (int step = 0; step < MOST_STEPS; ++step)
-                if (step < steps) words[i][step] = ((const uint2*)cache.keys.row(page, slot))[4 * step + c];
-            if (i == c) keys.scale = ((const float*)cache.scales.row(page, 0))[slot];
+        for (int i = 0; i < 4; ++i) {
+            if (pages[i] >= cache.pages) continue;
+            loaded[i].load(cache.keys.row(pages[i], slots[i]), p.head_bytes, c);
+            loaded[i].scales = ((const u32*)cache.scales.row(pages[i], 0))[slots[i]];
         }
 #pragma unroll
-        for (int at = 0; at < 4 * MOST_STEPS; ++at) {
-            const int i = at % 4, step = at / 4;
-            keys.codes[i / 2][step][i % 2] = Codes::of_e4m3(words[i][step].x);
-            keys.codes[i / 2][step][i % 2 + 2] = Codes::of_e4m3(words[i][step].y);
+        for (int i = 0; i < 4; ++i) {
+            keys.take(i, loaded[i], c);
+            if (i == c) own.factor = Keys::factor(loaded[i]);
         }
-        return keys;
+        return own;
     }
 
     // Lane c of a quad gets that of its key number c.
@@ -93,14 +107,7 @@ struct PortableLogits {
 #pragma unroll 1
         for (int head = first_head; head < first_head + padded_heads; head += 8) {
             float dots[2][4] = {};
-#pragma unroll
-            for (int step = 0; step < MOST_STEPS; ++step) {
-                if (step >= steps) break;
-                const uint2 words = shared.heads[head + g][4 * step + c];
-                const Codes query[2] = {Codes::of_e4m3(words.x), Codes::of_e4m3(words.y)};
-                multiply_codes(dots[0], keys.codes[0][step], query),
-                    multiply_codes(dots[1], keys.codes[1][step], query);
-            }
+            keys.multiply(dots, shared.heads[head + g], p.head_bytes, c);
             const float2 weights = *(const float2*)(shared.weights + head + 2 * c);
 #pragma unroll
             for (int i = 0; i < 8; ++i) {
@@ -116,13 +123,21 @@ struct PortableLogits {
     }
 };
 
+DEVICE bool any_fold_is_inexact(const char* flags) {
+    int any = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * FOLD_FLAGS; i += AUXILIARY_THREADS) any |= ((const int*)flags)[i + threadIdx.x];
+    return __syncthreads_or(any);
+}
+
+template <class Keys>
 DEVICE void portable_logits(const PortableIndexer& all) {
-    static_assert(PortableLogits::HEADS == LAUNCH_HEADS);
-    __shared__ __align__(16) PortableLogits::Shared shared;
+    __shared__ __align__(16) typename PortableLogits<Keys>::Shared shared;
     wait_for_prior_kernel();
     let_next_kernel_start();
-    for_each_task(all.indexer, blockIdx.x, gridDim.x, [&](const Task& task) {
-        PortableLogits{all.indexer, all, shared}.run(task);
-        return true;
+    if (all.only_if && !any_fold_is_inexact(all.only_if)) return;
+    const auto run = [&](const Task& task) { return PortableLogits<Keys>{all.indexer, all, shared}.run(task), true; };
+    for_each_task(all.indexer, blockIdx.x, gridDim.x, run, [&](const Indexer& p, int request, int row) {
+        return all.blocks.base ? Window{0, KeyList{all, request, row}.columns(), 0} : window_of(p, request, row);
     });
 }

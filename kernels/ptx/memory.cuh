@@ -7,6 +7,8 @@ DEVICE u32 shared_base() {
     extern __shared__ __align__(1024) u8 dynamic_shared[];
     return shared_address(dynamic_shared);
 }
+// The offset of 16 bytes in rows of 128, as TMA swizzles them.
+DEVICE u32 swizzled_chunk(int row, int chunk) { return row * BLOCK_K + (chunk ^ row % 8) * 16; }
 DEVICE u32 in_peer(u32 address, u32 rank) {
     u32 mapped;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
@@ -127,6 +129,11 @@ DEVICE void store_words_if(bool wanted, void* to, u32 first, u32 second) {
 DEVICE void store_half_if(bool wanted, void* to, u16 half) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u16 [%1], %2;}" ::"r"(int(wanted)), "l"(to),
                  "h"(half));
+}
+DEVICE void store_byte_if(bool wanted, void* to, u32 byte) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u8 [%1], %2;}" ::"r"(int(wanted)), "l"(to),
+                 "r"(byte)
+                 : "memory");
 }
 DEVICE void store_shared4_if(bool wanted, u32 to, const float* v) {
     asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared.v4.f32 [%1], {%2, %3, %4, %5};}" ::"r"(int(wanted)),

@@ -29,12 +29,17 @@ DEVICE void tma_prefetch(const TensorMap& map, Corner at) {
     asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(at.column),
                  "r"(at.row), "r"(at.batch));
 }
+// For sm_120, a destination in the cluster's window would be a call into the driver's code.
+#if __CUDA_ARCH__ >= 1200
+#define OWN_SHARED_MEMORY "shared::cta"
+#else
+#define OWN_SHARED_MEMORY "shared::cluster"
+#endif
 DEVICE void tma_load(u32 to, const TensorMap& map, Corner at, u32 barrier, u32 policy) {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-        "l"(&map), "r"(at.column), "r"(at.row), "r"(at.batch), "r"(barrier), "l"(u64(policy) << 32)
-        : "memory");
+    asm volatile("cp.async.bulk.tensor.3d." OWN_SHARED_MEMORY
+                 ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+                 "l"(&map), "r"(at.column), "r"(at.row), "r"(at.batch), "r"(barrier), "l"(u64(policy) << 32)
+                 : "memory");
 }
 // Data and signal land at the same offsets in both blocks of a cluster of two.
 DEVICE void tma_load_for_pair(u32 to, const TensorMap& map, Corner at, u32 barrier, u32 policy) {

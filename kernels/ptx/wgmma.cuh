@@ -76,11 +76,11 @@ DEVICE void start_16bit_product(float* d, u32 a, u32 b, bool accumulate) {
 
 // Adds to d, in BF16, with four registers of A for each 16 of K = 64.
 template <int N>
-DEVICE void start_bf16_product(float* d, u32 (&a)[16], u32 b) {
+DEVICE void start_bf16_product(float* d, u32 (&a)[16], u32 b, bool accumulate = true) {
     open_product();
 #pragma unroll
     for (int step = 0; step < 4; ++step)
-        Wgmma<N>::bf16_from_registers(d, a + 4 * step, tile_descriptor(b + 2 * step), 1);
+        Wgmma<N>::bf16_from_registers(d, a + 4 * step, tile_descriptor(b + 2 * step), accumulate || step);
     commit_product();
 }
 

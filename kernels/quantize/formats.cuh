@@ -41,6 +41,13 @@ DEVICE void store_scale(const View& scales, int batch, int row, int block, bool 
     store_scale_at(scales.dtype, scales.row(batch, row) + scale_offset(scales, block), block, is_last, scale);
 }
 
+DEVICE char* output_scale_address(const OutputScales& scales, int batch, int row, int block) {
+    const View& view = scales.view;
+    const int word = block / 4 * 128 + row % 32 * 4 + row % 128 / 32;
+    return view.row(batch, scales.are_tiled ? row / 128 : row) +
+           (scales.are_tiled ? word * view.column_stride + block % 4 : scale_offset(view, block));
+}
+
 DEVICE u32 quad_to_e4m3(float4 quad, float inverse) {
     return pack_e4m3(quad.x * inverse, quad.y * inverse) | u32(pack_e4m3(quad.z * inverse, quad.w * inverse)) << 16;
 }

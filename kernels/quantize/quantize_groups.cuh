@@ -9,8 +9,8 @@ DEVICE void quantize_groups(const GroupCast& params) {
     constexpr int ROWS = 32, SHARERS = AUXILIARY_THREADS / ROWS, OWN = BLOCK_K / SHARERS;
     __shared__ u32 largest[ROWS];
     const Cast& cast = params.cast;
-    const int own_row = params.rows_are_near ? threadIdx.x % ROWS : threadIdx.x / SHARERS;
-    const int first = params.rows_are_near ? threadIdx.x / ROWS : threadIdx.x % SHARERS;
+    const int own_row = params.cast.rows_are_near ? threadIdx.x % ROWS : threadIdx.x / SHARERS;
+    const int first = params.cast.rows_are_near ? threadIdx.x / ROWS : threadIdx.x % SHARERS;
     wait_for_prior_kernel();
     KGroupCursor cursor{params.along_k};
     for (u32 index = blockIdx.x; index < cast.work; index += gridDim.x) {

@@ -44,7 +44,8 @@ DEVICE void load_tile_scales(const Params& params, const Work& tile, StageRing<S
             }
             // A part past K holds zeros, and repeats the last scale.
             const int index = k * PARTS + part;
-            if (PARTS > 1 && (index + 1) * (BLOCK_K / PARTS) >= params.tiling.k) continue;
+            if (PARTS > 1 && (index + 1) * (K_BLOCK_ELEMENTS<typename Shape::Format> / PARTS) >= params.tiling.k)
+                continue;
             tokens.at += PATH == ScalePath::WIDENED ? scale_step(a, index) : a.column_stride;
             weights.at += PATH == ScalePath::WIDENED ? scale_step(b, index) : b.column_stride;
         }

@@ -1,6 +1,7 @@
 // The ways in which a warp of a wide kernel stores its 16 rows of a tile.
 #pragma once
 #include "epilogue/cluster_sum.cuh"
+#include "epilogue/e4m3_slab.cuh"
 #include "epilogue/fragment.cuh"
 #include "epilogue/signal.cuh"
 #include "epilogue/slab.cuh"
@@ -19,12 +20,16 @@ struct WideStore {
 
     DEVICE WideStore(const Maps& maps, const Params& params, int warp) : maps(maps), params(params), warp(warp) {}
 
-    // For 16-bit output that TMA can address.
+    // For 16-bit or E4M3 output that TMA can address.
     template <class Word>
     DEVICE void piece(const Tile& tile, int index, const Word* sums) const {
         const Corner corner = {tile.n0 + index * WIDTH, tile.m0 + 16 * warp, tile.batch};
         const int rows = uniform(tile.rows) - 16 * warp;
         if (rows <= 0) return;
+        if constexpr (QUANTIZES_OUTPUT && WIDTH == E4m3Slab::WIDTH) {
+            E4m3Slab quantized{slab, params, corner};
+            return quantized.take(sums, index), quantized.store(maps.d);
+        }
         slab.stage(params.epilogue.type(), sums, index);
         if (tma_clips(rows))
             slab.by_tma(maps.d, params, corner);
@@ -45,6 +50,7 @@ struct WideStore {
 
     // For what does not overlap the math.
     DEVICE void whole_tile(const Tile& tile, float* sums) const {
+        if (QUANTIZES_OUTPUT) return;
         const Epilogue& out = params.epilogue;
         const bool is_staged =
             out.store == STAGED && (out.d.dtype != FP32 || tma_clips(uniform(tile.rows) - 16 * warp));

@@ -6,7 +6,7 @@ use super::planner::{Choice, Planner, tuned_kernels};
 use super::steps::{launch_of, plan_of};
 use crate::steps::moe::Unfused;
 use crate::steps::product::Product;
-use crate::steps::shape::{Fusion, Shape};
+use crate::steps::shape::{Fusion, Obstacle, Shape};
 use crate::steps::{Step, Work};
 use crate::types::{Gpu, Options, Path, Result};
 
@@ -56,8 +56,12 @@ pub(crate) fn explain(steps: &[Step], main: usize, workspace_bytes: u64, planner
     };
     let text =
         if parts.len() == 1 { main.text.clone() } else { (1..).zip(&parts).map(line).collect::<Vec<_>>().join("\n") };
+    // It goes first, since C has room for only so much.
+    let text = planner.gpu.demotion.iter().cloned().chain([text]).collect::<Vec<_>>().join("\n");
     // The cost model knows only a product, and these take much of the time beside one.
-    let is_large = |step: &Step| matches!(step.work, Work::Restage(_) | Work::AddPartials(_) | Work::Combine(_));
+    let is_large = |step: &Step| {
+        matches!(step.work, Work::Restage(_) | Work::AddPartials(_) | Work::Combine(_) | Work::QuantizeOutput(_))
+    };
     let has_others =
         steps.iter().filter(|step| matches!(step.work, Work::Product(_))).count() > 1 || steps.iter().any(is_large);
     Ok(Explanation {
@@ -99,14 +103,11 @@ fn of_auxiliary(step: &Step, planner: &Planner) -> Result<Explanation> {
 fn of_product(product: &Product, options: &Options, planner: &Planner, in_full: bool) -> Result<Explanation> {
     let ((choice, request), gpu) = (plan_of(product, options, planner)?, &planner.gpu);
     let shape = &request.shape;
-    let is_portable = choice.kernel.tuned_for().is_none();
-    let falls_back = is_portable && !matches!(gpu.path, Some(Path::Portable | Path::Portable16));
-    let is_untuned = tuned_kernels(shape.format, gpu).next().is_none();
-    let why_portable = falls_back.then(|| match shape.obstacle {
-        _ if is_untuned => format!("the tuned kernels do not read {} weights", product.b.data.dtype),
-        Some(obstacle) => obstacle.to_string(),
-        None => "it was forced".to_owned(),
-    });
+    let tuned = tuned_kernels(shape.format, gpu).next();
+    let (obstacle, is_untuned) = (tuned.and_then(|kernel| kernel.obstacle(shape)), tuned.is_none());
+    // Where no layout would bring a tuned kernel, the portable one is the path's own.
+    let falls_back = choice.kernel.tuned_for().is_none() && !is_untuned && obstacle != Some(Obstacle::KGroups);
+    let why_portable = falls_back.then(|| obstacle.map_or("it was forced".to_owned(), |obstacle| obstacle.to_string()));
     let reasons = [
         why_portable.map(|why| format!("This is the slower portable kernel, because {why}.")),
         shape.misalignment.filter(|_| is_untuned).map(|obstacle| format!("Its loads are slower, because {obstacle}.")),
@@ -121,11 +122,12 @@ fn of_product(product: &Product, options: &Options, planner: &Planner, in_full: 
         .join("\n");
     let path = if falls_back { Path::Portable.name() } else { path_of(gpu) };
     // On other cards, the cost model only ranks the kernels.
-    let estimated_microseconds = if gpu.capability == (9, 0) { choice.microseconds } else { 0.0 };
+    let estimated_microseconds =
+        if gpu.capability == (9, 0) && gpu.path != Some(Path::Sm120) { choice.microseconds } else { 0.0 };
     Ok(Explanation { slow, estimated_microseconds, ..Explanation::new(path, &choice.to_string(), text) })
 }
 
-fn describe(Choice { kernel, plan, .. }: &Choice, shape: &Shape) -> [Option<String>; 6] {
+fn describe(Choice { kernel, plan, .. }: &Choice, shape: &Shape) -> [Option<String>; 7] {
     let (rows, columns) = (kernel.tile().rows, kernel.tile().columns);
     let tiles = (f64::from(shape.matrices()) * shape.row_tiles(rows) * f64::from(shape.n.div_ceil(columns))).round();
     let shared = |what| Some(format!("Pairs of blocks share {what}."));
@@ -141,6 +143,8 @@ fn describe(Choice { kernel, plan, .. }: &Choice, shape: &Shape) -> [Option<Stri
         matches!(shape.fusion, Fusion::Quantizer { .. }).then(|| {
             format!("The kernel {} a as it loads it.", if shape.format.parts() == 0 { "rounds" } else { "quantises" })
         }),
+        matches!(shape.fusion, Fusion::QuantizedOutput { .. })
+            .then(|| "The kernel quantises d as it stores it.".to_owned()),
         match plan.cluster {
             Cluster::Alone => None,
             Cluster::ShareWeights => shared("their loads of the weights"),

@@ -24,6 +24,10 @@ pub(crate) trait ProductKernel: Display + Sync {
     /// The only path that it runs on, unless it is portable.
     fn tuned_for(&self) -> Option<Path>;
     fn is_gated(&self) -> bool;
+    /// What keeps every kernel of its architecture from a product in its format.
+    fn obstacle(&self, shape: &Shape) -> Option<Obstacle> {
+        shape.obstacle
+    }
     /// Of a product in its format.
     fn refusal(&self, request: &Request) -> Option<Refusal>;
     /// Whether the planner weighs it without being forced to.

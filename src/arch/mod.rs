@@ -12,6 +12,7 @@ mod plan;
 mod planner;
 mod portable;
 mod request;
+mod sm120;
 mod sm90;
 mod steps;
 #[cfg(test)]
@@ -25,7 +26,6 @@ pub(crate) use auxiliary::moe::routing_can_quantize;
 pub use explain::Explanation;
 pub(crate) use explain::{explain, path_of};
 pub(crate) use launch::{Grid, Launch, MOST_MAPS, MapSpec};
-pub(crate) use planner::Planner;
 pub use planner::kernel_names;
-pub(crate) use sm90::kernels::whole_sm_kernel;
+pub(crate) use planner::{Planner, whole_sm_kernel};
 pub(crate) use steps::launch_of;

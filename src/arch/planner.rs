@@ -6,11 +6,11 @@ use super::forced::Settings;
 use super::kernel::{ProductKernel, Refusal};
 use super::plan::Plan;
 use super::request::Request;
-use super::{portable, sm90};
+use super::{portable, sm90, sm120};
 use crate::spec::formats::Format;
 use crate::steps::moe::Unfused;
 use crate::steps::product::Product;
-use crate::types::{Cache, Error, Gpu, Options, Result, invalid, unsupported};
+use crate::types::{Cache, Error, Gpu, Options, Path, Result, invalid, unsupported};
 
 type Kernel = &'static dyn ProductKernel;
 
@@ -18,12 +18,18 @@ type Kernel = &'static dyn ProductKernel;
 fn kernels() -> impl Iterator<Item = Kernel> {
     let tuned = sm90::kernels::KERNELS.iter().map(|kernel| kernel as Kernel);
     let tuned = tuned.chain(sm90::weight_only::kernels::KERNELS.iter().map(|kernel| kernel as Kernel));
+    let tuned = tuned.chain(sm120::kernels::KERNELS.iter().map(|kernel| kernel as Kernel));
     tuned.chain(portable::kernels::KERNELS.iter().map(|kernel| kernel as Kernel))
 }
 
 /// The name of every GPU kernel for products, each of which [`Options::kernel`](crate::Options) can force.
 pub fn kernel_names() -> Vec<String> {
     kernels().map(|kernel| kernel.to_string()).collect()
+}
+
+/// For the driver's queries about clusters: the name of a program that the card runs, and its threads.
+pub(crate) fn whole_sm_kernel(gpu: &Gpu) -> (String, u32) {
+    if gpu.path == Some(Path::Sm120) { sm120::kernels::whole_sm_kernel() } else { sm90::kernels::whole_sm_kernel() }
 }
 
 #[derive(Clone, Copy)]
@@ -59,7 +65,7 @@ impl Planner {
     /// Why no gated kernel takes weights in this format, whatever their layout.
     pub fn rules_out_gating(&self, format: Format, options: &Options) -> Result<Option<Unfused>> {
         let forces_another = options.kernel.map(parse).transpose()?.is_some_and(|(kernel, _)| !kernel.is_gated());
-        Ok(if tuned_kernels(format, &self.gpu).next().is_none() {
+        Ok(if self.gpu.path != Some(Path::Hopper) {
             Some(Unfused::Portable)
         } else if forces_another {
             Some(Unfused::Forced)
@@ -122,7 +128,7 @@ pub(super) fn for_each_candidate(
     if let Some((kernel, _)) = forced {
         return plans_of(kernel);
     }
-    let is_tuned = shape.obstacle.is_none() && tuned_kernels(shape.format, gpu).next().is_some();
+    let is_tuned = tuned_kernels(shape.format, gpu).next().is_some_and(|kernel| kernel.obstacle(shape).is_none());
     kernels()
         .filter(|kernel| kernel.tuned_for().is_some() == is_tuned && kernel.is_worth_trying(shape))
         .for_each(plans_of);

@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 use super::plan::{BLOCK_OVERHEAD, Cluster, Plan};
 use super::planner::{Choice, Planner, for_each_candidate, tuned_kernels};
 use super::request::Request;
-use super::{portable, sm90};
+use super::{portable, sm90, sm120};
 use crate::spec::formats::{Format, Kind};
 use crate::spec::params::view::Divisor;
 use crate::steps::epilogue::Output;
@@ -19,9 +19,11 @@ fn cards() -> impl Strategy<Value = Gpu> {
     let hoppers = prop::sample::select(vec![h100, Gpu::model("h200").unwrap(), slice]);
     let models = prop::sample::select(Gpu::model_names().collect::<Vec<_>>());
     let paths = prop::sample::select(vec![Path::Portable, Path::Portable16]);
+    let block_scaled = prop::sample::select(vec!["rtx5090", "spark", "h100"]);
     prop_oneof![
-        hoppers,
-        (models, paths).prop_map(|(name, path)| Gpu::model(name).unwrap().on_path(Some(path)).unwrap())
+        2 => hoppers,
+        1 => block_scaled.prop_map(|name| Gpu::model(name).unwrap().on_path(Some(Path::Sm120)).unwrap()),
+        2 => (models, paths).prop_map(|(name, path)| Gpu::model(name).unwrap().on_path(Some(path)).unwrap())
     ]
 }
 
@@ -82,6 +84,13 @@ fn assert_has_two_rings(kernel: &sm90::weight_only::kernels::Kernel, Plan { shar
     assert!(shared.scratch_offset >= rings_end || (cluster.splits() > 1 && !kernel.has_gate()));
 }
 
+fn assert_has_one_ring(kernel: &sm120::kernels::Kernel, Plan { shared, stages, cluster, .. }: &Plan) {
+    let ring_end = shared.ring_offset + stages * kernel.stage_bytes();
+    assert!(*stages >= 2 && shared.ring_offset.is_multiple_of(1024));
+    assert!(ring_end.max(shared.scratch_offset + kernel.scratch_bytes(cluster.splits())) <= shared.bytes);
+    assert!(shared.scratch_offset >= ring_end || cluster.splits() > 1);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 6000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
@@ -91,6 +100,7 @@ proptest! {
             assert_fits_the_card(&choice, &request, &gpu);
             match sm90::kernels::KERNELS.iter().find(|kernel| std::ptr::addr_eq(*kernel, choice.kernel)) {
                 Some(kernel) => sm90::rules::assert_followed(kernel, &choice.plan, &request),
+                None if choice.kernel.tuned_for() == Some(Path::Sm120) => assert_has_one_ring(&sm120::kernels::Kernel(choice.kernel.tile()), &choice.plan),
                 None if choice.kernel.tuned_for().is_some() => assert_has_two_rings(&sm90::weight_only::kernels::Kernel(choice.kernel.tile()), &choice.plan),
                 None => assert_follows_the_portable_kernels_rules(&portable::kernels::Kernel(choice.kernel.tile()), &choice.plan, &request),
             }
@@ -99,7 +109,7 @@ proptest! {
 
     #[test]
     fn there_is_a_plan_on_the_cards_path_and_its_text_forces_it((request, gpu) in requests()) {
-        let is_tuned = tuned_kernels(request.shape.format, &gpu).next().is_some();
+        let is_tuned = tuned_kernels(request.shape.format, &gpu).any(|kernel| kernel.obstacle(&request.shape).is_none());
         let planner = Planner::new(gpu);
         let choice = planner.choose(&request, None).unwrap();
         prop_assert_eq!(choice.kernel.tuned_for().is_some(), is_tuned);

@@ -11,6 +11,12 @@ use crate::types::Options;
 pub enum Command {
     /// Show the driver, the cards, the kernels, and what is missing.
     Info,
+    /// Run a small problem of every operation on a GPU, compare it with the CPU, and print a report to paste into a bug.
+    Check {
+        /// The GPU's ordinal.
+        #[arg(long, default_value_t = 0)]
+        device: u32,
+    },
     /// Show how D[M, N] = A[M, K] * B[N, K]^T would run in FP8, with dependent launch on.
     Explain {
         #[command(flatten)]

@@ -1,6 +1,8 @@
 //! The `ferrogemm` command. It is part of the library, so that a package with both holds the kernels once.
 
 mod arguments;
+mod check;
+mod problems;
 mod product;
 mod run;
 mod target;
@@ -13,7 +15,7 @@ use clap::Parser;
 use target::Result;
 
 use crate::arch::{Explanation, kernel_names};
-use crate::context::{Context, device_count, driver_version};
+use crate::context::{Context, ContextInfo, device_count, driver_version};
 use crate::types::ErrorKind;
 
 /// Runs the `ferrogemm` command, and returns its exit status. The first argument is the program's name.
@@ -43,6 +45,12 @@ fn explain(call: &Call, context: &Context, out: &mut impl Write) -> Result<Expla
 fn execute(command: Command, out: &mut impl Write) -> Result<()> {
     match command {
         Command::Info => info(out),
+        Command::Check { device } => {
+            versions(out)?;
+            let context = Context::cuda(device)?;
+            writeln!(out, "GPU {device}: {}", described(&context))?;
+            check::check(&context, out)
+        }
         Command::Explain { call, device, gpu } => {
             let context = match gpu {
                 Some(model) => Context::model(&model)?,
@@ -75,19 +83,24 @@ fn execute(command: Command, out: &mut impl Write) -> Result<()> {
     }
 }
 
-fn info(out: &mut impl Write) -> Result<()> {
+fn versions(out: &mut impl Write) -> io::Result<()> {
     writeln!(out, "ferrogemm {}", env!("CARGO_PKG_VERSION"))?;
     match driver_version() {
-        Ok((major, minor)) => writeln!(out, "Driver: for CUDA {major}.{minor}")?,
-        Err(error) => writeln!(out, "Driver: missing or unusable, so only the CPU context works ({error})")?,
+        Ok((major, minor)) => writeln!(out, "Driver: for CUDA {major}.{minor}"),
+        Err(error) => writeln!(out, "Driver: missing or unusable, so only the CPU context works ({error})"),
     }
+}
+
+fn described(context: &Context) -> String {
+    let ContextInfo { name, path, compute_capability: (major, minor), sm_count, remark } = context.info();
+    format!("{name}, compute capability {major}.{minor}, {sm_count} SMs, path {path}\n{remark}").trim_end().to_owned()
+}
+
+fn info(out: &mut impl Write) -> Result<()> {
+    versions(out)?;
     for device in 0..device_count().unwrap_or(0) {
-        let described = Context::cuda(device).and_then(|context| {
-            let (info, (major, minor)) = (context.info(), context.info().compute_capability);
-            context.preload()?;
-            Ok(format!("{}, compute capability {major}.{minor}, {} SMs, path {}", info.name, info.sm_count, info.path))
-        });
-        writeln!(out, "GPU {device}: {}", described.unwrap_or_else(|error| format!("not usable: {error}")))?;
+        let text = Context::cuda(device).and_then(|context| context.preload().map(|()| described(&context)));
+        writeln!(out, "GPU {device}: {}", text.unwrap_or_else(|error| format!("not usable: {error}")))?;
     }
     writeln!(out, "CPU: path {}", Context::cpu(0).info().path)?;
     Ok(writeln!(out, "Kernels: {}", kernel_names().join(" "))?)

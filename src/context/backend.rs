@@ -31,27 +31,6 @@ pub(super) struct ReadyCall {
 }
 
 impl Context {
-    /// A context on the primary CUDA context of a GPU, which is the one that the CUDA runtime and PyTorch use, and on
-    /// its green contexts.
-    /// It takes the path that `FERROGEMM_PATH` names, or else the card's best.
-    pub fn cuda(device: u32) -> Result<Self> {
-        Self::open(device, Path::from_environment()?)
-    }
-
-    /// The same on this path, whatever the environment says.
-    pub fn cuda_on_path(device: u32, path: Path) -> Result<Self> {
-        Self::open(device, Some(path))
-    }
-
-    fn open(device: u32, path: Option<Path>) -> Result<Self> {
-        let device = Device::open(device, path)?;
-        Ok(Self(Backend::Cuda(Box::new(Card {
-            planner: Planner::new(device.gpu.clone()),
-            device,
-            recent: Cache::new(),
-        }))))
-    }
-
     /// A context that computes on host memory, with up to `threads` threads; 0 for one on each core.
     pub fn cpu(threads: usize) -> Self {
         let threads = NonZeroUsize::new(threads).or_else(|| std::thread::available_parallelism().ok());

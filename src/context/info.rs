@@ -19,8 +19,7 @@ pub fn driver_version() -> Result<(u32, u32)> {
 
 /// Describes a GPU without making a context on it, which would take some of its memory. This starts the driver.
 pub fn device_info(device: u32) -> Result<ContextInfo> {
-    let (driver, handle) = facts::find(device)?;
-    Ok(ContextInfo::of_gpu(&facts::describe(driver, handle)?.on_path(Path::from_environment()?)?))
+    Ok(ContextInfo::of_gpu(&facts::of_card(device, Path::from_environment()?)?))
 }
 
 /// The device behind a context.
@@ -35,18 +34,27 @@ pub struct ContextInfo {
     pub compute_capability: (u32, u32),
     /// 0 for the CPU.
     pub sm_count: u32,
+    /// Why a context has not the path that its card should have. Else it is empty.
+    pub remark: String,
 }
 
 impl ContextInfo {
     fn of_gpu(gpu: &Gpu) -> Self {
-        Self { name: gpu.name.clone(), path: path_of(gpu), compute_capability: gpu.capability, sm_count: gpu.sms }
+        let (name, remark) = (gpu.name.clone(), gpu.demotion.clone().unwrap_or_default());
+        Self { name, path: path_of(gpu), compute_capability: gpu.capability, sm_count: gpu.sms, remark }
     }
 }
 
 impl Context {
     /// Describes the device.
     pub fn info(&self) -> ContextInfo {
-        let cpu = || ContextInfo { name: "CPU".to_owned(), path: CPU_PATH, compute_capability: (0, 0), sm_count: 0 };
+        let cpu = || ContextInfo {
+            name: "CPU".to_owned(),
+            path: CPU_PATH,
+            compute_capability: (0, 0),
+            sm_count: 0,
+            remark: String::new(),
+        };
         self.planner().map_or_else(cpu, |planner| ContextInfo::of_gpu(&planner.gpu))
     }
 }

@@ -2,8 +2,11 @@
 
 mod backend;
 mod info;
+mod known_answers;
+mod opening;
 mod operations;
 mod run;
+pub(crate) mod trial;
 
 pub use backend::Context;
 pub use info::{ContextInfo, device_count, device_info, driver_version};

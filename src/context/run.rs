@@ -16,7 +16,7 @@ impl Context {
     pub(super) unsafe fn run(&self, operation: &dyn Operation, stream: Stream) -> Result<()> {
         match &self.0 {
             // SAFETY: the caller's duty.
-            Backend::Cuda(card) => unsafe { card.run(operation, stream) },
+            Backend::Cuda(card) => unsafe { card.run(operation, *operation.options(), stream) },
             // SAFETY: the caller's duty.
             Backend::Cpu { threads } => unsafe { run_on_cpu(operation, *threads) },
             Backend::Model(planner) => {
@@ -26,7 +26,11 @@ impl Context {
     }
 
     pub(super) fn explain(&self, operation: &dyn Operation) -> Result<Explanation> {
-        let options = Options { workspace: Workspace::ASKED, ..*operation.options() };
+        self.explain_with(operation, *operation.options())
+    }
+
+    pub(super) fn explain_with(&self, operation: &dyn Operation, options: Options) -> Result<Explanation> {
+        let options = Options { workspace: Workspace::ASKED, ..options };
         let steps = lower(operation, options, self.planner())?;
         Memory::of(operation, &steps)?;
         let Some(planner) = self.planner() else {
@@ -39,9 +43,9 @@ impl Context {
 }
 
 impl Card {
-    unsafe fn run(&self, operation: &dyn Operation, stream: Stream) -> Result<()> {
-        let entered = self.device.enter(stream, operation.options());
-        let options = entered.as_ref().map_or(*operation.options(), |(_, options)| *options);
+    pub(super) unsafe fn run(&self, operation: &dyn Operation, options: Options, stream: Stream) -> Result<()> {
+        let entered = self.device.enter(stream, &options);
+        let options = entered.as_ref().map_or(options, |(_, options)| *options);
         let key = entered.as_ref().ok().and_then(|_| key_of(operation, &options));
         if let Some(call) = key.as_ref().and_then(|key| self.recent.get(key)) {
             // SAFETY: the caller's duty.
@@ -77,7 +81,7 @@ impl Card {
 }
 
 /// It finds its own workspace.
-unsafe fn run_on_cpu(operation: &dyn Operation, threads: usize) -> Result<()> {
+pub(super) unsafe fn run_on_cpu(operation: &dyn Operation, threads: usize) -> Result<()> {
     let in_workspace = |workspace| lower(operation, Options { workspace, ..*operation.options() }, None);
     let (mut steps, options) = (in_workspace(Workspace::default())?, operation.options());
     let memory = Memory::of(operation, &steps)?;

@@ -11,23 +11,32 @@ use crate::steps::moe::{Activate, Activation};
 use crate::steps::view::View;
 use crate::types::{ActivationKind, DType, Swiglu};
 
-pub(super) unsafe fn activate(Activate { gate_up, offsets, activation, .. }: &Activate, threads: usize) {
-    let ([_, rows, width], run) =
-        (activation.hidden.data.extents.map(|x| x as usize), activation.swiglu.interleave as usize);
-    let up_distance = if activation.swiglu.has_gate() { run } else { 0 };
+/// Those that the offsets give to experts.
+pub(super) unsafe fn live_rows(Activate { gate_up, offsets, .. }: &Activate) -> Vec<usize> {
+    let rows = gate_up.extents[1] as usize;
+    match offsets.map(|offsets| Groups::new(GroupKind::Offsets, offsets, offsets.sizes()[2] - 1)) {
+        // SAFETY: the caller's duty.
+        Some(experts) => unsafe { segments_of(&experts, rows) }.into_iter().flat_map(|segment| segment.rows).collect(),
+        None => (0..rows).collect(),
+    }
+}
+
+/// Of a hidden value's gate and up values. Without a gate, both are the up value's.
+pub(super) fn columns_of(swiglu: &Swiglu, hidden: usize) -> [usize; 2] {
+    let run = swiglu.interleave as usize;
+    if swiglu.has_gate() { [0, run].map(|up| hidden + hidden / run * run + up) } else { [hidden; 2] }
+}
+
+pub(super) unsafe fn activate(step @ Activate { gate_up, activation, .. }: &Activate, threads: usize) {
+    let width = activation.hidden.data.extents[2] as usize;
     // SAFETY: the caller's duty; tasks write different rows.
     unsafe {
-        let rows: Vec<_> = match offsets.map(|offsets| Groups::new(GroupKind::Offsets, offsets, offsets.sizes()[2] - 1))
-        {
-            Some(experts) => segments_of(&experts, rows).into_iter().flat_map(|segment| segment.rows).collect(),
-            None => (0..rows).collect(),
-        };
+        let rows = live_rows(step);
         for_each_task(rows.len(), threads, |task| {
             let row = rows[task];
             let weight = activation.row_weights.map_or(1.0, |weights| load(&weights, 0, 0, row));
             let value = |column: usize| {
-                let [gate, up] =
-                    [0, up_distance].map(|up| load(gate_up, 0, row, column + column / run * up_distance + up));
+                let [gate, up] = columns_of(&activation.swiglu, column).map(|column| load(gate_up, 0, row, column));
                 activated(&activation.swiglu, gate, up) * weight
             };
             store_hidden(activation, row, &(0..width).map(value).collect::<Vec<_>>());

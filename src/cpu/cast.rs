@@ -63,6 +63,9 @@ pub(super) unsafe fn cast(step: &Cast, threads: usize) {
                     store_row(values, place, piece);
                 });
             }
+            (CastKind::WidenFp4, Some(data), _) => {
+                for_each_piece(&(0..columns), &mut |place, piece| encode(&data, values, place, 1.0, piece));
+            }
             (_, Some(data), _) => for_each_piece(&(0..columns), &mut |place, piece| {
                 load_row(values, place, piece);
                 store_row(&data, place, piece);
@@ -115,7 +118,7 @@ unsafe fn encode(values: &View, data: &View, place: Place, factor: f32, buffer: 
     })
 }
 
-fn block_scale(largest: f32, codes: DType, kind: CastKind) -> f32 {
+pub(super) fn block_scale(largest: f32, codes: DType, kind: CastKind) -> f32 {
     let CastKind::Quantize(rule) = kind else { return fitting_scale(largest) };
     let top = if codes == DType::E4M3 { 448.0 } else { 6.0 };
     let magnitude = largest.max(rule.least_magnitude).max(top * f32::MIN_POSITIVE);
@@ -144,7 +147,7 @@ fn ue8m0_code(scale: f32) -> u8 {
 }
 
 #[inline(always)]
-fn e4m3_code(value: f32) -> u8 {
+pub(super) fn e4m3_code(value: f32) -> u8 {
     let magnitude = value.abs().min(448.0);
     // Subnormals have the step of the lowest binade. A sum whose last bit is worth one step rounds to whole steps.
     let binade = (magnitude.to_bits() >> 23).saturating_sub(121);
@@ -163,7 +166,7 @@ fn e2m1_code(value: f32) -> u8 {
 }
 
 /// The last of a row also zeroes the spare bytes of its word.
-unsafe fn store_scale(scales: &View, [batch, row, block]: Place, is_last: bool, scale: f32) {
+pub(super) unsafe fn store_scale(scales: &View, [batch, row, block]: Place, is_last: bool, scale: f32) {
     // SAFETY: the caller's duty.
     unsafe {
         match scales.dtype {

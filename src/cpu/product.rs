@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::element::{add_and_release, store};
 use super::k_runs::{KRun, k_runs};
+use super::output::rounded_stochastically;
 use super::rows::{load_row, store_row};
 use super::segments::{Segment, padding, segments, strips};
 use super::threads::for_each_task;
@@ -79,6 +80,9 @@ unsafe fn finish(
         // SAFETY: the caller's duty.
         unsafe { load_row(&view, from, buffer) };
         sums.iter_mut().zip(&*buffer).for_each(|(sum, value)| *sum += value);
+    }
+    if epilogue.rounds_stochastically {
+        sums.iter_mut().zip(column..).for_each(|(sum, column)| *sum = rounded_stochastically::<7>(*sum, column));
     }
     // SAFETY: the caller's duty.
     unsafe { store_row(&epilogue.d, place, sums) };

@@ -81,13 +81,16 @@ impl Device {
 
     pub fn preload(&self) -> Result<()> {
         self.current_context()?;
-        let mut runnable =
-            IMAGES.iter().filter(|image| image.needs != Needs::Sm90 || self.gpu.path == Some(Path::Hopper));
+        let mut runnable = IMAGES.iter().filter(|image| match image.needs {
+            Needs::Any | Needs::Fp8IfPresent => true,
+            Needs::Sm90 => self.gpu.path == Some(Path::Hopper),
+            Needs::Sm120 => self.gpu.path == Some(Path::Sm120),
+        });
         runnable.try_for_each(|image| self.function(image.name).map(drop))
     }
 
     /// Makes our context current until the guard drops, and then restores the caller's.
-    fn make_current(&self) -> Result<Option<Pushed>> {
+    pub(super) fn make_current(&self) -> Result<Option<Pushed>> {
         (self.current_context()? != self.context).then(|| self.push()).transpose()
     }
 
@@ -121,7 +124,7 @@ impl Device {
     }
 
     /// Loading and unloading are no stream work, and must not spoil a graph capture that is under way.
-    fn outside_capture<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(super) fn outside_capture<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
         // SAFETY: the pointer is to a local.
         let mut exchange = || unsafe { call!(self.driver, cuThreadExchangeStreamCaptureMode(&mut mode)) };
@@ -173,7 +176,7 @@ impl Device {
     pub(super) fn whole_sm_kernel(&self, cluster: u32) -> Result<(CUfunction, Grid)> {
         /// Every size of cluster divides it.
         const BLOCKS: u32 = 840;
-        let ((name, threads), shared_bytes) = (arch::whole_sm_kernel(), self.gpu.shared_bytes);
+        let ((name, threads), shared_bytes) = (arch::whole_sm_kernel(&self.gpu), self.gpu.shared_bytes);
         Ok((self.function(&name)?, Grid { blocks: BLOCKS, threads, cluster, shared_bytes, dependent: false }))
     }
 

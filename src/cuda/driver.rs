@@ -67,6 +67,13 @@ functions! {
     cuThreadExchangeStreamCaptureMode(*mut c_uint);
     cuStreamGetCtx(*mut c_void, *mut CUcontext);
     cuStreamIsCapturing(*mut c_void, *mut c_uint);
+    cuStreamCreate(*mut *mut c_void, c_uint);
+    cuStreamSynchronize(*mut c_void);
+    cuStreamDestroy_v2(*mut c_void);
+    cuMemAlloc_v2(*mut usize, usize);
+    cuMemFree_v2(usize);
+    cuMemcpyHtoDAsync_v2(usize, *const u8, usize, *mut c_void);
+    cuMemcpyDtoHAsync_v2(*mut u8, usize, usize, *mut c_void);
     cuModuleLoadData(*mut CUmodule, *const c_void);
     cuModuleUnload(CUmodule);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);

@@ -6,12 +6,12 @@ use cudarc::driver::sys::CUdevice;
 use cudarc::driver::sys::CUdevice_attribute::{self, *};
 
 use super::driver::{Driver, call};
-use crate::types::{Error, ErrorKind, Gpu, Result, invalid};
+use crate::types::{Error, ErrorKind, Gpu, Path, Result, invalid};
 
 /// In case a GPU reports no clock for its memory.
 const LEAST_BANDWIDTH: f64 = 1e5;
 
-pub(crate) fn find(ordinal: u32) -> Result<(&'static Driver, CUdevice)> {
+pub(super) fn find(ordinal: u32) -> Result<(&'static Driver, CUdevice)> {
     let driver = Driver::start()?;
     match driver.device_count()? {
         0 => return Err(Error::new(ErrorKind::NoDevice, "no usable GPU: the driver reports none")),
@@ -24,7 +24,13 @@ pub(crate) fn find(ordinal: u32) -> Result<(&'static Driver, CUdevice)> {
     Ok((driver, handle))
 }
 
-pub(crate) fn describe(driver: &Driver, handle: CUdevice) -> Result<Gpu> {
+/// On the path, or else on its best.
+pub(crate) fn of_card(ordinal: u32, path: Option<Path>) -> Result<Gpu> {
+    let (driver, handle) = find(ordinal)?;
+    describe(driver, handle)?.on_path(path)
+}
+
+pub(super) fn describe(driver: &Driver, handle: CUdevice) -> Result<Gpu> {
     let attribute = |attribute: CUdevice_attribute| {
         let mut value = 0;
         // SAFETY: the pointer is to a local.

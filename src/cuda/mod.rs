@@ -6,6 +6,7 @@ mod driver;
 pub(crate) mod facts;
 mod launch;
 mod memory;
+mod round_trip;
 mod stream;
 mod tensor_map;
 

@@ -12,7 +12,7 @@ pub const FG_BACKEND_CPU: u32 = 1;
 /// Answers queries as a card of a named model would, and runs nothing. It needs no driver.
 pub const FG_BACKEND_MODEL: u32 = 2;
 
-/// The path that the environment variable FERROGEMM_PATH names (hopper, portable or portable16), or else the card's best.
+/// The path that the environment variable FERROGEMM_PATH names (hopper, sm120, portable or portable16), or else the card's best.
 pub const FG_PATH_DEFAULT: u32 = 0;
 /// The kernels that are tuned for compute capability 9.0.
 pub const FG_PATH_HOPPER: u32 = 1;
@@ -20,6 +20,9 @@ pub const FG_PATH_HOPPER: u32 = 1;
 pub const FG_PATH_PORTABLE: u32 = 2;
 /// The same with only the instructions of 8.0, which widens FP8 to 16 bits.
 pub const FG_PATH_PORTABLE16: u32 = 3;
+/// The kernels for compute capability 12.0 and 12.1, which Hopper can emulate. Making the context runs a few small products,
+/// also within a graph capture, and takes FG_PATH_PORTABLE if one is wrong.
+pub const FG_PATH_SM120: u32 = 4;
 
 /// Where operations run. Any number of threads may use one at the same time.
 pub struct fg_context(Context);
@@ -56,10 +59,12 @@ pub struct fg_context_info {
     pub compute_capability: u32,
     /// 0 for the CPU.
     pub sm_count: u32,
-    /// Its kernels: "hopper", "portable", "portable16", "cpu", or "none" for a card that is not supported.
+    /// Its kernels: "hopper", "sm120", "portable", "portable16", "cpu", or "none" for a card that is not supported.
     pub path: [c_char; 16],
     /// The card's name, or "CPU".
     pub name: [c_char; 128],
+    /// Why a context has not the path that its card should have. Else it is empty.
+    pub remark: [c_char; 256],
 }
 
 impl Versioned for fg_context_info {
@@ -83,6 +88,7 @@ pub unsafe extern "C" fn fg_context_create(args: *const fg_context_args, context
             FG_PATH_HOPPER => Some(Path::Hopper),
             FG_PATH_PORTABLE => Some(Path::Portable),
             FG_PATH_PORTABLE16 => Some(Path::Portable16),
+            FG_PATH_SM120 => Some(Path::Sm120),
             other => return Err(invalid!("args.path is {other}, which is no FG_PATH_ constant")),
         };
         if context.is_null() {
@@ -137,6 +143,7 @@ unsafe fn report(found: &ContextInfo, info: *mut fg_context_info) -> Result<()> 
         sm_count: found.sm_count,
         path: text_field(found.path),
         name: text_field(&found.name),
+        remark: text_field(&found.remark),
     };
     // SAFETY: the caller's duty.
     unsafe { abi::write("info", info, &described) }

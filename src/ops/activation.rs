@@ -1,6 +1,6 @@
 //! The activation: as an operation, and as the end of a gate and up product.
 
-use super::checks::{by_rows, offsets, shaped};
+use super::checks::{by_rows, matrix, offsets, shaped};
 use super::declare::operation;
 use super::steps::{Operation, Steps};
 use crate::abi::Reserved;
@@ -33,15 +33,73 @@ operation! {
     }
 }
 
+operation! {
+    /// The gradients of fg_activate, from that of the hidden values before any quantiser. It works in FP32, and every tensor
+    /// but the offsets is FG_BF16, FG_F16 or FG_F32.
+    ActivateBackward, first_size = 648 {
+        /// As for fg_activate.
+        pub gate_up: Tensor => MayBeOutput,
+        /// `[R, I]`.
+        pub hidden_gradient: Tensor => MayBeOutput,
+        /// The output, of the shape of `gate_up`. It may be exactly that.
+        pub gate_up_gradient: Tensor => Output,
+        /// Optional, an output, `[R, I]`: the hidden values again, for the gradient of the next weights. It may be exactly
+        /// `hidden_gradient`.
+        pub hidden: Option<Tensor> = None => Output,
+        /// As for fg_activate.
+        pub offsets: Option<Indices> = None,
+        /// As for fg_activate.
+        pub row_weights: Option<Tensor> = None,
+        /// Optional, an output: `[R]`.
+        pub row_weights_gradient: Option<Tensor> = None => Output,
+        /// As for fg_activate.
+        pub activation: Swiglu = Swiglu::default(),
+    }
+}
+
+impl Operation for ActivateBackward<'_> {
+    fn lower(&self, steps: &mut Steps) -> Result<()> {
+        let Self { gate_up, hidden_gradient, offsets, row_weights, activation, .. } = *self;
+        let (of_hidden, shape) = (matrix("hidden_gradient", &hidden_gradient, FLOAT_TYPES)?, hidden_gradient.shape());
+        let hidden = self.hidden.map(|hidden| shaped("hidden", &hidden, FLOAT_TYPES, shape, "[R, I]")).transpose()?;
+        // The forward pass would refuse hidden values in FP32.
+        let stand_in = Operand::unscaled(Tensor { dtype: DType::BF16, ..hidden_gradient });
+        let mut forward = Activate { offsets, row_weights, activation, ..Activate::new(gate_up, stand_in) }.step()?;
+        forward.activation.hidden.data = hidden.unwrap_or(of_hidden);
+        let of_weights = self
+            .row_weights_gradient
+            .map(|each| shaped("row_weights_gradient", &each, FLOAT_TYPES, &shape[..1], "[R]"));
+        steps.push(Work::ActivateBackward(moe::ActivateBackward {
+            forward,
+            writes_hidden: hidden.is_some(),
+            of_hidden,
+            of_gate_up: shaped(
+                "gate_up_gradient",
+                &self.gate_up_gradient,
+                FLOAT_TYPES,
+                gate_up.shape(),
+                "that of gate_up",
+            )?,
+            of_weights: of_weights.transpose()?,
+        }))
+    }
+}
+
 impl Operation for Activate<'_> {
     fn lower(&self, steps: &mut Steps) -> Result<()> {
+        steps.push(Work::Activate(self.step()?))
+    }
+}
+
+impl Activate<'_> {
+    fn step(&self) -> Result<moe::Activate> {
         let activation = activation(self.activation, &self.hidden, self.row_weights, self.power_of_two_scales)?;
         let [_, rows, width] = activation.hidden.data.extents;
         let (shape, meaning) =
             ([rows, self.activation.inputs_for(width)], if self.activation.has_gate() { "[R, 2I]" } else { "[R, I]" });
         let gate_up = shaped("gate_up", &self.gate_up, FLOAT_TYPES, &shape, meaning)?;
         let offsets = self.offsets.as_ref().map(offsets).transpose()?;
-        steps.push(Work::Activate(moe::Activate { gate_up, offsets, activation, unfused: Unfused::Alone }))
+        Ok(moe::Activate { gate_up, offsets, activation, unfused: Unfused::Alone })
     }
 }
 

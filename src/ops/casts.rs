@@ -14,7 +14,7 @@ use crate::steps::operand_checks::SCALE_TYPES;
 use crate::steps::view::{FLOAT_TYPES, View};
 use crate::types::{DType, GroupLayout, Indices, Operand, Packing, Result, Tensor, invalid, unsupported};
 
-const WRITTEN_SCALE_TYPES: &[DType] = &[DType::F32, DType::UE8M0, DType::UE8M0X4];
+pub(super) const WRITTEN_SCALE_TYPES: &[DType] = &[DType::F32, DType::UE8M0, DType::UE8M0X4];
 const MAX_BLOCK_SIDE: u32 = 1 << 30;
 
 operation! {
@@ -81,14 +81,7 @@ impl Operation for Quantize<'_> {
 impl Quantize<'_> {
     pub(super) fn step(&self) -> Result<Cast> {
         let is_fp32 = self.output.scales.is_some_and(|scales| scales.dtype == DType::F32);
-        let rule = ScaleRule {
-            power_of_two: self.power_of_two_scales || !is_fp32,
-            least_magnitude: self.least_magnitude.abs(),
-            by_reciprocal: self.scale_by_reciprocal,
-        };
-        if !(0.0..f32::INFINITY).contains(&self.least_magnitude) {
-            return Err(invalid!("least_magnitude is {}, but must be finite, and 0 or more", self.least_magnitude));
-        }
+        let rule = scale_rule(self.least_magnitude, self.power_of_two_scales || !is_fp32, self.scale_by_reciprocal)?;
         let (kind, names) = (CastKind::Quantize(rule), ["output.data", "output.scales"]);
         let groups = self.layout.map(|layout| self.groups(&layout)).transpose()?;
         let cast = between(kind, &self.values, &self.output, names, WRITTEN_SCALE_TYPES, groups)?;
@@ -160,7 +153,14 @@ impl Operation for ConvertScales<'_> {
     }
 }
 
-fn between(
+pub(super) fn scale_rule(least_magnitude: f32, power_of_two: bool, by_reciprocal: bool) -> Result<ScaleRule> {
+    if !(0.0..f32::INFINITY).contains(&least_magnitude) {
+        return Err(invalid!("least_magnitude is {least_magnitude}, but must be finite, and 0 or more"));
+    }
+    Ok(ScaleRule { power_of_two, least_magnitude: least_magnitude.abs(), by_reciprocal })
+}
+
+pub(super) fn between(
     kind: CastKind,
     tensor: &Tensor,
     operand: &Operand,
@@ -207,6 +207,6 @@ fn between(
 }
 
 /// The elements that hold so many scales.
-fn stored(dtype: DType, scales: u32) -> u32 {
+pub(super) fn stored(dtype: DType, scales: u32) -> u32 {
     if dtype == DType::UE8M0X4 { scales.div_ceil(4) } else { scales }
 }

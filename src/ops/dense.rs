@@ -25,18 +25,20 @@ operation! {
     ///
     /// Each tensor may have a batch axis in front. An input without one, or with one of extent 1, serves every batch
     /// of `d`. Workspace is needed only for FG_E4M3 that is not contiguous along K, for FG_E4M3 in A that a GPU has to
-    /// widen to FG_BF16, as it does for blocks such as 64x64, and for `sum_batches`.
+    /// widen to FG_BF16, as it does for blocks such as 64x64, for FG_E2M1 in A, for FG_E4M3 output, and for `sum_batches`.
     Gemm, first_size = 696 {
-        /// `[M, K]`: FG_E4M3 with scales, FG_BF16 or FG_F16.
+        /// `[M, K]`: FG_E4M3 with scales, FG_BF16 or FG_F16. FG_E2M1, by default in 1x32 blocks, counts as the same values in
+        /// FG_E4M3.
         pub a: Operand,
         /// `[N, K]`, of the same type. With FG_E4M3 in A it may be FG_E2M1, and with FG_BF16 any weights with scales or a
         /// GGUF type. A GPU may then round each weight to FG_BF16.
         pub b: Operand,
-        /// The output: `[M, N]`, FG_BF16, FG_F16 or FG_F32. It may share no memory with an input, except as `c`.
+        /// The output: `[M, N]`, FG_BF16, FG_F16 or FG_F32, or FG_E4M3 with `d_scales`. It may share no memory with an
+        /// input, except as `c`.
         pub d: Tensor => Output,
-        /// Optional: `[M, N]`, of any type that `d` can have. It may be exactly `d`.
+        /// Optional: `[M, N]`, FG_BF16, FG_F16 or FG_F32. It may be exactly `d`.
         pub c: Option<Tensor> = None => MayBeOutput,
-        /// Optional: `[N]`, of any type that `d` can have.
+        /// Optional: `[N]`, of any type that `c` can have.
         pub bias: Option<Tensor> = None,
         /// Optional: each head of `d` and `c` has `left` columns of the product, then a `gap` that is not written,
         /// and then `right` more. All three are multiples of 8, and multiples of 64 are fastest.
@@ -48,6 +50,21 @@ operation! {
         pub alpha: f32 = 1.0,
         /// If set, an alpha of 0 is 0.
         pub(crate) has_alpha: bool = true,
+        /// Optional, an output: `[M, ceil(N / 32)]` of FG_F32 or FG_UE8M0, or a quarter as wide in FG_UE8M0X4. The sums are
+        /// then rounded to FG_BF16, clamped, and quantised as by fg_quantize, with a power of two for each 32 of a row.
+        pub d_scales: Option<Tensor> = None => Output,
+        /// Optional, with `d_scales`, an output: `[1]` of FG_I32. It gets the number of sums past the clamp, modulo 2^32.
+        pub clamped_count: Option<Indices> = None => Output,
+        /// With `d_scales`: the largest magnitude that is quantised, or 0 for any.
+        pub clamp: f32 = 0.0,
+        /// With `d_scales`, as for fg_quantize.
+        pub least_magnitude: f32 = 0.0,
+        /// If set, `d_scales` is `[ceil(M / 128), 128 W]` of FG_UE8M0X4 for rows of W words, as cuBLASLt reads it. Word w of
+        /// row r lies in row r / 128, at 128 w + 4 (r % 32) + r % 128 / 32.
+        pub tiled_scales: bool = false,
+        /// If set, FP32 sums are rounded to FG_BF16 or FG_E4M3 at random, so that the mean is exact. There is no seed: the
+        /// random bits are a hash of the sum and its column. Stores are slower.
+        pub stochastic_rounding: bool = false,
     }
 }
 
@@ -99,15 +116,22 @@ impl Linear<'_> {
 
 impl Operation for Gemm<'_> {
     fn lower(&self, steps: &mut Steps) -> Result<()> {
-        steps.product(self.product()?)
+        if let Some(scales) = &self.d_scales {
+            return self.lower_to_fp8(scales, steps);
+        }
+        self.check_no_fp8_settings()?;
+        let a = steps.widened_fp4(self.a, &self.b)?;
+        steps.product(Self { a, ..*self }.product()?)
     }
 }
 
 impl Gemm<'_> {
-    fn product(&self) -> Result<Product> {
+    pub(super) fn product(&self) -> Result<Product> {
         let Self { a, b, d, c, bias, heads, .. } = *self;
         let product = Tensors { a, b, d, c, bias, heads }.product(&self.options, false)?;
-        let product = Product { epilogue: product.epilogue.with_alpha(self.alpha, self.has_alpha)?, ..product };
+        let epilogue =
+            product.epilogue.with_alpha(self.alpha, self.has_alpha)?.with_rounding(self.stochastic_rounding)?;
+        let product = Product { epilogue, ..product };
         if self.sum_batches {
             return self.summed(product);
         }

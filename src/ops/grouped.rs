@@ -42,6 +42,9 @@ operation! {
         pub alpha: f32 = 1.0,
         /// As for fg_gemm.
         pub(crate) has_alpha: bool = true,
+        /// As for fg_gemm.
+        pub stochastic_rounding: bool = false,
+        pub(crate) reserved: Reserved = Reserved,
     }
 }
 
@@ -68,6 +71,9 @@ operation! {
         pub alpha: f32 = 1.0,
         /// As for fg_gemm.
         pub(crate) has_alpha: bool = true,
+        /// As for fg_gemm.
+        pub stochastic_rounding: bool = false,
+        pub(crate) also_reserved: Reserved = Reserved,
     }
 }
 
@@ -76,7 +82,7 @@ operation! {
     /// may have any size, 0 included, and columns outside them may hold any bits. The fastest 16-bit kernels need A
     /// and B contiguous across their rows, as when they are stored `[K, M]` and `[K, N]`.
     ///
-    /// FG_E4M3 needs workspace.
+    /// Operands with scales need workspace.
     KGroupedGemm, first_size = 704 {
         /// `[M, K]`, where K covers all the groups. FG_E4M3 has 1x128 scales, in one of two layouts:
         /// - By groups, as fg_quantize writes them when it gets the layout: each group takes ceil(size / 128)
@@ -88,6 +94,9 @@ operation! {
         /// Where nothing says which, the two must agree, as they do when 128 divides the sizes. A group for which
         /// they do not, or whose scales run out, makes a CPU context refuse the call. A GPU, which alone sees the
         /// layout, gives that group NaN.
+        ///
+        /// FG_E4M3 and FG_E2M1 may instead have 1x32 scales on the grid, on both sides. They are then widened to FG_BF16,
+        /// which is exact for powers of two.
         pub a: Operand,
         /// `[N, K]`, likewise.
         pub b: Operand,
@@ -105,12 +114,16 @@ operation! {
         pub alpha: f32 = 1.0,
         /// As for fg_gemm.
         pub(crate) has_alpha: bool = true,
+        /// As for fg_gemm.
+        pub stochastic_rounding: bool = false,
+        pub(crate) reserved: Reserved = Reserved,
     }
 }
 
 impl Operation for GroupedGemm<'_> {
     fn lower(&self, steps: &mut Steps) -> Result<()> {
-        steps.product(self.product()?)
+        let a = steps.widened_fp4(self.a, &self.b)?;
+        steps.product(Self { a, ..*self }.product()?)
     }
 }
 
@@ -120,7 +133,7 @@ impl GroupedGemm<'_> {
         let (count, m) = (check_group_count("b.data", product.b.data.extents[0])?, product.extents[1]);
         let epilogue = Epilogue {
             bias: biases("bias", self.bias, &product.b)?,
-            ..product.epilogue.with_alpha(self.alpha, self.has_alpha)?
+            ..product.epilogue.with_alpha(self.alpha, self.has_alpha)?.with_rounding(self.stochastic_rounding)?
         };
         let is_one_block = self.layout_kind == GroupLayout::Ids && self.alignment == u32::MAX;
         let groups =
@@ -136,7 +149,8 @@ impl GroupedGemm<'_> {
 
 impl Operation for MaskedGemm<'_> {
     fn lower(&self, steps: &mut Steps) -> Result<()> {
-        let product = Tensors::new(self.a, self.b, self.d).with_ranks([3, 3, 3])?.product(&self.options, false)?;
+        let a = steps.widened_fp4(self.a, &self.b)?;
+        let product = Tensors::new(a, self.b, self.d).with_ranks([3, 3, 3])?.product(&self.options, false)?;
         let (count, m) = (check_group_count("b.data", product.b.data.extents[0])?, product.extents[1]);
         if let Some(view) =
             [product.a.data, product.epilogue.d].into_iter().find(|view| view.extents[0] != count.into())
@@ -149,7 +163,10 @@ impl Operation for MaskedGemm<'_> {
             Groups::new(GroupKind::Counts, integers("counts", &self.counts, count, "a count for each group")?, count);
         let grouping = Grouping { groups: count, expected_rows: expected(self.expected_rows, m / 2, m) };
         steps.product(Product {
-            epilogue: Epilogue { signal, ..product.epilogue.with_alpha(self.alpha, self.has_alpha)? },
+            epilogue: Epilogue {
+                signal,
+                ..product.epilogue.with_alpha(self.alpha, self.has_alpha)?.with_rounding(self.stochastic_rounding)?
+            },
             rows: Some((groups, grouping)),
             ..product
         })
@@ -158,11 +175,17 @@ impl Operation for MaskedGemm<'_> {
 
 impl Operation for KGroupedGemm<'_> {
     fn lower(&self, steps: &mut Steps) -> Result<()> {
-        let b = Operand { block_rows: self.b.block_rows.max(u32::from(self.b.scales.is_some())), ..self.b };
-        let product = Tensors { c: self.c, ..Tensors::new(self.a, b, self.d) }
-            .with_ranks([2, 2, 3])?
-            .product(&self.options, true)?;
-        let product = Product { epilogue: product.epilogue.with_alpha(self.alpha, self.has_alpha)?, ..product };
+        let [a, b] = super::widening::for_k_groups([self.a, self.b], steps)?;
+        let b = Operand { block_rows: b.block_rows.max(u32::from(b.scales.is_some())), ..b };
+        let product =
+            Tensors { c: self.c, ..Tensors::new(a, b, self.d) }.with_ranks([2, 2, 3])?.product(&self.options, true)?;
+        let product = Product {
+            epilogue: product
+                .epilogue
+                .with_alpha(self.alpha, self.has_alpha)?
+                .with_rounding(self.stochastic_rounding)?,
+            ..product
+        };
         let [count, m, n, k] = product.extents;
         let groups =
             k_groups::groups(&self.layout, self.layout_kind, self.alignment, check_group_count("d", count.into())?)?;

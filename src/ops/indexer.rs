@@ -5,13 +5,15 @@ use super::declare::operation;
 use super::steps::{Operation, Steps};
 use crate::abi::Reserved;
 use crate::steps::Work;
-use crate::steps::indexer::{CutRequests, Logits};
+use crate::steps::indexer::{CutRequests, KeyLists, Logits};
 use crate::steps::view::{FLOAT_TYPES, INDEX_TYPES, View};
 use crate::types::{DType, Indices, Result, Tensor, invalid, unsupported};
 
 const MAX_HEADS: i64 = 64;
 const HEAD_SIZES: [i64; 3] = [32, 64, 128];
 const PAGE_GRAIN: i64 = 16;
+const MAX_BLOCK_SIZE: u32 = 1024;
+const MAX_LISTED: i64 = 1 << 20;
 const MAX_PARTS: i64 = 1 << 16;
 
 operation! {
@@ -19,12 +21,15 @@ operation! {
     /// keys of query i's window. Windows are cut to the keys and to the width, and keys outside them may hold any
     /// bits. On a GPU, queries, keys and key_scales need a contiguous last axis, and addresses and other strides
     /// that are multiples of 16 bytes.
+    ///
+    /// With `query_scales`, the operands are MXFP8 or MXFP4, and every scale applies inside the dot product. Hopper is
+    /// quicker at many MXFP4 queries if it gets the workspace that fg_indexer_logits_query asks for.
     IndexerLogits, first_size = 640 {
-        /// `[S, H, D]`, FG_E4M3, with H up to 64 and D 32, 64 or 128.
+        /// `[S, H, D]`, FG_E4M3, with H up to 64 and D 32, 64 or 128. With `query_scales` it may be FG_E2M1, with D 64 or 128.
         pub queries: Tensor,
-        /// `[keys, D]`, FG_E4M3.
+        /// `[keys, D]`, of the same type.
         pub keys: Tensor,
-        /// `[keys]`, FG_F32.
+        /// `[keys]`, FG_F32; or with `query_scales`, FG_UE8M0X4.
         pub key_scales: Tensor,
         /// `[S, H]`, FG_F32, FG_BF16 or FG_F16.
         pub weights: Tensor,
@@ -38,6 +43,16 @@ operation! {
         pub compressed: bool = false,
         /// If set, columns outside the window get -infinity. Otherwise they are not written.
         pub fill: bool = false,
+        /// Optional: `[S, H]`, FG_UE8M0X4. A head's word has a scale for each 32 of its values.
+        pub query_scales: Option<Tensor> = None,
+        /// Optional: `[S, W]`, FG_I32 or FG_I64, for a sparse indexer. If a query's entry j is b, its column j * B + o is for
+        /// key b * B + o, and gets -infinity if that is outside the window. Only the first (end - start) / B entries count,
+        /// rounded up, and later columns are as those outside a window. It excludes `compressed`.
+        pub blocks: Option<Indices> = None,
+        /// B, with `blocks`: a power of two, up to 1024.
+        pub block_size: u32 = 0,
+        /// If set, those keys lie further on by starts[i] % B.
+        pub blocks_follow_start: bool = false,
     }
 }
 
@@ -64,6 +79,13 @@ operation! {
         /// As for fg_indexer_logits.
         pub fill: bool = false,
         pub(crate) reserved: Reserved = Reserved,
+        /// Optional: `[B, T, H]`, as for fg_indexer_logits.
+        pub query_scales: Option<Tensor> = None,
+        /// Optional: `[B, T, W]`, as for fg_indexer_logits. It excludes `schedule`.
+        pub blocks: Option<Indices> = None,
+        /// As for fg_indexer_logits.
+        pub block_size: u32 = 0,
+        pub(crate) also_reserved: Reserved = Reserved,
     }
 }
 
@@ -93,10 +115,16 @@ impl Operation for IndexerLogits<'_> {
         let edges = |name, tensor| shaped(name, tensor, INDEX_TYPES, &[rows], "[S]").map(|view| view.transposed());
         let logits = of_tensors(
             [&self.queries, &self.keys, &self.key_scales, &self.weights, &self.logits],
+            self.query_scales,
             edges("ends", &self.ends)?,
         )?;
         let starts = self.starts.as_ref().map(|starts| edges("starts", starts)).transpose()?;
-        steps.push(Work::Logits(Logits { starts, compressed: self.compressed, fill: self.fill, ..logits }))
+        let lists = key_lists(self.blocks, self.block_size, &[rows], self.compressed.then_some("compressed"))?;
+        if self.blocks_follow_start && lists.is_none() {
+            return Err(invalid!("blocks_follow_start is set, but blocks is absent"));
+        }
+        let lists = lists.map(|lists| KeyLists { follow_start: self.blocks_follow_start, ..lists });
+        steps.unpaged_logits(Logits { starts, compressed: self.compressed, fill: self.fill, lists, ..logits })
     }
 }
 
@@ -123,10 +151,15 @@ impl Operation for PagedIndexerLogits<'_> {
             return Err(unsupported!("a page has {page_size} keys, but must have a multiple of {PAGE_GRAIN}"));
         }
         let ends = View::vectors("lengths", &self.lengths, INDEX_TYPES)?.transposed();
-        let logits = of_tensors([&self.queries, &self.keys, &self.key_scales, &self.weights, &self.logits], ends)?;
+        let logits = of_tensors(
+            [&self.queries, &self.keys, &self.key_scales, &self.weights, &self.logits],
+            self.query_scales,
+            ends,
+        )?;
         let pages = Some(View::vectors("page_table", &self.page_table, INDEX_TYPES)?);
         let schedule = self.schedule.as_ref().map(schedule_view).transpose()?;
-        steps.push(Work::Logits(Logits { pages, schedule, fill: self.fill, ..logits }))
+        let lists = key_lists(self.blocks, self.block_size, &[requests, rows], schedule.map(|_| "schedule"))?;
+        steps.push(Work::Logits(Logits { pages, schedule, fill: self.fill, lists, ..logits }))
     }
 }
 
@@ -141,22 +174,34 @@ impl Operation for IndexerSchedule<'_> {
     }
 }
 
-fn of_tensors([queries, keys, key_scales, weights, logits]: [&Tensor; 5], ends: View) -> Result<Logits> {
-    let heads_view = View::matrices("queries", &Tensor { rank: queries.rank - 1, ..*queries }, &[DType::E4M3])?;
+fn of_tensors(
+    [queries, keys, key_scales, weights, logits]: [&Tensor; 5],
+    query_scales: Option<Tensor>,
+    ends: View,
+) -> Result<Logits> {
+    let (types, scale_type): (&[_], _) = match query_scales {
+        Some(_) => (&[DType::E4M3, DType::E2M1], DType::UE8M0X4),
+        None => (&[DType::E4M3], DType::F32),
+    };
+    let heads_view = View::heads("queries", queries, types)?;
     let (heads, size, step) =
         (heads_view.extents[2], queries.shape[queries.rank - 1], queries.strides[queries.rank - 1]);
-    if heads > MAX_HEADS || !HEAD_SIZES.contains(&size) {
+    let sizes = &HEAD_SIZES[usize::from(queries.dtype == DType::E2M1)..];
+    if heads > MAX_HEADS || !sizes.contains(&size) {
         return Err(unsupported!(
-            "queries has {heads} heads of {size}, but up to {MAX_HEADS} heads of one of {HEAD_SIZES:?} are supported"
+            "queries has {heads} heads of {size}, but up to {MAX_HEADS} heads of one of {sizes:?} are supported"
         ));
     }
     if step != 1 && !heads_view.is_empty() {
         return Err(unsupported!("queries has strides {:?}, but each head must be contiguous", queries.strides()));
     }
+    let of_queries =
+        |scales| shaped("query_scales", &scales, &[DType::UE8M0X4], weights.shape(), "a word for each head");
     Ok(Logits {
         queries: heads_view,
-        keys: View::matrices("keys", keys, &[DType::E4M3])?,
-        key_scales: View::vectors("key_scales", key_scales, &[DType::F32])?,
+        query_scales: query_scales.map(of_queries).transpose()?,
+        keys: View::codes("keys", keys, &[queries.dtype])?,
+        key_scales: View::vectors("key_scales", key_scales, &[scale_type])?,
         weights: View::matrices("weights", weights, FLOAT_TYPES)?,
         starts: None,
         ends,
@@ -165,7 +210,36 @@ fn of_tensors([queries, keys, key_scales, weights, logits]: [&Tensor; 5], ends: 
         logits: View::matrices("logits", logits, FLOAT_TYPES)?,
         compressed: false,
         fill: false,
+        lists: None,
+        only_if: None,
     })
+}
+
+/// `excluded` names an argument that is given, and that no list goes with.
+fn key_lists(
+    blocks: Option<Tensor>,
+    block_size: u32,
+    queries: &[i64],
+    excluded: Option<&str>,
+) -> Result<Option<KeyLists>> {
+    let Some(blocks) = blocks else {
+        return if block_size == 0 {
+            Ok(None)
+        } else {
+            Err(invalid!("block_size is {block_size}, but blocks is absent"))
+        };
+    };
+    if let Some(name) = excluded {
+        return Err(invalid!("blocks is given, which excludes {name}"));
+    }
+    let listed = blocks.shape[blocks.rank - 1];
+    if !block_size.is_power_of_two() || block_size > MAX_BLOCK_SIZE || !(1..=MAX_LISTED).contains(&listed) {
+        return Err(unsupported!(
+            "a list has {listed} blocks of {block_size} keys, but must have 1 to {MAX_LISTED}, of a power of two up to {MAX_BLOCK_SIZE}"
+        ));
+    }
+    let blocks = shaped("blocks", &blocks, INDEX_TYPES, &[queries, &[listed]].concat(), "a list for each query")?;
+    Ok(Some(KeyLists { blocks, block_size, follow_start: false }))
 }
 
 fn schedule_view(tensor: &Tensor) -> Result<View> {

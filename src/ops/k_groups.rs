@@ -24,7 +24,7 @@ pub(super) fn scales(
         return Ok(None);
     }
     if *format != Format::Rows128 || a.block_rows != 1 {
-        return Err(unsupported!("groups along K take 1x128 scales on both a and b"));
+        return Err(unsupported!("groups along K take 1x128 scales on both a and b, or 1x32 on both"));
     }
     let (columns, on_grid) = (common_columns(a, b)?, extents[3].div_ceil(BLOCK_BYTES));
     let fits_grid = |operand: &ScaledView| {

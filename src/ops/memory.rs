@@ -68,12 +68,12 @@ fn view_of(name: &'static str, tensor: &Tensor) -> Result<View> {
         [_] => View::vectors(name, tensor, types),
         // Its last axis is short and contiguous, and the bytes between the others count as its own.
         &[.., length] if tensor.rank > 3 => {
-            let starts = View::matrices(name, &Tensor { rank: 3, ..*tensor }, types)?;
+            let starts = View::heads(name, tensor, types)?;
             let span = starts.span();
             let bytes = if starts.is_empty() {
                 0
             } else {
-                (span.end - span.start) as i64 + (length - 1) * tensor.dtype.bytes()
+                (span.end - span.start) as i64 + length * i64::from(tensor.dtype.bits()) / 8 - tensor.dtype.bytes()
             };
             Ok(View::bytes(name, if tensor.address == 0 { 0 } else { span.start as usize }, bytes))
         }

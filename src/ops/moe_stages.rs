@@ -1,12 +1,13 @@
-//! The first and the last stage of a mixture-of-experts layer.
+//! The stages of a mixture-of-experts layer that only move rows.
 
-use super::checks::{matrix, offsets, shaped, vector};
+use super::checks::{by_rows, check_shape, matrix, offsets, shaped, vector};
 use super::declare::operation;
 use super::steps::{Operation, Steps};
 use crate::steps::Work;
-use crate::steps::moe::{Combine, Route};
+use crate::steps::moe::{Combine, Gather, Route};
+use crate::steps::operand::{Side, tensor_names};
 use crate::steps::view::{FLOAT_TYPES, INDEX_TYPES, View};
-use crate::types::{DType, Indices, Result, Tensor, invalid, unsupported};
+use crate::types::{DType, Indices, Operand, Result, Tensor, invalid, unsupported};
 
 const MAX_ROWS: i64 = 1 << 30;
 
@@ -99,4 +100,37 @@ pub(super) fn choices(ids: &Tensor) -> Result<View> {
         return Err(unsupported!("ids has shape {:?}, but the most choices supported are 2^30", ids.shape()));
     }
     Ok(view)
+}
+
+operation! {
+    /// Copies each row's token, with its scales: the rows of a grouped product, forward or backward.
+    MoeGather, first_size = 520 {
+        /// `[T, H]`: FG_BF16, FG_F16, or FG_E4M3 with scales for each row.
+        pub tokens: Operand,
+        /// `[R]`, as fg_moe_route writes it. A token that does not exist gives zeros.
+        pub sources: Indices,
+        /// The output: `[R, H]` in contiguous rows, of the tokens' type and blocks. Any scales are FG_F32.
+        pub rows: Operand => Output,
+    }
+}
+
+impl Operation for MoeGather<'_> {
+    fn lower(&self, steps: &mut Steps) -> Result<()> {
+        const TOKENS: Side = Side { tensors: tensor_names!("tokens"), rows: "T", is_weights: false };
+        const ROWS: Side = Side { tensors: tensor_names!("rows"), rows: "R", is_weights: false };
+        let (from, to, sources) = (
+            by_rows(&TOKENS, &self.tokens)?,
+            by_rows(&ROWS, &self.rows)?,
+            vector("sources", &self.sources, INDEX_TYPES)?,
+        );
+        check_shape("rows.data", &self.rows.data, &[sources.extents[2], from.k()], "[R, H]")?;
+        let is_alike = (from.data.dtype, from.block_k) == (to.data.dtype, to.block_k);
+        let has_gaps = !(to.data.rows_are_contiguous() || to.data.is_empty());
+        if !is_alike || has_gaps || (to.scales.is_some() && !to.has_fp32_scales()) {
+            return Err(unsupported!(
+                "rows must have the type and the blocks of the tokens, contiguous rows, and any scales in F32"
+            ));
+        }
+        steps.push(Work::Gather(Gather { sources, from, to }))
+    }
 }

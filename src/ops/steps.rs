@@ -85,6 +85,12 @@ impl Steps<'_> {
         self.overlaps = self.planner.is_some_and(|planner| planner.gpu.has_all_sms(self.options.sm_budget));
     }
 
+    /// The same from the very next step on, if there is one before it.
+    pub(super) fn follow_at_once(&mut self) {
+        self.overlap_launches();
+        self.options.dependent_launch |= self.overlaps && !self.list.is_empty();
+    }
+
     /// If there is a GPU with a kernel for the product, and for what is fused into it.
     pub(super) fn microseconds(&self, product: &Product) -> Option<f64> {
         self.planner

@@ -2,11 +2,14 @@
 
 /// The instructions that a kernel uses, and so the targets that it is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(feature = "kernels"), allow(dead_code, reason = "only the table of images has them"))]
 pub enum Needs {
     Any,
     /// It has a binary of its own where there are FP8 instructions.
     Fp8IfPresent,
     Sm90,
+    /// Hopper has a binary too, which emulates the one instruction that it lacks.
+    Sm120,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +24,9 @@ pub enum Target {
     Sm100,
     /// For 12.x.
     Sm120,
+    /// Each has the instructions of that very chip. The card that takes the second takes `Sm120` for other kernels.
+    Sm120a,
+    Sm121a,
     /// The 16-bit form on Jetson and on anything after Hopper, which the driver compiles.
     PtxOfSm80,
     /// For the cards that none of the others serves.
@@ -39,6 +45,7 @@ impl Target {
             ((9, _), true) => Self::Sm90AsSm80,
             (_, true) => Self::PtxOfSm80,
             ((10, 0 | 3), _) => Self::Sm100,
+            ((12, 1), _) => Self::Sm121a,
             ((12, _), _) => Self::Sm120,
             _ => Self::PtxOfSm100,
         })
@@ -53,7 +60,7 @@ impl Target {
         match self {
             Self::Sm80 | Self::Sm90AsSm80 | Self::PtxOfSm80 => 80,
             Self::Sm89 => 89,
-            Self::Sm90 | Self::Sm100 | Self::Sm120 | Self::PtxOfSm100 => 90,
+            Self::Sm90 | Self::Sm100 | Self::Sm120 | Self::Sm120a | Self::Sm121a | Self::PtxOfSm100 => 90,
         }
     }
 
@@ -66,8 +73,12 @@ impl Target {
     pub fn binary_for(self, needs: Needs) -> Option<Self> {
         match (needs, self) {
             (Needs::Any, Self::Sm89) => Some(Self::Sm80),
-            (Needs::Any | Needs::Fp8IfPresent, _) | (Needs::Sm90, Self::Sm90) => Some(self),
-            (Needs::Sm90, _) => None,
+            (Needs::Any | Needs::Fp8IfPresent, Self::Sm121a) => Some(Self::Sm120),
+            (Needs::Any | Needs::Fp8IfPresent, _)
+            | (Needs::Sm90 | Needs::Sm120, Self::Sm90)
+            | (Needs::Sm120, Self::Sm121a) => Some(self),
+            (Needs::Sm120, Self::Sm120) => Some(Self::Sm120a),
+            (Needs::Sm90 | Needs::Sm120, _) => None,
         }
     }
 }

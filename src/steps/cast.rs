@@ -2,7 +2,8 @@
 
 use super::groups::Groups;
 use super::operand::ScaledView;
-use super::view::View;
+use super::view::{View, param};
+use crate::spec::params::cast as params;
 
 /// How a block's largest magnitude becomes its scale.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -18,6 +19,8 @@ pub(crate) enum CastKind {
     /// FP32 to FP16, with a scale for each row that keeps it in range.
     FitRows,
     Dequantize,
+    /// E2M1 data to values in E4M3.
+    WidenFp4,
     ConvertScales,
     /// Tokens to the 16-bit type that some weights meet.
     Round,
@@ -58,6 +61,32 @@ impl Cast {
             precedes_product: false,
         }
     }
+}
+
+/// From a product's sums to E4M3 in 1x32 blocks. Those in FP32 are rounded stochastically. Their rows have room for whole runs of 16.
+/// Of a product's E4M3 output.
+#[derive(Clone, Copy)]
+pub(crate) struct OutputScales {
+    pub view: View,
+    pub are_tiled: bool,
+    pub least_magnitude: f32,
+}
+
+impl OutputScales {
+    pub fn param(&self) -> params::OutputScales {
+        let Self { view, are_tiled, least_magnitude } = *self;
+        params::OutputScales { view: param(view), are_tiled: are_tiled.into(), least_magnitude }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct QuantizeOutput {
+    pub cast: Cast,
+    pub scales: OutputScales,
+    /// Of the sums' magnitudes.
+    pub bound: f32,
+    /// It grows by the sums past the bound.
+    pub count: Option<View>,
 }
 
 /// Weights into rows that lie along K. The output's extents count its words or bytes.

@@ -4,7 +4,7 @@ use super::gaps::Gaps;
 use super::view::{View, param};
 use crate::spec::params::product as params;
 use crate::spec::params::view::Divisor;
-use crate::types::{DType, Result, invalid};
+use crate::types::{DType, Result, invalid, unsupported};
 
 /// Those that one counter of a signal stands for.
 pub(crate) const SIGNAL_ROWS: u32 = 64;
@@ -17,6 +17,7 @@ pub(crate) struct Epilogue {
     pub bias: Option<View>,
     pub gaps: Option<Gaps>,
     pub signal: Option<View>,
+    pub rounds_stochastically: bool,
     /// Only for a GPU's kernels, which leave the scales of whole rows of weights until the end.
     pub column_scales: Option<View>,
 }
@@ -25,7 +26,7 @@ pub(crate) struct Epilogue {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Output {
     pub dtype: DType,
-    /// TMA can address it, and what is added can be read in pairs.
+    /// TMA can address it, what is added can be read in pairs, and it is rounded to the nearest.
     pub suits_tma: bool,
     /// The sums are converted as they are.
     pub is_identity: bool,
@@ -37,7 +38,16 @@ pub(crate) struct Output {
 impl Epilogue {
     /// It only converts.
     pub fn to(d: View) -> Self {
-        Self { d, alpha: 1.0, c: None, bias: None, gaps: None, signal: None, column_scales: None }
+        Self {
+            d,
+            alpha: 1.0,
+            c: None,
+            bias: None,
+            gaps: None,
+            signal: None,
+            rounds_stochastically: false,
+            column_scales: None,
+        }
     }
 
     /// A C struct of zeros must keep its meaning, so there an alpha of 0 needs the flag.
@@ -48,14 +58,21 @@ impl Epilogue {
         Ok(if has_alpha || alpha != 0.0 { Self { alpha, ..self } } else { self })
     }
 
+    pub fn with_rounding(self, is_stochastic: bool) -> Result<Self> {
+        if is_stochastic && self.d.dtype != DType::BF16 {
+            return Err(unsupported!("stochastic_rounding is set, but d has type {}, and not BF16", self.d.dtype));
+        }
+        Ok(Self { rounds_stochastically: is_stochastic, ..self })
+    }
+
     fn has_addends(&self) -> bool {
         self.c.is_some() || self.bias.is_some()
     }
 
     /// Whether it does more to a sum than add to it. Every field is named, so that a new one cannot be forgotten.
     fn transforms(&self) -> bool {
-        let Self { alpha, column_scales, d: _, c: _, bias: _, gaps: _, signal: _ } = *self;
-        alpha != 1.0 || column_scales.is_some()
+        let Self { alpha, column_scales, rounds_stochastically, d: _, c: _, bias: _, gaps: _, signal: _ } = *self;
+        alpha != 1.0 || column_scales.is_some() || rounds_stochastically
     }
 
     fn is_identity(&self) -> bool {
@@ -83,7 +100,7 @@ impl Epilogue {
         let can_add = reads_nothing || (self.has_quads(n) && (self.c.is_none() || self.gaps.is_none()));
         Output {
             dtype: self.d.dtype,
-            suits_tma: has_whole_rows && can_add && self.d.tma_misfit().is_none(),
+            suits_tma: has_whole_rows && can_add && !self.rounds_stochastically && self.d.tma_misfit().is_none(),
             is_identity: self.is_identity(),
             signals: self.signal.is_some(),
             gap_step: self.gaps.map_or(0, Gaps::step),
@@ -98,6 +115,7 @@ impl Epilogue {
             plain: self.output(n).is_plain().into(),
             is_identity: self.is_identity().into(),
             alpha: self.alpha,
+            rounds_stochastically: self.rounds_stochastically.into(),
             d: param(self.d),
             c: param(self.c),
             bias: param(self.bias),

@@ -19,6 +19,7 @@ pub mod router;
 pub mod scratch;
 pub mod shape;
 pub mod staging;
+pub mod streams;
 pub mod view;
 
 use crate::types::Options;
@@ -35,17 +36,23 @@ pub(crate) enum Work {
     Restage(staging::Restage),
     AddPartials(staging::AddPartials),
     Cast(cast::Cast),
+    QuantizeOutput(cast::QuantizeOutput),
+    ZeroCount(view::View),
     Repack(cast::Repack),
     Choose(router::Choose),
     Route(moe::Route),
     Gather(moe::Gather),
     Activate(moe::Activate),
+    ActivateBackward(moe::ActivateBackward),
     Combine(moe::Combine),
     GemvGateUp(Box<gemv::Gemv>),
     GemvDown(Box<gemv::Gemv>),
     Logits(indexer::Logits),
+    FoldFp4(indexer::FoldFp4),
     CutRequests(indexer::CutRequests),
     Prenorm(prenorm::Prenorm),
+    MixStreams(streams::MixStreams),
+    CollapseStreams(streams::CollapseStreams),
 }
 
 impl Work {
@@ -54,7 +61,7 @@ impl Work {
         match self {
             Self::Product(product) | Self::Restage(staging::Restage { product, .. }) => product.is_empty(),
             Self::AddPartials(step) => step.epilogue.d.is_empty(),
-            Self::Cast(cast) => cast.extents.contains(&0),
+            Self::Cast(cast) | Self::QuantizeOutput(cast::QuantizeOutput { cast, .. }) => cast.extents.contains(&0),
             Self::Repack(step) => step.output.is_empty(),
             Self::Choose(step) => step.ids.is_empty(),
             Self::Gather(step) => step.sources.is_empty(),
@@ -62,7 +69,15 @@ impl Work {
             Self::Combine(step) => step.output.is_empty(),
             Self::Logits(step) => step.logits.is_empty(),
             Self::Prenorm(step) => step.squares.is_empty(),
-            Self::Route(_) | Self::CutRequests(_) | Self::GemvGateUp(_) | Self::GemvDown(_) => false,
+            Self::ActivateBackward(step) => step.of_hidden.extents[1] == 0,
+            Self::MixStreams(step) => step.x.is_empty(),
+            Self::CollapseStreams(step) => step.y.is_empty(),
+            Self::ZeroCount(_)
+            | Self::FoldFp4(_)
+            | Self::Route(_)
+            | Self::CutRequests(_)
+            | Self::GemvGateUp(_)
+            | Self::GemvDown(_) => false,
         }
     }
 }

@@ -48,6 +48,7 @@ pub(crate) struct Activation {
 }
 
 /// The activation as a step of its own, on the rows that any offsets give to experts.
+#[derive(Clone, Copy)]
 pub(crate) struct Activate {
     pub gate_up: View,
     pub offsets: Option<View>,
@@ -55,12 +56,22 @@ pub(crate) struct Activate {
     pub unfused: Unfused,
 }
 
+/// Its gradients, each named for what it is the gradient of.
+pub(crate) struct ActivateBackward {
+    /// Its hidden values only give the sizes, unless `writes_hidden`.
+    pub forward: Activate,
+    pub writes_hidden: bool,
+    pub of_hidden: View,
+    pub of_gate_up: View,
+    pub of_weights: Option<View>,
+}
+
 /// Why no gated kernel runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Unfused {
     Alone,
     Quicker,
-    /// The device has no tuned kernels for the format.
+    /// The path has none.
     Portable,
     Forced,
     Format,
@@ -207,7 +218,7 @@ impl fmt::Display for Unfused {
                 f,
                 "the gated kernels take gate and up as two tensors if they have the same type, strides and alignment, and are neither FP8 by channel nor FP4 with FP8 tokens"
             ),
-            Self::Portable => write!(f, "the portable path has no gated kernels"),
+            Self::Portable => write!(f, "only the hopper path has gated kernels"),
             Self::Forced => write!(f, "another kernel was forced"),
             Self::Format => write!(
                 f,

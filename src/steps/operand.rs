@@ -105,6 +105,13 @@ impl ScaledView {
         self.scales.is_some_and(|scales| scales.dtype == DType::F32)
     }
 
+    /// Whether they are aligned words of four UE8M0.
+    pub fn has_packed_scales(&self) -> bool {
+        self.scales.is_some_and(|scales| {
+            scales.dtype == DType::UE8M0X4 || (scales.dtype == DType::UE8M0 && scales.has_aligned_quads())
+        })
+    }
+
     pub fn views(&self) -> impl Iterator<Item = &View> {
         std::iter::once(&self.data).chain(&self.scales)
     }

@@ -56,7 +56,7 @@ impl ScaledView {
         let view = Self { scales: Some(scales), block_rows, block_k, ..self };
         let broken_rule = match dtype {
             _ if view.formats().next().is_some() => None,
-            _ if has_k_groups => Some("groups along K take only 1x128"),
+            _ if has_k_groups => Some("groups along K take only 1x128, or 1x32 on both sides"),
             DType::E2M1 => ((block_rows, block_k) != NVFP4_BLOCK)
                 .then_some("E2M1 takes only 1x32 and 1x16, and with E4M3 scales only 1x16"),
             _ if operand.zero_points.is_some() && block_rows != 1 => Some("with zero points each row has its own"),

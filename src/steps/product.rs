@@ -1,5 +1,6 @@
 //! The step of every product: dense, grouped, and with whatever its kernel does besides.
 
+use super::cast::OutputScales;
 use super::epilogue::Epilogue;
 use super::groups::{GroupScales, Groups};
 use super::moe::Activation;
@@ -57,6 +58,7 @@ pub(crate) enum Fused {
     Quantizer {
         power_of_two_scales: bool,
     },
+    QuantizedOutput(OutputScales),
     /// With `up`, B has only the gate rows, and N still counts both.
     Gating {
         sources: Option<View>,
@@ -139,6 +141,7 @@ impl Product {
         let fusion = match self.fused {
             Fused::Nothing => Fusion::None,
             Fused::Quantizer { .. } => Fusion::Quantizer { from: self.a.data.dtype },
+            Fused::QuantizedOutput(_) => Fusion::QuantizedOutput { has_usual_operands: self.has_usual_operands() },
             Fused::Gating { apart, activation, .. } => Fusion::Gating {
                 apart,
                 quantizes: self.quantizes(),
@@ -152,6 +155,7 @@ impl Product {
             k,
             format: self.format,
             transposed,
+            packed_scales: [self.a, self.b].map(|side| side.has_packed_scales()),
             output: self.epilogue.output(n),
             obstacle,
             misalignment,
@@ -162,6 +166,14 @@ impl Product {
             b_is_fresh: self.b_is_fresh || runs.is_some() || self.format == Format::Rows128,
             is_written_early: self.is_written_early,
         }
+    }
+
+    /// BF16 along K, or any with FP32 scales.
+    pub fn has_usual_operands(&self) -> bool {
+        [self.a, self.b].iter().all(|side| match self.format {
+            Format::SixteenBit => side.data.dtype == DType::BF16 && side.data.rows_are_contiguous(),
+            _ => side.has_fp32_scales(),
+        })
     }
 
     /// Its tokens are E4M3, in blocks that no kernel takes with these weights.

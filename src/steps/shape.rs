@@ -25,6 +25,8 @@ pub(crate) enum Obstacle {
     RepackedForFp8,
     UnalignedRows(u32),
     OddScales,
+    UnpackedScales,
+    KGroups,
 }
 
 impl fmt::Display for Obstacle {
@@ -62,7 +64,12 @@ impl fmt::Display for Obstacle {
                 f,
                 "the tuned kernels take integers with floating-point scales for single rows, and E2M1 with UE8M0 scales in 1x32 blocks or E4M3 ones in 1x16"
             ),
-            Self::Signals => write!(f, "the mixed-input kernels give no signals"),
+            Self::Signals => write!(f, "the tuned kernels for these operands give no signals"),
+            Self::UnpackedScales => write!(
+                f,
+                "with 1x128 scales on a, the tuned kernels take those of FP4 weights as aligned words of four UE8M0"
+            ),
+            Self::KGroups => write!(f, "the tuned kernels take no groups along K"),
             Self::Misfit(name, Misfit::Base) => {
                 write!(f, "the address of {name} is not a multiple of 16, as loads of 16 bytes need")
             }
@@ -100,6 +107,10 @@ pub(crate) enum Fusion {
     Quantizer {
         from: DType,
     },
+    /// D is E4M3, with a power of two for each 32 of a row.
+    QuantizedOutput {
+        has_usual_operands: bool,
+    },
     /// It gathers the tokens, and D gets their activations. With `apart`, a tile's gate rows and its up rows are two runs
     /// of B; else they take turns in one. It can quantise a single token.
     Gating {
@@ -130,6 +141,8 @@ pub(crate) struct Shape {
     pub format: Format,
     /// A and B, if they are 16-bit and TMA reads them across their rows.
     pub transposed: [bool; 2],
+    /// A and B, if their scales are aligned words of four UE8M0.
+    pub packed_scales: [bool; 2],
     pub output: Output,
     pub obstacle: Option<Obstacle>,
     /// What makes the portable kernels load in smaller pieces.
@@ -157,6 +170,7 @@ impl Shape {
             k,
             format,
             transposed: [false; 2],
+            packed_scales: [false, format == Format::Fp4],
             output,
             obstacle: None,
             misalignment: None,

@@ -67,6 +67,17 @@ impl View {
         Self::matrices(name, &bytes, types)
     }
 
+    /// A tensor with one more axis, as the first byte of each of its innermost rows.
+    pub fn heads(name: &'static str, tensor: &Tensor, types: &[DType]) -> Result<Self> {
+        let (mut starts, in_byte) =
+            (Tensor { rank: tensor.rank - 1, ..*tensor }, 1 + i64::from(tensor.dtype == DType::E2M1));
+        if starts.strides().iter().zip(starts.shape()).any(|(stride, &extent)| extent > 1 && stride % in_byte != 0) {
+            return Err(invalid!("{name} has strides {:?}, but rows of E2M1 must start on a byte", tensor.strides()));
+        }
+        starts.strides.iter_mut().for_each(|stride| *stride /= in_byte);
+        Self::matrices(name, &starts, types)
+    }
+
     /// A vector, or one for each batch, as matrices of one row.
     pub fn vectors(name: &'static str, tensor: &Tensor, types: &[DType]) -> Result<Self> {
         match (tensor.shape(), tensor.strides()) {

@@ -5,6 +5,9 @@ use crate::spec::target::Target;
 /// The largest cluster that every Hopper card can launch.
 pub(crate) const MAX_CLUSTER: u32 = 8;
 
+/// The most that a block has on the sm120 path.
+const SM120_SHARED_BYTES: u32 = 101_376;
+
 /// Each with its name, compute capability, SMs, shared memory and bandwidth, from NVIDIA's data sheets.
 type Model = (&'static str, &'static str, (u32, u32), u32, u32, f64);
 const MODELS: [Model; 10] = [
@@ -27,6 +30,8 @@ pub(crate) struct Gpu {
     pub capability: (u32, u32),
     /// `None` for a card that is too old.
     pub path: Option<Path>,
+    /// Why it has not the path that it should have.
+    pub demotion: Option<String>,
     pub sms: u32,
     /// The most that one block can have. An SM has 1 KB more, which each block costs.
     pub shared_bytes: u32,
@@ -44,9 +49,10 @@ impl Gpu {
             (..8, _) => None,
             (8, ..9) => Some(Path::Portable16),
             (9, 0) => Some(Path::Hopper),
+            (12, 0 | 1) => Some(Path::Sm120),
             _ => Some(Path::Portable),
         };
-        Self { name, capability, path, sms, shared_bytes, bandwidth, clusters: no_clusters(sms) }
+        Self { name, capability, path, demotion: None, sms, shared_bytes, bandwidth, clusters: no_clusters(sms) }
     }
 
     pub fn model_names() -> impl Iterator<Item = &'static str> {
@@ -62,20 +68,30 @@ impl Gpu {
             return Err(invalid!("the GPU model is {name:?}, but the models known are {known}"));
         };
         let gpu = Self::new(name.to_owned(), capability, sms, shared_bytes, bandwidth);
-        Ok(if gpu.has_clusters() { Self { clusters: [0, 132, 66, 39, 30, 22, 17, 15, 15], ..gpu } } else { gpu })
+        let clusters = match gpu.path {
+            Some(Path::Hopper) => [0, 132, 66, 39, 30, 22, 17, 15, 15],
+            Some(Path::Sm120) => std::array::from_fn(|size| sms.checked_div(size as u32).unwrap_or(0)),
+            _ => gpu.clusters,
+        };
+        Ok(Self { clusters, ..gpu })
     }
 
     /// `None` keeps its best.
     pub fn on_path(self, wanted: Option<Path>) -> Result<Self> {
         match (wanted, self.path) {
-            (Some(Path::Hopper), Some(Path::Portable | Path::Portable16)) => {
-                let (major, minor) = self.capability;
+            (Some(Path::Sm120), Some(Path::Hopper)) => {
+                Ok(Self { path: wanted, shared_bytes: SM120_SHARED_BYTES, ..self })
+            }
+            (Some(tuned @ (Path::Hopper | Path::Sm120)), Some(own)) if tuned != own => {
+                let ((major, minor), needed) =
+                    (self.capability, if tuned == Path::Hopper { "9.0" } else { "12.0, 12.1 or 9.0" });
                 Err(unsupported!(
-                    "the path is hopper, but {} has compute capability {major}.{minor}, not 9.0",
+                    "the path is {}, but {} has compute capability {major}.{minor}, not {needed}",
+                    tuned.name(),
                     self.name
                 ))
             }
-            (Some(Path::Portable | Path::Portable16), Some(Path::Hopper | Path::Portable)) => {
+            (Some(Path::Portable | Path::Portable16), Some(Path::Hopper | Path::Sm120 | Path::Portable)) => {
                 Ok(Self { path: wanted, clusters: no_clusters(self.sms), ..self })
             }
             _ => Ok(self),
@@ -98,7 +114,7 @@ impl Gpu {
 
     /// Whether the kernels of its path use clusters.
     pub fn has_clusters(&self) -> bool {
-        self.path == Some(Path::Hopper)
+        matches!(self.path, Some(Path::Hopper | Path::Sm120))
     }
 
     /// The binaries that it runs on its path.

@@ -14,6 +14,8 @@ pub enum Path {
     Portable,
     /// The same with only the instructions of 8.0, which widens FP8 to 16 bits.
     Portable16,
+    /// For compute capability 12.0 and 12.1. Hopper runs it too, for tests, and emulates its block-scaled instruction.
+    Sm120,
 }
 
 impl Path {
@@ -23,6 +25,7 @@ impl Path {
             Self::Hopper => "hopper",
             Self::Portable => "portable",
             Self::Portable16 => "portable16",
+            Self::Sm120 => "sm120",
         }
     }
 
@@ -36,10 +39,10 @@ impl FromStr for Path {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let known = [Self::Hopper, Self::Portable, Self::Portable16];
+        let known = [Self::Hopper, Self::Sm120, Self::Portable, Self::Portable16];
         known
             .into_iter()
             .find(|path| path.name().eq_ignore_ascii_case(name.trim()))
-            .ok_or_else(|| invalid!("the path is {name:?}, but must be hopper, portable or portable16"))
+            .ok_or_else(|| invalid!("the path is {name:?}, but must be hopper, sm120, portable or portable16"))
     }
 }

@@ -5,11 +5,11 @@ import functools
 import numpy as np
 import pytest
 from support.memory import aligned_column_major, padded, transposed
-from support.products import FORMATS, KERNEL_FORMATS, PRODUCT_KERNELS, Product, format_of
+from support.products import FORMATS, KERNEL_FORMATS, PRODUCT_KERNELS, Product, format_of, tuned_for
 
 from ferrogemm import DType
 
-TUNED = [name for name in PRODUCT_KERNELS if not name.startswith("portable")]
+TUNED = [name for name in PRODUCT_KERNELS if tuned_for(name)]
 WIDE = [name for name in PRODUCT_KERNELS if name.startswith("wide")]
 MIXED_TYPES = {"d": DType.F32, "c": DType.BF16, "bias": DType.F16, "a_scales": DType.UE8M0X4, "b_scales": DType.BF16}
 
@@ -126,7 +126,7 @@ def test_the_kernels_of_a_path_agree_bit_for_bit_without_a_split(gpu, gpu_path, 
     ]
     tuned = ["mixed_64x128_fp4", "mixed_128x128_fp4"] if operands == "fp4" else tuned
     portable = [name for name in kernels if name not in TUNED and "_16x" not in name]
-    for of_path in filter(None, [portable, tuned * (gpu_path == "hopper")]):
+    for of_path in filter(None, [portable, [name for name in tuned if tuned_for(name) == gpu_path]]):
         first, *others = (product.run(kernel=kernel, batch_invariant=True) for kernel in of_path)
         assert np.isfinite(first).all()
         assert all(np.array_equal(first, other) for other in others)

@@ -6,13 +6,16 @@ import textwrap
 import pytest
 from support.processes import run_python
 
+OWN_STREAM = 300
 PRELUDE = """
 import ctypes, os, pytest
 import ferrogemm
 from ferrogemm import Context, DType, Operand, Options, Tensor
-from support.products import KERNEL_FORMATS, PRODUCT_KERNELS, WEIGHT_ONLY, format_of, whole_k
+from support.products import KERNEL_FORMATS, PRODUCT_KERNELS, WEIGHT_ONLY, format_of, tuned_for, whole_k
 
 driver = ctypes.CDLL("libcuda.so.1")
+# A driver that runs nothing gives no known answers, so it never has the sm120 path.
+PRODUCT_KERNELS = [name for name in PRODUCT_KERNELS if tuned_for(name) != "sm120"]
 
 def tensors(gpu, memory=None):
     addresses = iter(range((gpu if memory is None else memory) + 1 << 40, 1 << 50, 1 << 32))
@@ -328,9 +331,27 @@ def test_ptx_is_refused_where_the_driver_is_too_old_for_it(launches):
         with pytest.raises(ferrogemm.UnsupportedError, match="needs a driver for CUDA 12.9, not 12.4"):
             Context.cuda(path="portable16")
         assert driver.stand_in_held() == 0
-        ferrogemm.gemm(*arguments(0))
+        ferrogemm.gemm(*arguments(0), context=Context.cuda(path="portable"))
     """
     assert len(launches(code, STAND_IN_CAPABILITY="120", STAND_IN_VERSION="12040")) == 1
+
+
+@pytest.mark.parametrize("capability", ["120", "121"])
+@pytest.mark.parametrize(
+    ("failing", "words", "checks"), [("", "on a known answer", 1), ("cuMemAlloc_v2", "cuMemAlloc_v2 failed", 0)]
+)
+def test_a_card_that_fails_its_check_takes_the_portable_path_and_says_why(launches, capability, failing, words, checks):
+    code = f"""
+        assert ferrogemm.device_info().path == "sm120"
+        context = Context.cuda()
+        info, plan = context.info(), ferrogemm.explain_gemm(*arguments(0), context=context)
+        assert info.path == plan.path == "portable" and "{words}" in info.remark and info.remark in plan.text
+        ferrogemm.gemm(*arguments(0), context=context)
+        ferrogemm._library.library.fg_context_destroy(context._handle)
+        assert (driver.stand_in_depth(), driver.stand_in_held()) == (0, 0)
+    """
+    found = launches(code, STAND_IN_CAPABILITY=capability, STAND_IN_FAIL=failing)
+    assert [launch["stream"] for launch in found] == [OWN_STREAM] * checks + [0]
 
 
 @pytest.mark.parametrize(("version", "dependent"), [("12020", 0), ("12030", 1)])

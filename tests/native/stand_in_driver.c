@@ -19,7 +19,7 @@ enum {
     FROM_A_LATER_DRIVER = 4242
 };
 
-enum { FOREIGN = 100, GREEN = 200, GREEN_SMS = 8, GREEN_CLUSTER = 2 };
+enum { FOREIGN = 100, GREEN = 200, CREATED = 300, GREEN_SMS = 8, GREEN_CLUSTER = 2 };
 
 #define MAY_FAIL \
     if (getenv("STAND_IN_FAIL") && strcmp(getenv("STAND_IN_FAIL"), __func__) == 0) return FROM_A_LATER_DRIVER
@@ -27,7 +27,7 @@ enum { FOREIGN = 100, GREEN = 200, GREEN_SMS = 8, GREEN_CLUSTER = 2 };
 // A context is 1 + its GPU. So are its modules and functions.
 static __thread intptr_t stack[8];
 static __thread int depth;
-static int retained, modules, maps, compiled;
+static int retained, modules, streams, maps, compiled;
 static size_t allocated;
 
 typedef struct {
@@ -44,7 +44,7 @@ typedef struct {
 int stand_in_depth(void) { return depth; }
 int stand_in_maps(void) { return maps; }
 int stand_in_compiled(void) { return compiled; }
-int stand_in_held(void) { return retained + modules; }
+int stand_in_held(void) { return retained + modules + streams; }
 
 static int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 static int capability(void) { return setting("STAND_IN_CAPABILITY", 90); }
@@ -100,12 +100,18 @@ int cuStreamIsCapturing(void* stream, int* status) { return (void)stream, *statu
 
 int cuCtxSetCurrent(intptr_t context) { return stack[depth] = context, 0; }
 int cuMemAlloc_v2(uint64_t* address, size_t bytes) {
+    MAY_FAIL;
     return *address = (1ull << 40) + allocated, allocated += bytes, 0;
 }
 int cuMemGetInfo_v2(size_t* available, size_t* total) {
     return *total = 1ull << 36, *available = *total - allocated, 0;
 }
+int cuMemFree_v2(void) { return 0; }
 int cuMemsetD8_v2(void) { return 0; }
+int cuMemcpyHtoDAsync_v2(void) { return 0; }
+int cuMemcpyDtoHAsync_v2(void) { return 0; }
+int cuStreamCreate(intptr_t* stream) { return ++streams, *stream = CREATED, 0; }
+int cuStreamDestroy_v2(void) { return --streams, 0; }
 int cuStreamSynchronize(void) { return 0; }
 
 int cuModuleLoadData(intptr_t* module, const char* image) {

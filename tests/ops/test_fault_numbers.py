@@ -123,6 +123,7 @@ def test_every_pair_of_data_types_is_right_or_refused(device):
         else:
             # These are types that weights can have, but not with these scales.
             has_other_blocks = a_type == DType.E4M3 and b_type in (DType.E2M1, DType.I8, DType.U4X8, DType.U8X4)
+            has_other_blocks |= a_type == DType.E2M1 and b_type in (DType.E2M1, DType.E4M3)
             words = r"in 1x\d+ blocks" if has_other_blocks else r"[ab]\.data has type"
             with pytest.raises((ferrogemm.InvalidArgumentError, ferrogemm.UnsupportedError), match=words):
                 ferrogemm.gemm(**arguments)
@@ -152,7 +153,7 @@ def test_one_row_takes_the_path_of_many_when_batch_invariant(gpu, gpu_path):
     product = Product(gpu, 1, 64, 360, layouts={"b": padded(16)})
     assert (product.explain().path, product.explain(batch_invariant=True).path) == (
         gpu_path,
-        gpu_path.replace("hopper", "portable"),
+        "portable16" if gpu_path == "portable16" else "portable",
     )
 
 

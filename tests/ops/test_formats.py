@@ -33,8 +33,9 @@ H100 = Context.model("h100", path="hopper")
 def test_every_format(device, operands, m, n, k, output):
     product = Product(device, m, n, k, types={"d": output}, **FORMATS[operands])
     product.check()
+    tuned_paths = ["hopper"] if operands == "16bit" else ["hopper", "sm120"]
     assert product.explain().slow == (
-        device != CPU and (k == 357 or (k == 0 and ferrogemm.device_info().path == "hopper"))
+        device != CPU and (k == 357 or (k == 0 and ferrogemm.device_info().path in tuned_paths))
     )
 
 

@@ -122,7 +122,7 @@ def test_bad_arguments():
         ((a, b._replace(data=replace(b.data, shape=(4, 62)))), InvalidArgumentError, "must be the same K"),
         ((a, b._replace(data=replace(b.data, strides=(1, 4)))), InvalidArgumentError, "whole, contiguous bytes"),
         ((replace(halves.tensor, dtype=DType.F16), b), UnsupportedError, "must be E4M3 to meet b.data of E2M1"),
-        ((b, b), UnsupportedError, "E2M1, which is only for a layer's weights"),
+        ((b._replace(packing=ferrogemm.Packing.FP4_V1), b), UnsupportedError, "E2M1 tokens must be plain"),
     ]:
         with pytest.raises(error, match=message):
             ferrogemm.gemm(*operands, d.tensor)

@@ -151,6 +151,8 @@ def ragged_product(device, data):
 
 
 def takes_k_groups(kernel):
+    if kernel.startswith("sm120"):
+        return False
     if kernel.startswith("portable"):
         return format_of(kernel) in ("scales1x128", "16bit") and "_16x" not in kernel
     is_in_chunks = all(int(side) % 64 == 0 for side in kernel.split("_")[1].split("x"))

@@ -108,7 +108,7 @@ def forced_kernel(draw, kernels):
 def main(rounds):
     gpus = [Context.cuda(path=path) for path in ("hopper", "portable16")]
     assert gpus[0].info().name == "Stand-in"
-    others = [Context.cpu(), Context.model("rtx5090")]
+    others = [Context.cpu(), Context.model("rtx5090"), Context.model("h100", path="sm120")]
     calls, kernels, draw, statuses = (
         valid_calls(),
         ferrogemm.kernel_names(),

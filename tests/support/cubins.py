@@ -14,6 +14,9 @@ def newest_cubin(kernel, target):
 
 
 def instructions_in(cubin):
-    """The low and the high word of each."""
-    code = cubin.read_bytes()
-    return struct.iter_unpack("<QQ", code[: len(code) // 16 * 16])
+    """The low and the high word of each, from the executable sections of the ELF file."""
+    data = cubin.read_bytes()
+    table, size, count = struct.unpack_from("<40xQ10xHH", data)
+    for flags, start, length in (struct.unpack_from("<8xQ8xQQ", data, table + size * index) for index in range(count)):
+        if flags & 4:
+            yield from struct.iter_unpack("<QQ", data[start : start + length])

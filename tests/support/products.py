@@ -1,5 +1,7 @@
 """Products whose exact result FP32 can hold, so that any order of summation must give the same bits."""
 
+import re
+
 import numpy as np
 
 import ferrogemm
@@ -32,8 +34,12 @@ WEIGHT_ONLY = {
     "nvfp4": (DType.E2M1, (1, 16), DType.E4M3),
 }
 KERNEL_FORMATS |= {name: {"codes": name} for name in WEIGHT_ONLY}
-# The others are for an expert's first product, or for a linear layer.
-PRODUCT_KERNELS = [name for name in ferrogemm.kernel_names() if not name.startswith(("gated", "portable_8x"))]
+# The others are for an expert's first product or a linear layer, or take only packed scales.
+PRODUCT_KERNELS = [name for name in ferrogemm.kernel_names() if not re.match("gated|portable_8x|sm120.*fp4$", name)]
+
+
+def tuned_for(kernel):
+    return {"portable": None, "sm120": "sm120"}.get(kernel.split("_")[0], "hopper")
 
 
 def whole_k(k, gguf=None, **_):
@@ -71,6 +77,7 @@ class Product:
         blocks=(1, 128),
         block_k=128,
         fp4=False,
+        fp4_tokens=False,
         gguf=None,
         codes=None,
         alpha=1,
@@ -85,6 +92,8 @@ class Product:
         self.types = TYPES | {"a": data, "b": data} | ({"b": DType.E2M1, "b_scales": DType.UE8M0} if fp4 else {})
         self.types |= {name: dtype for name, dtype in dict(types).items() if name not in ("a", "b")}
         layouts = ({"b": padded(16)} if fp4 else {}) | dict(layouts)
+        if fp4_tokens:
+            self.types["a"] = DType.E2M1
         if data != DType.E4M3:
             del self.types["a_scales"], self.types["b_scales"]
         if codes:

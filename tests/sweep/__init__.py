@@ -2,8 +2,9 @@
 
 from . import casts, layers, logits, products
 
-SHARES = {products.dense: 19, products.contiguous: 12, products.masked: 9, products.k_grouped: 7}
-SHARES |= {products.head_gaps: 2, products.summed_batches: 2, products.prenorm: 3}
+SHARES = {products.dense: 16, products.contiguous: 10, products.masked: 8, products.k_grouped: 6}
+SHARES |= {products.head_gaps: 2, products.summed_batches: 2, products.prenorm: 2}
+SHARES |= {products.fp8_output: 3, products.hyper_connection: 2}
 SHARES |= {
     layers.linear: 8,
     layers.moe: 9,
@@ -11,6 +12,8 @@ SHARES |= {
     layers.router: 2,
     layers.gate_up: 5,
     layers.activate: 2,
+    layers.activate_backward: 2,
+    layers.gather: 1,
     layers.route: 2,
     layers.combine: 2,
 }

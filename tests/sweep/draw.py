@@ -76,9 +76,14 @@ class Draw(random.Random):
             keywords["data"] = self.choice([DType.BF16, DType.F16])
         elif name.startswith("fp4"):
             keywords["fp4"], step = ("repacked", 32) if self.chance(0.3) else (True, 16 if self.is_tidy else 2)
+        if has_fp4_tokens := name in ("fp4x32", "scales1x32") and self.chance(0.4):
+            keywords["fp4_tokens"], step = True, max(step, 2)
         b_type = keywords.get("gguf", DType.E2M1 if "fp4" in keywords else DType.E4M3)
         b_type = WEIGHT_ONLY[name][0] if name in WEIGHT_ONLY else b_type
-        keywords["layouts"] = {"a": self.operand_layout(DType.E4M3), "b": self.operand_layout(b_type)}
+        keywords["layouts"] = {
+            "a": self.operand_layout(DType.E2M1 if has_fp4_tokens else DType.E4M3),
+            "b": self.operand_layout(b_type),
+        }
         keywords["layouts"] |= {name: self.layout() for name in ("a_scales", "b_scales", "c", "d", "bias")}
         keywords["offsets"] = {
             name: self.choice([0, 0, 0, 1, 3]) for name in ("a_scales", "b_scales", "c", "d", "bias")

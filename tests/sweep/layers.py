@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
-from support import routers
+from support import backward, routers
 from support.experts import ACTIVATIONS, RELU2, Hidden, Layer, Mlp, check_routing, swiglu
 from support.groups import DEAD, integers
 from support.layers import CODE_FORMATS, GGUF_FORMATS, WEIGHT_FORMATS, Weights, blank, floats, rounded
-from support.memory import with_workspace
+from support.memory import padded, with_workspace
 from support.products import Product
 
 import ferrogemm
@@ -162,6 +162,18 @@ def activate(draw):
     keywords = {"offsets": placed and placed.tensor, "activation": act, "options": Options(**draw.options())}
     ferrogemm.activate(given.tensor, hidden.operand, **keywords)
     hidden.verify(swiglu(both, act), (groups_of_rows("offsets", offsets, 3, rows, 1) != DEAD) | (placed is None))
+
+
+def activate_backward(draw):
+    rows, width = draw.size(100), draw.size(1500, least=1)
+    act, dtype = draw.choice([activation(draw, width), RELU2]), draw.choice(FLOATS)
+    backward.check_activation(draw.device, rows, width, act, dtype, draw.layout(), draw.chance(0.3), **draw.options())
+
+
+def gather(draw):
+    tokens, width, block_k = draw.size(100), draw.size(3000), draw.choice([0, 32, 128])
+    sources = draw.hostile(draw.arrays.integers(-1, tokens + 1, draw.size(300)))
+    backward.check_gather(draw.device, tokens, width, sources, block_k, padded(draw.choice([1, 16])), **draw.options())
 
 
 def route(draw):

@@ -4,12 +4,23 @@ import numpy as np
 from support.groups import INT_MAX, integers
 from support.logits import Paged, Windowed
 
+from ferrogemm import DType
+
 from .draw import FLOATS
 
 
 def query_format(draw):
     heads = draw.choice([64, 64, 32, 16, draw.randint(1, 64)])
-    return {"heads": heads, "size": draw.choice([128, 128, 64, 32]), "output": draw.choice(FLOATS)}
+    mx = draw.choice([None, None, DType.E4M3, DType.E2M1])
+    size = draw.choice([128, 128, 64, 64 if mx == DType.E2M1 else 32])
+    return {"heads": heads, "size": size, "output": draw.choice(FLOATS), "mx": mx}
+
+
+def lists(draw, queries, keys):
+    block_size = 2 ** draw.randint(0, 7)
+    return draw.hostile(
+        draw.arrays.integers(0, keys // block_size + 1, (*queries, draw.size(100, least=1)))
+    ), block_size
 
 
 def windowed(draw):
@@ -19,6 +30,7 @@ def windowed(draw):
     width = draw.choice([keys, draw.size(1500, least=1)])
     problem = Windowed(draw.device, draw.hostile(starts), ends, keys, width=width, **query_format(draw))
     problem.check(compressed=draw.chance(0.5), fill=draw.chance(0.5), **draw.options())
+    problem.check_listed(*lists(draw, [queries], keys), follow_start=draw.chance(0.5), fill=draw.chance(0.5))
 
 
 def paged(draw):
@@ -32,3 +44,4 @@ def paged(draw):
     garbage = integers(draw.device, draw.hostile(draw.arrays.integers(0, 9, (20, 2))))
     schedule = draw.choice([None, problem.schedule(draw.choice([132, draw.randint(1, 200)])), garbage])
     problem.check(schedule, fill=draw.chance(0.5), **draw.options())
+    problem.check_listed(*lists(draw, lengths.shape, problem.width), fill=draw.chance(0.5))

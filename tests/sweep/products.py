@@ -1,12 +1,14 @@
 """Random dense and grouped products. All their results are exact."""
 
 import numpy as np
-from support import prenorm as hyper_connection
+from support import prenorm as thin_product
 from support.formats import decode, encode
+from support.fp8_output import Fp8Output
 from support.groups import DEAD, INT_MAX, INT_MIN, Grouped, check_signals, ends_of, ids_of
 from support.k_groups import KGrouped
 from support.memory import Placed, padded, transposed, with_workspace
 from support.products import Product
+from support.streams import Boundary
 
 import ferrogemm
 from ferrogemm import DType, Options
@@ -35,6 +37,18 @@ def dense(draw):
         product.d.write(product.placed["c"].bits())
         product.launch(replacing={"c": product.d.tensor}, **draw.options())
         product.verify("in place")
+
+
+def fp8_output(draw):
+    name, keywords, step = draw.operands()
+    product = Product(
+        draw.device, draw.size(300), draw.size(1200, draw.choice([1, 32])), draw.size(600, step), **keywords
+    )
+    scale_type = draw.choice([DType.F32, DType.UE8M0, DType.UE8M0X4])
+    tiled = scale_type == DType.UE8M0X4 and draw.chance(0.5)
+    output = Fp8Output(product, scale_type, tiled=tiled, layout=draw.layout(), scale_layout=draw.layout())
+    settings = draw.choice([{"clamp": 20}, {"clamp": 70.3}, {}, {"clamped_count": None}, {"clamped_count": None}])
+    draw.run(lambda options: output.check(**settings, options=Options(**options)), name)
 
 
 def head_gaps(draw):
@@ -130,4 +144,9 @@ def k_grouped(draw):
 
 def prenorm(draw):
     size, splits = (draw.size(600), draw.size(70, least=1), draw.size(3000)), draw.choice([(), (draw.randint(1, 40),)])
-    hyper_connection.check(draw.device, *size, splits, padded(8) if draw.is_tidy else draw.layout(), **draw.options())
+    thin_product.check(draw.device, *size, splits, padded(8) if draw.is_tidy else draw.layout(), **draw.options())
+
+
+def hyper_connection(draw):
+    size = draw.size(100), draw.size(1500, least=1)
+    Boundary(draw.device, *size, shifted=draw.chance(0.5), layout=draw.layout()).check(**draw.options())

@@ -42,7 +42,7 @@ fn operation(name: &str, has_query: bool, declaration: &Declaration) -> String {
     let (mut members, mut bytes) = (String::new(), HEAD_BYTES);
     for field in declaration.fields {
         let form = form_of(field);
-        members += &comment(if field.name == "reserved" { &[" Must be 0."] } else { field.doc });
+        members += &comment(if field.name.ends_with("reserved") { &[" Must be 0."] } else { field.doc });
         members.extend(form.members.iter().map(|(member, c_type)| format!("pub {member}: {c_type},\n")));
         bytes += form.bytes;
     }

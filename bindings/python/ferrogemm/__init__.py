@@ -14,6 +14,7 @@ from ._errors import (
     UnsupportedError,
     WorkspaceError,
 )
+from ._hyper_connection import explain_hyper_connection, hyper_connection
 from ._indexer import (
     explain_indexer_logits,
     explain_paged_indexer_logits,
@@ -25,11 +26,13 @@ from ._library import version as _version
 from ._moe import explain_mlp, explain_moe, mlp, moe
 from ._moe_stages import (
     activate,
+    activate_backward,
     choose_experts,
     explain_choose_experts,
     explain_moe_gate_up,
     moe_combine,
     moe_gate_up,
+    moe_gather,
     moe_route,
 )
 from ._options import Explanation, Options, Router, Swiglu
@@ -75,6 +78,7 @@ __all__ = [
     "UnsupportedError",
     "WorkspaceError",
     "activate",
+    "activate_backward",
     "choose_experts",
     "convert_scales",
     "dequantize",
@@ -83,6 +87,7 @@ __all__ = [
     "explain_choose_experts",
     "explain_gemm",
     "explain_grouped_gemm",
+    "explain_hyper_connection",
     "explain_indexer_logits",
     "explain_k_grouped_gemm",
     "explain_linear",
@@ -96,6 +101,7 @@ __all__ = [
     "from_checkpoint",
     "gemm",
     "grouped_gemm",
+    "hyper_connection",
     "indexer_logits",
     "indexer_schedule",
     "k_grouped_gemm",
@@ -106,6 +112,7 @@ __all__ = [
     "moe",
     "moe_combine",
     "moe_gate_up",
+    "moe_gather",
     "moe_route",
     "paged_indexer_logits",
     "prenorm_gemm",

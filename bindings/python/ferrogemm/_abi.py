@@ -17,6 +17,7 @@ FG_PATH_DEFAULT = 0
 FG_PATH_HOPPER = 1
 FG_PATH_PORTABLE = 2
 FG_PATH_PORTABLE16 = 3
+FG_PATH_SM120 = 4
 FG_F32 = 1
 FG_BF16 = 2
 FG_F16 = 3
@@ -207,6 +208,7 @@ STRUCTS = {
         "sm_count": "I",
         "path": "16s",
         "name": "128s",
+        "remark": "256s",
     },
     "fg_options": {
         "flags": "I",
@@ -301,12 +303,16 @@ FUNCTIONS: dict[str, tuple[type | None, list[type]]] = {
     "fg_choose_experts": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_choose_experts_query": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_moe_route": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
+    "fg_moe_gather": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_moe_gate_up": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_moe_gate_up_query": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_activate": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
+    "fg_activate_backward": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_moe_combine": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_prenorm_gemm": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_prenorm_gemm_query": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
+    "fg_hyper_connection": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
+    "fg_hyper_connection_query": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_indexer_logits": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_indexer_logits_query": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
     "fg_paged_indexer_logits": (ctypes.c_int32, [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p]),
@@ -332,6 +338,12 @@ OPERATIONS = {
         ("sum_batches", "flag", False),
         ("alpha", "number", False),
         ("has_alpha", "flag", False),
+        ("d_scales", "tensor", True),
+        ("clamped_count", "indices", True),
+        ("clamp", "number", False),
+        ("least_magnitude", "number", False),
+        ("tiled_scales", "flag", False),
+        ("stochastic_rounding", "flag", False),
     ],
     "fg_grouped_gemm": [
         ("a", "operand", False),
@@ -345,6 +357,8 @@ OPERATIONS = {
         ("bias", "tensor", False),
         ("alpha", "number", False),
         ("has_alpha", "flag", False),
+        ("stochastic_rounding", "flag", False),
+        ("reserved", "count", False),
     ],
     "fg_masked_gemm": [
         ("a", "operand", False),
@@ -356,6 +370,8 @@ OPERATIONS = {
         ("signal", "indices", True),
         ("alpha", "number", False),
         ("has_alpha", "flag", False),
+        ("stochastic_rounding", "flag", False),
+        ("also_reserved", "count", False),
     ],
     "fg_k_grouped_gemm": [
         ("a", "operand", False),
@@ -367,6 +383,8 @@ OPERATIONS = {
         ("alignment", "count", False),
         ("alpha", "number", False),
         ("has_alpha", "flag", False),
+        ("stochastic_rounding", "flag", False),
+        ("reserved", "count", False),
     ],
     "fg_linear": [
         ("a", "tensor", False),
@@ -435,6 +453,11 @@ OPERATIONS = {
         ("places", "indices", True),
         ("row_weights", "tensor", True),
     ],
+    "fg_moe_gather": [
+        ("tokens", "operand", False),
+        ("sources", "indices", False),
+        ("rows", "operand", True),
+    ],
     "fg_moe_gate_up": [
         ("tokens", "operand", False),
         ("gate_up", "operand", False),
@@ -457,6 +480,16 @@ OPERATIONS = {
         ("power_of_two_scales", "flag", False),
         ("reserved", "count", False),
     ],
+    "fg_activate_backward": [
+        ("gate_up", "tensor", False),
+        ("hidden_gradient", "tensor", False),
+        ("gate_up_gradient", "tensor", True),
+        ("hidden", "tensor", True),
+        ("offsets", "indices", False),
+        ("row_weights", "tensor", False),
+        ("row_weights_gradient", "tensor", True),
+        ("activation", "swiglu", False),
+    ],
     "fg_moe_combine": [
         ("rows", "tensor", False),
         ("places", "indices", False),
@@ -469,6 +502,31 @@ OPERATIONS = {
         ("d", "tensor", True),
         ("square_sums", "tensor", True),
     ],
+    "fg_hyper_connection": [
+        ("x", "tensor", False),
+        ("residual", "tensor", False),
+        ("post_mix", "tensor", False),
+        ("comb_mix", "tensor", False),
+        ("weights", "tensor", False),
+        ("mix_scales", "tensor", False),
+        ("mix_biases", "tensor", False),
+        ("norm_weights", "tensor", False),
+        ("new_residual", "tensor", True),
+        ("new_post_mix", "tensor", True),
+        ("new_comb_mix", "tensor", True),
+        ("pre_mix", "tensor", False),
+        ("new_pre_mix", "tensor", True),
+        ("y", "tensor", True),
+        ("quantized", "operand", True),
+        ("norm_epsilon", "number", False),
+        ("pre_epsilon", "number", False),
+        ("post_scale", "number", False),
+        ("sinkhorn_epsilon", "number", False),
+        ("sinkhorn_iterations", "count", False),
+        ("y_epsilon", "number", False),
+        ("y_scale", "number", False),
+        ("least_magnitude", "number", False),
+    ],
     "fg_indexer_logits": [
         ("queries", "tensor", False),
         ("keys", "tensor", False),
@@ -479,6 +537,10 @@ OPERATIONS = {
         ("logits", "tensor", True),
         ("compressed", "flag", False),
         ("fill", "flag", False),
+        ("query_scales", "tensor", False),
+        ("blocks", "indices", False),
+        ("block_size", "count", False),
+        ("blocks_follow_start", "flag", False),
     ],
     "fg_paged_indexer_logits": [
         ("queries", "tensor", False),
@@ -491,6 +553,10 @@ OPERATIONS = {
         ("logits", "tensor", True),
         ("fill", "flag", False),
         ("reserved", "count", False),
+        ("query_scales", "tensor", False),
+        ("blocks", "indices", False),
+        ("block_size", "count", False),
+        ("also_reserved", "count", False),
     ],
     "fg_indexer_schedule": [
         ("lengths", "indices", False),

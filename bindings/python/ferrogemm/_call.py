@@ -43,7 +43,7 @@ def run(name: str, arguments: dict[str, Any], *also_written: str) -> None:
             outputs[field] = output
     for field in also_written:
         outputs[field] = arguments[field]
-    call, arguments["reserved"] = Call(arguments["stream"], outputs), 0
+    call, arguments["reserved"], arguments["also_reserved"] = Call(arguments["stream"], outputs), 0, 0
     fields = b"".join([pack(field, arguments[field], call) for field, pack in _FIELDS[name]])
     if options.trust_pointers and any(each.device != call.device for each in call.described):
         options = dataclasses.replace(options, trust_pointers=False)

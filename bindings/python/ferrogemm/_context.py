@@ -16,6 +16,7 @@ _CONTEXT_ARGS, _CONTEXT_INFO = Layout("fg_context_args"), Layout("fg_context_inf
 _PATHS = {
     None: _abi.FG_PATH_DEFAULT,
     "hopper": _abi.FG_PATH_HOPPER,
+    "sm120": _abi.FG_PATH_SM120,
     "portable": _abi.FG_PATH_PORTABLE,
     "portable16": _abi.FG_PATH_PORTABLE16,
 }
@@ -23,12 +24,14 @@ _PATHS = {
 
 @dataclass(frozen=True)
 class ContextInfo:
-    """The device behind a context. `path` is "hopper", "portable", "portable16", "cpu", or for an old card "none"."""
+    """The device behind a context. `path` is one that `Context.cuda` takes, "cpu", or for an old card "none"."""
 
     name: str
     path: str
     compute_capability: tuple[int, int]
     sm_count: int
+    #: Why it has not the path that its card should have. Else it is empty.
+    remark: str = ""
 
 
 class Context:
@@ -66,7 +69,7 @@ class Context:
     def cuda(cls, device: int = 0, *, path: str | None = None) -> "Context":
         """Runs on a GPU, in the CUDA context that PyTorch and the CUDA runtime use.
 
-        `path` is "hopper", "portable" or "portable16". It defaults to FERROGEMM_PATH, and then to the card's best.
+        `path` is "hopper", "sm120", "portable" or "portable16". By default it is FERROGEMM_PATH, or the card's best.
         """
         return cls._create(_abi.FG_BACKEND_CUDA, device=device, path=path)
 
@@ -115,7 +118,8 @@ def device_info(device: int = 0) -> ContextInfo:
 
 def _describe(function: Callable[..., int], subject: int | None) -> ContextInfo:
     info = _CONTEXT_INFO.filled_by(function, subject)
-    return ContextInfo(info["name"], info["path"], divmod(info["compute_capability"], 10), info["sm_count"])
+    capability = divmod(info["compute_capability"], 10)
+    return ContextInfo(info["name"], info["path"], capability, info["sm_count"], info["remark"])
 
 
 def kernel_names() -> list[str]:

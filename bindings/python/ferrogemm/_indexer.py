@@ -18,6 +18,11 @@ def indexer_logits(
     starts: Any = None,
     compressed: bool = False,
     fill: bool = False,
+    query_scales: Any = None,
+    blocks: Any = None,
+    block_size: int = 0,
+    blocks_follow_start: bool = False,
+    workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
     context: Context | None = None,
@@ -26,6 +31,9 @@ def indexer_logits(
 
     `queries` is E4M3 [S, H, D], `keys` E4M3 [keys, D], `key_scales` [keys] and `weights` [S, H]. With `compressed`,
     column 0 is each window's first key. With `fill`, other columns get -inf; otherwise they are not written.
+
+    With `query_scales` [S, H], queries and keys are MXFP8 or MXFP4, and both kinds of scales are int32 words of UE8M0.
+    With `blocks` [S, W], column j * `block_size` + o is for key `blocks[i, j]` * `block_size` + o.
     """
     run("fg_indexer_logits", locals())
     return logits
@@ -42,6 +50,9 @@ def paged_indexer_logits(
     page_table: Any,
     schedule: Any = None,
     fill: bool = False,
+    query_scales: Any = None,
+    blocks: Any = None,
+    block_size: int = 0,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
     context: Context | None = None,
@@ -49,7 +60,8 @@ def paged_indexer_logits(
     """Writes `logits` [B, T, width] for the first `lengths[b, t]` keys of each request, and returns that.
 
     `queries` is [B, T, H, D], `keys` [pages, P, D], `key_scales` [pages, P], `weights` [B, T, H] and `page_table`
-    [B, pages of a request]. `schedule`, from `indexer_schedule`, only balances the work.
+    [B, pages of a request]. `schedule`, from `indexer_schedule`, only balances the work. The rest is as for
+    `indexer_logits`.
     """
     run("fg_paged_indexer_logits", locals())
     return logits

@@ -104,6 +104,42 @@ def activate(
     return hidden
 
 
+def activate_backward(
+    gate_up: Any,
+    hidden_gradient: Any,
+    gate_up_gradient: Output,
+    *,
+    hidden: Any = None,
+    offsets: Any = None,
+    row_weights: Any = None,
+    row_weights_gradient: Any = None,
+    activation: Swiglu = SILU,
+    options: Options = DEFAULT_OPTIONS,
+    stream: Any = None,
+    context: Context | None = None,
+) -> Output:
+    """Writes the gradient of `activate`'s input into `gate_up_gradient`, and returns that.
+
+    It can also write that of `row_weights`, and the `hidden` values again, unquantised.
+    """
+    run("fg_activate_backward", locals())
+    return gate_up_gradient
+
+
+def moe_gather(
+    tokens: Any,
+    sources: Any,
+    rows: Output,
+    *,
+    options: Options = DEFAULT_OPTIONS,
+    stream: Any = None,
+    context: Context | None = None,
+) -> Output:
+    """Copies token `sources[r]`, with any scales, into row r of `rows`, and returns that. No token gives zeros."""
+    run("fg_moe_gather", locals())
+    return rows
+
+
 def moe_combine(
     rows: Any,
     places: Any,

@@ -1,4 +1,4 @@
-"""The products: dense, after a quantiser, and in groups. `alpha` and `workspace` are as for `gemm`."""
+"""The products: dense, after a quantiser, and in groups. The keywords that they share are as for `gemm`."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -23,6 +23,12 @@ def gemm(
     heads: Sequence[int] | None = None,
     sum_batches: bool = False,
     alpha: float = 1.0,
+    d_scales: Any = None,
+    clamp: float = 0.0,
+    clamped_count: Any = None,
+    least_magnitude: float = 0.0,
+    tiled_scales: bool = False,
+    stochastic_rounding: bool = False,
     workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
@@ -33,6 +39,9 @@ def gemm(
     `a` is [M, K] and `b` [N, K]: BF16 or FP16 arrays, or (E4M3 data, scales) pairs with scales [M, ceil(K/128)] and
     [ceil(N/128), ceil(K/128)]. Any of them may have a batch axis in front. `heads` is (left, gap, right): each head of
     `d` has a gap of columns that are not written. With `sum_batches`, `d` gets the sum over the operands' batches.
+
+    With `d_scales` [M, ceil(N/32)], `d` is E4M3, after any `clamp` of the sums; the int32 `clamped_count` [1] gets how
+    many passed that. ferrogemm.h has the rule, and those of `tiled_scales` and `stochastic_rounding`.
 
     The call runs where `d` is, and on a GPU it is queued on `stream`, by default the current one of `d`'s library.
     Where `explain_gemm` asks for `workspace`, a torch `d` on its current stream gets it from torch. A backward pass
@@ -101,6 +110,7 @@ def grouped_gemm(
     expected_rows: int = 0,
     bias: Any = None,
     alpha: float = 1.0,
+    stochastic_rounding: bool = False,
     workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
@@ -133,6 +143,7 @@ def masked_gemm(
     expected_rows: int = 0,
     signal: Any = None,
     alpha: float = 1.0,
+    stochastic_rounding: bool = False,
     workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,
@@ -161,6 +172,7 @@ def k_grouped_gemm(
     offsets: Any = None,
     alignment: int = 0,
     alpha: float = 1.0,
+    stochastic_rounding: bool = False,
     workspace: Any = None,
     options: Options = DEFAULT_OPTIONS,
     stream: Any = None,

@@ -40,5 +40,3 @@ struct MixedShape {
 // served together, and would meet in the same banks on neighbouring rows.
 DEVICE int spread_row(int quad) { return quad % 2 * 4 + quad / 2; }
 DEVICE int quad_of_spread_row(int row) { return row % 4 * 2 + row / 4; }
-
-DEVICE u32 swizzled_chunk(int row, int chunk) { return row * BLOCK_K + (chunk ^ row % 8) * 16; }

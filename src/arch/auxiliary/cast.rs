@@ -7,7 +7,7 @@ use crate::spec::params::cast as params;
 use crate::spec::params::groups::ScaleLayout;
 use crate::spec::params::view::{AUXILIARY_THREADS, Divisor};
 use crate::spec::params::weight_only::WeightCast;
-use crate::steps::cast::{Cast, CastKind, Repack, ScaleRule};
+use crate::steps::cast::{Cast, CastKind, QuantizeOutput, Repack, ScaleRule};
 use crate::steps::groups::{GroupScales, along_k};
 use crate::steps::view::{View, param};
 use crate::types::{DType, Gpu, Options, Result};
@@ -23,10 +23,24 @@ pub(in crate::arch) fn cast(step: &Cast, options: &Options, gpu: &Gpu) -> Result
     let Some(groups) = &step.groups else { return Ok(kernel.launch(blocks, options, cast)) };
     let scales =
         GroupScales { layout: ScaleLayout::ByGroups, columns: step.scales.map_or(0, |scales| scales.sizes()[2]) };
-    let [_, row_stride, column_stride] = step.values.strides.map(i64::abs);
-    let (along_k, rows_are_near) =
-        (along_k(Some(groups), step.extents[2], scales), (row_stride < column_stride).into());
-    Ok(kernel.launch(blocks, options, params::GroupCast { cast, along_k, rows_are_near }))
+    Ok(kernel.launch(
+        blocks,
+        options,
+        params::GroupCast { cast, along_k: along_k(Some(groups), step.extents[2], scales) },
+    ))
+}
+
+pub(in crate::arch) fn quantize_output(step: &QuantizeOutput, options: &Options, gpu: &Gpu) -> Result<Launch> {
+    let QuantizeOutput { cast, scales, bound, count } = *step;
+    let [batches, rows, columns] = cast.extents;
+    let (blocks, params) = cut_into([batches, rows, 2 * columns.div_ceil(32)], AUXILIARY_THREADS, &cast, options, gpu)?;
+    let (count, stores_runs) = (count.map_or(0, |count| count.address), cast.data.is_some_and(takes_runs).into());
+    let params = params::OutputCast { cast: params, scales: scales.param(), count, bound, stores_runs };
+    Ok(kernels::QUANTIZE_OUTPUT.launch(blocks, options, params))
+}
+
+pub(in crate::arch) fn zero_count(count: &View, options: &Options) -> Launch {
+    kernels::ZERO_COUNT.launch(1, options, params::OutputCast { count: count.address, ..Default::default() })
 }
 
 /// With the blocks to launch.
@@ -34,6 +48,7 @@ pub(super) fn cut_up(step: &Cast, options: &Options, gpu: &Gpu) -> Result<(&'sta
     let ([batches, rows, columns], (block_rows, block_columns)) = (step.extents, step.block);
     let row_threads: u32 = if block_rows >= 4 { 4 } else { 1 };
     let tile_columns = block_columns * (2 * AUXILIARY_THREADS / row_threads / block_columns).max(1);
+    let rows_are_near = rows > 1 && step.values.strides[1].abs() < step.values.strides[2].abs();
     let (kernel, per_batch, per_row, per_block) = match step.kind {
         CastKind::Quantize(_) if step.groups.is_some() => {
             let blocks = columns.div_ceil(block_columns) + step.groups.map_or(0, |groups| 2 * groups.count);
@@ -54,11 +69,27 @@ pub(super) fn cut_up(step: &Cast, options: &Options, gpu: &Gpu) -> Result<(&'sta
         CastKind::Dequantize if step.weights.is_some() => {
             (&kernels::DEQUANTIZE_WEIGHTS, rows, columns.div_ceil(16), AUXILIARY_THREADS)
         }
+        CastKind::Dequantize if rows_are_near => (&kernels::DEQUANTIZE, columns.div_ceil(4), rows, AUXILIARY_THREADS),
+        CastKind::WidenFp4 => (&kernels::WIDEN_FP4, rows, columns.div_ceil(16), AUXILIARY_THREADS),
         CastKind::Dequantize => (&kernels::DEQUANTIZE, rows, columns.div_ceil(4), AUXILIARY_THREADS),
         CastKind::Round => (&kernels::ROUND_TOKENS, rows, columns.div_ceil(4), AUXILIARY_THREADS),
         CastKind::ConvertScales => (&kernels::CONVERT_SCALES, columns, rows, AUXILIARY_THREADS),
     };
-    let work = count_work([batches, per_batch, per_row], step.extents)?;
+    let (blocks, params) = cut_into([batches, per_batch, per_row], per_block, step, options, gpu)?;
+    let (row_threads_log2, rows_are_near) = (row_threads.ilog2(), rows_are_near.into());
+    Ok((kernel, blocks, params::Cast { tile_columns, row_threads_log2, rows_are_near, ..params }))
+}
+
+/// Pieces of work along three axes, of which a block takes `per_block` at a time.
+fn cut_into(
+    pieces: [u32; 3],
+    per_block: u32,
+    step: &Cast,
+    options: &Options,
+    gpu: &Gpu,
+) -> Result<(u32, params::Cast)> {
+    let ([_, per_batch, per_row], [_, rows, columns], (block_rows, block_columns)) = (pieces, step.extents, step.block);
+    let work = count_work(pieces, step.extents)?;
     let rule = if let CastKind::Quantize(rule) = step.kind { rule } else { ScaleRule::default() };
     let params = params::Cast {
         values: param(step.values),
@@ -76,10 +107,9 @@ pub(super) fn cut_up(step: &Cast, options: &Options, gpu: &Gpu) -> Result<(&'sta
         least_magnitude: rule.least_magnitude,
         scale_by_reciprocal: rule.by_reciprocal.into(),
         vector: step.values.has_aligned_quads().into(),
-        tile_columns,
-        row_threads_log2: row_threads.ilog2(),
+        ..Default::default()
     };
-    Ok((kernel, work.div_ceil(per_block).min(most_blocks(options, gpu)), params))
+    Ok((work.div_ceil(per_block).min(most_blocks(options, gpu)), params))
 }
 
 pub(in crate::arch) fn repack(step: &Repack, options: &Options, gpu: &Gpu) -> Result<Launch> {

@@ -1,6 +1,6 @@
 //! The CUDA source of each auxiliary kernel, for the build.
 
-use super::kernels::{PORTABLE_HEADS, all};
+use super::kernels::all;
 use crate::source::Source;
 use crate::spec::program::Shared;
 use crate::spec::target::Needs;
@@ -9,8 +9,7 @@ pub fn sources() -> impl Iterator<Item = Source> {
     all().map(|kernel| {
         let (header, threads, bytes) = (kernel.header, kernel.threads, kernel.shared_bytes);
         // A kernel whose sizes the host counts on asserts them.
-        let sizes =
-            format!("LAUNCH_THREADS = {threads}, LAUNCH_SHARED_BYTES = {bytes}, LAUNCH_HEADS = {PORTABLE_HEADS}");
+        let sizes = format!("LAUNCH_THREADS = {threads}, LAUNCH_SHARED_BYTES = {bytes}");
         Source {
             name: kernel.name.to_owned(),
             needs: kernel.needs,

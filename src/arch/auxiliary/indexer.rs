@@ -1,13 +1,16 @@
 //! Picks the indexer's kernel, and cuts up its work. src/spec/params/indexer.rs explains the terms.
 
-use super::kernels::{self, Auxiliary, PORTABLE_HEADS};
+use super::kernels::{self, Auxiliary};
+use super::launch::{count_work, most_blocks};
 use crate::arch::launch::{Launch, MapSpec};
-use crate::spec::params::indexer::{Indexer, IndexerCuts, PortableIndexer, SLAB_KEYS};
-use crate::spec::params::view::Divisor;
+use crate::spec::params::indexer::{
+    self as params, FOLD_FLAGS, Indexer, IndexerCuts, MX_HEADS, PORTABLE_HEADS, PortableIndexer, SLAB_KEYS,
+};
+use crate::spec::params::view::{AUXILIARY_THREADS, Divisor};
 use crate::spec::program::{EVICT_FIRST, EVICT_NORMAL};
-use crate::steps::indexer::{CutRequests, Logits};
+use crate::steps::indexer::{CutRequests, FoldFp4, Logits};
 use crate::steps::view::{View, param};
-use crate::types::{Gpu, Options, Path, Result, unsupported};
+use crate::types::{DType, Gpu, Options, Path, Result, unsupported};
 
 /// About what memory can deliver in the gap between two kernels.
 const EARLY_SLABS: u32 = 3;
@@ -18,12 +21,12 @@ const PARTS_TRIED: u32 = 16;
 pub(in crate::arch) fn logits(step: &Logits, options: &Options, gpu: &Gpu) -> Result<Launch> {
     check_alignment(step)?;
     let ([requests, rows, width], [pages, page_size, head_bytes]) = (step.logits.sizes(), step.keys.sizes());
-    let (heads, keys, is_tuned) = (step.queries.sizes()[2], step.key_capacity() as u32, gpu.path == Some(Path::Hopper));
-    let (kernel, unit_rows, shares_keys) = if is_tuned {
-        tuned_kernel(rows, heads)
-    } else {
-        (kernels::PORTABLE_LOGITS, rows.min(PORTABLE_HEADS / heads.max(1).next_multiple_of(8)), false)
-    };
+    let (heads, keys) = (step.queries.sizes()[2], step.key_capacity() as u32);
+    let is_mx = step.query_scales.is_some();
+    let is_usual = step.lists.is_none() && step.only_if.is_none() && (!is_mx || step.head_size() == 128);
+    let is_tuned = gpu.path == Some(Path::Hopper) && is_usual;
+    let (kernel, unit_rows, shares_keys) =
+        if is_tuned { tuned_kernel(rows, heads, is_mx) } else { portable_kernel(step) };
     let warpgroups = kernel.threads / 128 - 1;
     let units_in_request = rows.div_ceil(unit_rows);
     let units = requests.checked_mul(units_in_request).filter(|&units| units <= 1 << 24);
@@ -45,6 +48,7 @@ pub(in crate::arch) fn logits(step: &Logits, options: &Options, gpu: &Gpu) -> Re
         logits,
         pages: page_table,
         schedule,
+        query_scales: param(step.query_scales),
         key_policy: if is_paged && units_in_request == 1 { EVICT_FIRST } else { EVICT_NORMAL },
         logit_step: step.logits.strides[2] * i64::from(SLAB_KEYS * if shares_keys { 1 } else { warpgroups }),
         requests,
@@ -66,16 +70,38 @@ pub(in crate::arch) fn logits(step: &Logits, options: &Options, gpu: &Gpu) -> Re
     };
     let blocks = (items * parts).min(slots);
     if !is_tuned {
-        return Ok(kernel.launch(
-            blocks,
-            options,
-            PortableIndexer { indexer, keys: param(step.keys), scales: param(step.key_scales), pages },
-        ));
+        let (lists, only_if) = (step.lists, step.only_if.map_or(0, |flags| flags.address));
+        let params = PortableIndexer {
+            indexer,
+            keys: param(step.keys),
+            scales: param(step.key_scales),
+            blocks: param(lists.map(|lists| lists.blocks)),
+            only_if,
+            pages,
+            listed: lists.map_or(0, |lists| lists.blocks.sizes()[2]),
+            block_shift: lists.map_or(0, |lists| lists.block_size.ilog2()),
+            blocks_follow_start: lists.is_some_and(|lists| lists.follow_start).into(),
+        };
+        return Ok(kernel.launch(blocks, options, params));
     }
     let map = |view, size, is_swizzled| (keys > 0).then(|| MapSpec::new(view, size, is_swizzled));
     let (of_keys, of_scales) =
-        (map(step.keys, [indexer.box_keys, head_bytes], true), map(step.key_scales, [1, indexer.box_keys], false));
+        (map(step.keys, [indexer.box_keys, head_bytes], !is_mx), map(step.key_scales, [1, indexer.box_keys], false));
     Ok(Launch { maps: [of_keys, of_scales, None, None, None], ..kernel.launch(blocks, options, indexer) })
+}
+
+pub(in crate::arch) fn fold_fp4(step: &FoldFp4, options: &Options, gpu: &Gpu) -> Result<Launch> {
+    let ([_, rows, heads], blocks_in_head) = (step.products.sizes(), step.head_size / 32);
+    let work = count_work([rows, heads, blocks_in_head], [rows, heads, step.head_size])?;
+    let [codes, scales, folded, products] = [step.codes, step.scales, step.folded, step.products].map(param);
+    let ([blocks_in_head, heads], factors) = ([blocks_in_head, heads].map(Divisor::new), param(step.factors));
+    let params =
+        params::FoldFp4 { codes, scales, factors, folded, products, flags: step.flags, work, blocks_in_head, heads };
+    Ok(kernels::FOLD_FP4.launch(
+        work.div_ceil(AUXILIARY_THREADS).min(FOLD_FLAGS).min(most_blocks(options, gpu)),
+        options,
+        params,
+    ))
 }
 
 pub(in crate::arch) fn cut_requests(&CutRequests { lengths, schedule }: &CutRequests, options: &Options) -> Launch {
@@ -105,11 +131,15 @@ fn check_alignment(step: &Logits) -> Result<()> {
 }
 
 /// With the queries in a unit, and whether its warpgroups share keys.
-fn tuned_kernel(rows: u32, heads: u32) -> (Auxiliary, u32, bool) {
-    let heads = heads.next_power_of_two().max(16);
+fn tuned_kernel(rows: u32, heads: u32, is_mx: bool) -> (Auxiliary, u32, bool) {
+    let heads = heads.next_power_of_two().max(if is_mx { 32 } else { 16 });
     let (columns, shares_keys) =
         (if rows.saturating_mul(heads) <= 64 { 64 } else { 128 }, rows.saturating_mul(heads) > 128);
     let kernel = match (columns, heads) {
+        (64, 32) if is_mx => kernels::MX_LOGITS_2X32,
+        (64, _) if is_mx => kernels::MX_LOGITS_1X64,
+        (_, 32) if is_mx => kernels::MX_LOGITS_4X32,
+        _ if is_mx => kernels::MX_LOGITS_2X64,
         (64, 16) => kernels::LOGITS_4X16,
         (64, 32) => kernels::LOGITS_2X32,
         (64, _) => kernels::LOGITS_1X64,
@@ -119,6 +149,17 @@ fn tuned_kernel(rows: u32, heads: u32) -> (Auxiliary, u32, bool) {
     };
     let warpgroups = kernel.threads / 128 - 1;
     (kernel, columns / heads * if shares_keys { warpgroups } else { 1 }, shares_keys)
+}
+
+/// As `tuned_kernel`.
+fn portable_kernel(step: &Logits) -> (Auxiliary, u32, bool) {
+    let (kernel, room) = match (step.query_scales, step.keys.dtype) {
+        (None, _) => (kernels::PORTABLE_LOGITS, PORTABLE_HEADS),
+        (_, DType::E4M3) => (kernels::MXFP8_LOGITS, MX_HEADS),
+        _ => (kernels::MXFP4_LOGITS, MX_HEADS),
+    };
+    let [_, rows, heads] = step.queries.sizes();
+    (kernel, if step.lists.is_some() { 1 } else { rows.min(room / heads.max(1).next_multiple_of(8)) }, false)
 }
 
 /// The windows are on the device, so this takes them to be full, and half a task to be lost to their differences.

@@ -8,8 +8,6 @@ use crate::spec::target::Needs::{self, Any, Fp8IfPresent, Sm90};
 pub const AUXILIARY_STATIC_BYTES: u32 = 1024;
 /// What a lane holds, in the kernels for routers of up to 256 experts.
 pub const FEW_LANE_EXPERTS: u32 = 8;
-/// Of all the queries that the portable indexer takes at once.
-pub const PORTABLE_HEADS: u32 = 256;
 
 #[allow(dead_code, reason = "the build reads some fields, and the library others")]
 pub struct Auxiliary {
@@ -57,6 +55,11 @@ const fn logits(name: &'static str, function: &'static str, columns: u32) -> Aux
     let (threads, resident, shared_bytes) = if columns == 64 { (384, Some(2), 105_216) } else { (512, None, 206_976) };
     let (types, plain) = (("Indexer", Some("IndexerMaps")), kernel(name, "indexer/logits", "", Sm90, SCORES));
     Auxiliary { function, types, threads, resident, shared_bytes, ..plain }
+}
+
+const fn mx_logits(name: &'static str, function: &'static str, columns: u32) -> Auxiliary {
+    let (threads, shared_bytes) = if columns == 64 { (512, 206_976) } else { (384, 203_520) };
+    Auxiliary { threads, resident: Some(1), shared_bytes, ..logits(name, function, columns) }
 }
 
 const fn gemv(name: &'static str, function: &'static str, plain: Auxiliary) -> Auxiliary {
@@ -132,6 +135,9 @@ kernels! {
         resident: Some(2),
         ..kernel("quantize_groups", "quantize/quantize_groups", "GroupCast", Fp8IfPresent, ONE_PASS)
     };
+    QUANTIZE_OUTPUT = kernel("quantize_output", "quantize/quantize_output", "OutputCast", Fp8IfPresent, "It quantises the sums.");
+    ZERO_COUNT = kernel("zero_count", "quantize/quantize_output", "OutputCast", Any, "It zeroes the count.");
+    WIDEN_FP4 = kernel("widen_fp4", "quantize/widen_fp4", "Cast", Any, "It widens the tokens to E4M3, which is exact.");
     FIT_ROWS = kernel("fit_rows", "quantize/fit_rows", "Cast", Any, "It scales each row that would not fit FP16.");
     ROUND_TOKENS = kernel("round_tokens", "quantize/round_tokens", "Cast", Any, "It rounds the tokens to 16 bits.");
     DEQUANTIZE = kernel("dequantize", "quantize/dequantize", "Cast", Fp8IfPresent, "It multiplies codes by scales.");
@@ -157,6 +163,8 @@ kernels! {
         does: "It reads single elements: wide loads take contiguous, aligned rows and K a multiple of 8.",
         ..PRENORM
     };
+    MIX_STREAMS = kernel("mix_streams", "streams/mix", "MixStreams", Any, "It writes the new streams.");
+    COLLAPSE_STREAMS = kernel("collapse_streams", "streams/collapse", "CollapseStreams", Any, "It finds the mixes, and the normed sum.");
     CHOOSE = Auxiliary { function: "choose<8>", ..kernel("choose", "moe/choose", "Choose", Any, CHOOSES) };
     CHOOSE_OF_MANY = Auxiliary { name: "choose_of_many", function: "choose<32>", resident: Some(1), ..CHOOSE };
     ROUTE = Auxiliary {
@@ -165,21 +173,30 @@ kernels! {
     };
     GATHER = kernel("gather", "moe/gather", "Gather", Any, "It gathers each row's token.");
     ACTIVATE = kernel("activate", "moe/activate", "Activate", Fp8IfPresent, "It applies the activation.");
+    ACTIVATE_BACKWARD = kernel("activate_backward", "moe/activate_backward", "ActivateBackward", Any, "It differentiates the activation.");
     COMBINE = Auxiliary { function: "combine<false, false>", ..kernel("combine", "moe/combine", "Combine", Any, COMBINES) };
     COMBINE_WITH_OTHERS = Auxiliary { name: "combine_with_others", function: "combine<false, true>", resident: Some(4), ..COMBINE };
     RESCALE_AND_COMBINE =
         Auxiliary { name: "rescale_and_combine", function: "combine<true, true>", resident: Some(2), ..COMBINE };
     CUT_REQUESTS = kernel("cut_requests", "indexer/cut_requests", "IndexerCuts", Any, "It shares out the keys.");
     PORTABLE_LOGITS = Auxiliary {
+        function: "portable_logits<ScaledKeys>",
         resident: Some(2),
         ..kernel("portable_logits", "portable/logits", "PortableIndexer", Fp8IfPresent, SCORES)
     };
+    MXFP4_LOGITS = Auxiliary { name: "mxfp4_logits", function: "portable_logits<MxKeys<4>>", needs: Any, ..PORTABLE_LOGITS };
+    MXFP8_LOGITS = Auxiliary { name: "mxfp8_logits", function: "portable_logits<MxKeys<8>>", resident: Some(1), ..MXFP4_LOGITS };
+    FOLD_FP4 = kernel("fold_fp4", "indexer/fold_fp4", "FoldFp4", Sm90, "It folds a head's scales into E4M3 codes.");
     LOGITS_4X16 = logits("indexer_logits_4x16", "indexer_logits<64, 16>", 64);
     LOGITS_2X32 = logits("indexer_logits_2x32", "indexer_logits<64, 32>", 64);
     LOGITS_1X64 = logits("indexer_logits_1x64", "indexer_logits<64, 64>", 64);
     LOGITS_8X16 = logits("indexer_logits_8x16", "indexer_logits<128, 16>", 128);
     LOGITS_4X32 = logits("indexer_logits_4x32", "indexer_logits<128, 32>", 128);
     LOGITS_2X64 = logits("indexer_logits_2x64", "indexer_logits<128, 64>", 128);
+    MX_LOGITS_2X32 = mx_logits("mx_logits_2x32", "indexer_logits<64, 32, true>", 64);
+    MX_LOGITS_1X64 = mx_logits("mx_logits_1x64", "indexer_logits<64, 64, true>", 64);
+    MX_LOGITS_4X32 = mx_logits("mx_logits_4x32", "indexer_logits<128, 32, true>", 128);
+    MX_LOGITS_2X64 = mx_logits("mx_logits_2x64", "indexer_logits<128, 64, true>", 128);
 }
 
 impl Auxiliary {

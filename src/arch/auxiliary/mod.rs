@@ -9,3 +9,4 @@ mod launch;
 pub(super) mod moe;
 pub(super) mod prenorm;
 pub(super) mod staging;
+pub(super) mod streams;

@@ -7,9 +7,9 @@ use crate::arch::launch::{Grid, Launch};
 use crate::spec::params::moe as params;
 use crate::spec::params::view::{AUXILIARY_THREADS, Divisor};
 use crate::steps::cast::{Cast, CastKind};
-use crate::steps::moe::{Activate, Combine, Gather, Identities, Rescaling, Route, SharedGate};
+use crate::steps::moe::{Activate, ActivateBackward, Combine, Gather, Identities, Rescaling, Route, SharedGate};
 use crate::steps::router::Choose;
-use crate::steps::view::param;
+use crate::steps::view::{View, param};
 use crate::types::{Gpu, Options, Result, unsupported};
 
 /// Then the routing kernel's spare blocks quantise the tokens, which saves a launch.
@@ -70,13 +70,16 @@ pub(in crate::arch) fn route(step: &Route, options: &Options, gpu: &Gpu) -> Resu
 pub(in crate::arch) fn gather(Gather { sources, from, to }: &Gather, options: &Options, gpu: &Gpu) -> Launch {
     let (rows, [_, tokens, columns]) = (sources.sizes()[2], from.data.sizes());
     let has_whole_rows = from.k() * from.data.dtype.bytes() % 16 == 0;
-    let vector = (has_whole_rows && from.data.rows_are_contiguous() && from.data.rows_are_aligned(16)).into();
+    let vector = (has_whole_rows
+        && from.data.rows_are_contiguous()
+        && [from, to].iter().all(|side| side.data.rows_are_aligned(16)))
+    .into();
     let scale_columns = from.scales.map_or(0, |_| columns.div_ceil(from.block_k));
     let [sources, data, scales, data_to, scales_to] =
         [Some(*sources), Some(from.data), from.scales, Some(to.data), to.scales].map(param);
     let params =
         params::Gather { sources, data, scales, data_to, scales_to, rows, tokens, columns, scale_columns, vector };
-    kernels::GATHER.launch(rows.min(most_blocks(options, gpu)), options, params)
+    kernels::GATHER.launch(rows.div_ceil(AUXILIARY_THREADS / 32).min(most_blocks(options, gpu)), options, params)
 }
 
 pub(in crate::arch) fn activate(step: &Activate, options: &Options, gpu: &Gpu) -> Result<Launch> {
@@ -94,6 +97,29 @@ pub(in crate::arch) fn activate(step: &Activate, options: &Options, gpu: &Gpu) -
         options,
         params::Activate { activation, sums, hidden, offsets, rows, experts, work, per_row },
     ))
+}
+
+pub(in crate::arch) fn activate_backward(step: &ActivateBackward, options: &Options, gpu: &Gpu) -> Launch {
+    let (Activate { gate_up, offsets, activation, .. }, rows) = (step.forward, step.of_hidden.sizes()[1]);
+    let matrices = [gate_up, activation.hidden.data, step.of_hidden, step.of_gate_up];
+    let vector =
+        (activation.swiglu.interleave.is_multiple_of(4) && matrices.iter().all(View::has_aligned_quads)).into();
+    let forward = params::Activate {
+        activation: activation.param(),
+        sums: param(gate_up),
+        hidden: param(step.writes_hidden.then_some(activation.hidden.data)),
+        offsets: param(offsets),
+        rows,
+        experts: offsets.map_or(0, |offsets| offsets.sizes()[2] - 1),
+        ..Default::default()
+    };
+    let [of_hidden, of_sums, of_weights] = [Some(step.of_hidden), Some(step.of_gate_up), step.of_weights].map(param);
+    let blocks = rows.div_ceil(AUXILIARY_THREADS / 32).min(gpu.most_blocks(options.sm_budget, 16));
+    kernels::ACTIVATE_BACKWARD.launch(
+        blocks,
+        options,
+        params::ActivateBackward { forward, of_hidden, of_sums, of_weights, vector },
+    )
 }
 
 pub(in crate::arch) fn combine(step: &Combine, options: &Options, gpu: &Gpu) -> Result<Launch> {

@@ -39,7 +39,7 @@ impl ProductKernel for Kernel {
             Fusion::Quantizer { from } => {
                 self.rounds_tokens() && from == DType::F32 && shape.m <= MOST_ROUNDED_ROWS && shape.obstacle.is_none()
             }
-            Fusion::Gating { .. } => false,
+            Fusion::QuantizedOutput { .. } | Fusion::Gating { .. } => false,
         };
         // A kernel that shares K among its warps rounds differently, and needs K in one piece.
         let may_share_k = *may_split_k && shape.runs.is_none();

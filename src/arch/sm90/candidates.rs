@@ -6,6 +6,7 @@ use crate::arch::forced::Settings;
 use crate::arch::kernel::ProductKernel;
 use crate::arch::plan::{Cluster, Plan, SharedLayout, Spread, shared_room};
 use crate::arch::request::Request;
+use crate::steps::shape::Fusion;
 use crate::steps::shape::Shape;
 use crate::types::{Gpu, MAX_CLUSTER};
 
@@ -48,7 +49,7 @@ fn can_cooperate(kernel: &Kernel, cluster: Cluster, request: &Request) -> bool {
         Cluster::Split(splits) => {
             let least_k_blocks = if kernel.family == Family::Wide { 2 * splits } else { splits };
             let can_split = match kernel.family {
-                _ if !kernel.may_split() => false,
+                _ if !kernel.may_split() || matches!(request.shape.fusion, Fusion::QuantizedOutput { .. }) => false,
                 Family::Gated => splits.is_power_of_two() && kernel.rows <= 32,
                 _ => request.shape.grouping.is_none() && request.shape.runs.is_none(),
             };

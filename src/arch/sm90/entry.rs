@@ -9,18 +9,23 @@ use crate::spec::program::Shared;
 use crate::spec::target::Needs;
 
 pub fn sources() -> impl Iterator<Item = Source> {
-    let variants = [
-        (Variant::General, "GENERAL"),
-        (Variant::UnsplitDense, "UNSPLIT_DENSE"),
-        (Variant::SplitDense, "SPLIT_DENSE"),
-        (Variant::Grouped, "GROUPED"),
-    ];
-    KERNELS.iter().flat_map(move |kernel| {
+    KERNELS.iter().flat_map(|kernel| {
+        let variants = [
+            (Variant::General, "GENERAL"),
+            (Variant::UnsplitDense, "UNSPLIT_DENSE"),
+            (Variant::SplitDense, "SPLIT_DENSE"),
+            (Variant::Grouped, "GROUPED"),
+            (Variant::Quantizing, if kernel.has(Variant::UnsplitDense) { "UNSPLIT_DENSE" } else { "GENERAL" }),
+        ];
         variants.into_iter().filter(|&(variant, _)| kernel.has(variant)).map(|(variant, in_cuda)| Source {
             name: kernel.program(variant),
             needs: Needs::Sm90,
             shared: Shared::Stages,
-            prelude: format!("#define VARIANT {in_cuda}\n{}", prelude(kernel)),
+            prelude: format!(
+                "#define VARIANT {in_cuda}\n#define QUANTIZES_OUTPUT {}\n{}",
+                variant == Variant::Quantizing,
+                prelude(kernel)
+            ),
             bounds: (kernel.threads(), Some(kernel.resident)),
             types: ("Params", Some("Maps")),
             call: "run_sm90_kernel<Mainloop>(maps, params)".to_owned(),

@@ -39,6 +39,8 @@ pub enum Variant {
     UnsplitDense,
     SplitDense,
     Grouped,
+    /// It writes E4M3, and assumes what `UnsplitDense` does if the kernel has that.
+    Quantizing,
 }
 
 const fn wide(rows: u32, columns: u32, resident: u32) -> Kernel {
@@ -266,6 +268,7 @@ impl Kernel {
             Variant::UnsplitDense => may_be_specialized,
             // Larger tiles are seldom split, and never in a short product.
             Variant::SplitDense => may_be_specialized && self.rows <= 128 && self.columns <= 128,
+            Variant::Quantizing => self.family == Family::Wide && matches!((self.rows, self.columns), (128, 128 | 256)),
             // Groups are seldom short, but these have no register to spare in the general variant.
             Variant::Grouped => {
                 may_be_specialized
@@ -281,6 +284,7 @@ impl Kernel {
             Variant::UnsplitDense => "_dense",
             Variant::SplitDense => "_split",
             Variant::Grouped => "_grouped",
+            Variant::Quantizing => "_quantizing",
         };
         format!("{self}{ending}")
     }

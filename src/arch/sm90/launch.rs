@@ -5,7 +5,7 @@ use super::memory::{L2_SHARE_BYTES, weights_stay_in_l2};
 use crate::arch::launch::{Grid, Launch, MapSpec};
 use crate::arch::plan::Plan;
 use crate::arch::request::Request;
-use crate::spec::formats::{BLOCK_BYTES, Format};
+use crate::spec::formats::BLOCK_BYTES;
 use crate::spec::params::activation::Activation;
 use crate::spec::params::groups::GroupKind;
 use crate::spec::params::product::{Boxes, Epilogue, Mixed, Params, Pipeline, StoreKind};
@@ -29,6 +29,11 @@ pub(super) fn of(kernel: &Kernel, plan: &Plan, request: &Request, product: &Prod
         group_maps: if let KLayout::Groups { maps, .. } = product.k { maps } else { 0 },
         mixed,
         activation,
+        output_scales: if let Fused::QuantizedOutput(scales) = product.fused {
+            scales.param()
+        } else {
+            Default::default()
+        },
         ..common
     };
     let maps_of = |operand: &ScaledView, boxes| {
@@ -42,9 +47,9 @@ pub(super) fn of(kernel: &Kernel, plan: &Plan, request: &Request, product: &Prod
     let [b_full, b_short] = maps_of(&product.b, params.pipeline.b);
     let b_short = up.map_or(b_short, |up| maps_of(&up, params.pipeline.b)[0]);
     let (is_fp32, d) = (shape.output.dtype == DType::F32, product.epilogue.d);
-    let columns = kernel.store_box_columns(is_fp32);
-    let d =
-        (params.epilogue.store != StoreKind::ByQuads).then(|| MapSpec::new(d, [16, columns], is_fp32 || columns == 64));
+    let columns = if d.dtype == DType::E4M3 { kernel.mma_width() } else { kernel.store_box_columns(is_fp32) };
+    let is_swizzled = is_fp32 || i64::from(columns) * d.dtype.bytes() == 128;
+    let d = (params.epilogue.store != StoreKind::ByQuads).then(|| MapSpec::new(d, [16, columns], is_swizzled));
     let (blocks, threads, cluster) = (plan.blocks, kernel.threads(), plan.cluster.size());
     Launch {
         program: kernel.program(variant(kernel, plan, shape, product)),
@@ -55,22 +60,21 @@ pub(super) fn of(kernel: &Kernel, plan: &Plan, request: &Request, product: &Prod
 }
 
 /// The most specialised that assumes nothing false.
-fn variant(kernel: &Kernel, plan: &Plan, shape: &Shape, Product { a, b, .. }: &Product) -> Variant {
-    let has_usual_operands = match kernel.format {
-        Format::SixteenBit => a.data.dtype == DType::BF16 && shape.transposed == [false; 2],
-        _ => a.has_fp32_scales() && b.has_fp32_scales(),
-    };
+fn variant(kernel: &Kernel, plan: &Plan, shape: &Shape, product: &Product) -> Variant {
+    if matches!(product.fused, Fused::QuantizedOutput(_)) {
+        return Variant::Quantizing;
+    }
     let has_usual_output = shape.output.is_plain() && !shape.output.signals && shape.output.dtype == DType::BF16;
     let specialized = match (shape.grouping, plan.cluster.splits()) {
         (Some(_), _) => Variant::Grouped,
         (_, 2..) => Variant::SplitDense,
         _ => Variant::UnsplitDense,
     };
-    let fits = has_usual_operands && has_usual_output && shape.runs.is_none() && kernel.has(specialized);
+    let fits = product.has_usual_operands() && has_usual_output && shape.runs.is_none() && kernel.has(specialized);
     if fits { specialized } else { Variant::General }
 }
 
-pub(super) fn early_blocks(plan: &Plan, request: &Request) -> u32 {
+pub(in crate::arch) fn early_blocks(plan: &Plan, request: &Request) -> u32 {
     if request.constant_weights { plan.early.min(plan.stages) } else { 0 }
 }
 
@@ -115,7 +119,7 @@ fn epilogue(kernel: &Kernel, plan: &Plan, request: &Request, product: &Product, 
 pub(super) fn fusion(product: &Product) -> (Mixed, Activation) {
     let mixed = Mixed { scale_unit: scale_unit(&product.b), ..Mixed::default() };
     match &product.fused {
-        Fused::Nothing => (mixed, Activation::default()),
+        Fused::Nothing | Fused::QuantizedOutput(_) => (mixed, Activation::default()),
         &Fused::Quantizer { power_of_two_scales } => {
             (Mixed { power_of_two: power_of_two_scales.into(), ..mixed }, Activation::default())
         }
@@ -167,7 +171,7 @@ fn fetches_ahead(kernel: &Kernel, shape: &Shape, product: &Product) -> bool {
 }
 
 /// With the full box, and with the short one.
-pub(super) fn operand_maps(view: View, boxes: Boxes, has_k_groups: bool, fetches_ahead: bool) -> [MapSpec; 2] {
+pub(in crate::arch) fn operand_maps(view: View, boxes: Boxes, has_k_groups: bool, fetches_ahead: bool) -> [MapSpec; 2] {
     let map = |view, size| MapSpec { view, size, is_swizzled: true, fetches_ahead };
     if boxes.transposed != 0 {
         let mut across = view.transposed();

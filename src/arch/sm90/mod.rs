@@ -4,7 +4,7 @@ mod candidates;
 mod constants;
 mod cost;
 pub(super) mod kernels;
-mod launch;
+pub(super) mod launch;
 mod memory;
 mod mixed_cost;
 mod planning;

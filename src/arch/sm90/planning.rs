@@ -1,6 +1,6 @@
 //! Hopper's kernels as the planner sees them.
 
-use super::kernels::{Family, Kernel, MOST_QUANTIZED_ROWS};
+use super::kernels::{Family, Kernel, MOST_QUANTIZED_ROWS, Variant};
 use super::memory::streams_groups;
 use super::{candidates, cost, launch};
 use crate::arch::forced::Settings;
@@ -32,6 +32,11 @@ impl ProductKernel for Kernel {
         let does_the_job = match shape.fusion {
             Fusion::None => !self.is_gated(),
             Fusion::Quantizer { .. } => self.family == Family::Mixed && self.rows.max(shape.m) <= MOST_QUANTIZED_ROWS,
+            Fusion::QuantizedOutput { has_usual_operands } => {
+                let only_converts = shape.output.suits_tma && shape.output.is_identity && shape.runs.is_none();
+                let takes_operands = has_usual_operands || !self.has(Variant::UnsplitDense);
+                self.has(Variant::Quantizing) && only_converts && takes_operands && shape.n.is_multiple_of(32)
+            }
             Fusion::Gating { quantizes, suits_wide, .. } if self.family == Family::WideGated => {
                 suits_wide && !quantizes
             }
@@ -50,7 +55,7 @@ impl ProductKernel for Kernel {
     }
 
     fn is_worth_trying(&self, shape: &Shape) -> bool {
-        let needs_mixed = self.is_fp4() || shape.fusion != Fusion::None;
+        let needs_mixed = self.is_fp4() || matches!(shape.fusion, Fusion::Quantizer { .. } | Fusion::Gating { .. });
         // The lowest tile is slower than the next as soon as it takes two rows of them.
         let is_too_low = self.family == Family::Narrow && self.rows == 8 && shape.m > 8;
         // One group with far more rows than expected would read its weights too often in a very low tile.

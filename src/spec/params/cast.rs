@@ -1,8 +1,8 @@
 //! The parameters of the casts.
 
-use super::Int;
 use super::groups::KGroups;
 use super::view::{Divisor, View};
+use super::{Address, Int};
 
 /// Each kernel says what its pieces of work are; they are numbered by batch, row and place in row.
 #[repr(C)]
@@ -27,6 +27,8 @@ pub struct Cast {
     /// That a block is taken to have.
     pub least_magnitude: f32,
     pub scale_by_reciprocal: Int,
+    /// Neighbouring rows of the values are nearer in memory than neighbouring columns.
+    pub rows_are_near: Int,
 }
 
 #[repr(C)]
@@ -34,6 +36,25 @@ pub struct Cast {
 pub struct GroupCast {
     pub cast: Cast,
     pub along_k: KGroups,
-    /// Neighbouring rows are nearer in memory than neighbouring columns.
-    pub rows_are_near: Int,
+}
+
+/// Of a product's E4M3 output.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct OutputScales {
+    pub view: View,
+    pub are_tiled: Int,
+    pub least_magnitude: f32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct OutputCast {
+    pub cast: Cast,
+    pub scales: OutputScales,
+    /// Null, or that of the values past the bound.
+    pub count: Address,
+    pub bound: f32,
+    /// Sixteen neighbouring codes are one aligned store.
+    pub stores_runs: Int,
 }

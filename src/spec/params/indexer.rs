@@ -1,12 +1,17 @@
 //! The parameters of the indexer's kernels.
 
-use super::Int;
 use super::view::{Divisor, View};
+use super::{Address, Int};
 
 /// Keys are multiplied a slab at a time.
 pub const SLAB_KEYS: Int = 64;
 /// A schedule cuts between segments.
 pub const SEGMENT_KEYS: Int = 256;
+/// Of all the queries that a portable kernel takes at once: in E4M3, and widened from MX formats.
+pub const PORTABLE_HEADS: Int = 256;
+pub const MX_HEADS: Int = 128;
+/// The flags that each fold of FP4 writes.
+pub const FOLD_FLAGS: Int = 1024;
 
 /// A view's batches are the requests, and its rows their queries. Keys that are not paged are one long page.
 ///
@@ -23,6 +28,8 @@ pub struct Indexer {
     pub logits: View,
     pub pages: View,
     pub schedule: View,
+    /// Only with MX formats.
+    pub query_scales: View,
     pub key_policy: u32,
     /// From one slab of a warpgroup to its next.
     pub logit_step: i64,
@@ -56,7 +63,31 @@ pub struct PortableIndexer {
     pub indexer: Indexer,
     pub keys: View,
     pub scales: View,
+    /// Absent, or each query's list. A unit is then one query, and tasks count columns in place of keys.
+    pub blocks: View,
+    /// Null, or the flags of two folds. If none is set, there is nothing to do.
+    pub only_if: Address,
     pub pages: u32,
+    pub listed: Int,
+    pub block_shift: Int,
+    pub blocks_follow_start: Int,
+}
+
+/// The views' rows are queries or keys, and their columns heads. `work` counts blocks of 32 codes.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct FoldFp4 {
+    pub codes: View,
+    pub scales: View,
+    /// Absent for ones.
+    pub factors: View,
+    pub folded: View,
+    /// Of each factor and its head's common scale.
+    pub products: View,
+    pub flags: Address,
+    pub work: u32,
+    pub blocks_in_head: Divisor,
+    pub heads: Divisor,
 }
 
 #[repr(C)]

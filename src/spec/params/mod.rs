@@ -10,6 +10,7 @@ pub mod prenorm;
 pub mod product;
 pub mod router;
 pub mod staging;
+pub mod streams;
 pub mod view;
 pub mod weight_only;
 

@@ -111,3 +111,15 @@ pub struct Activate {
     pub work: u32,
     pub per_row: Divisor,
 }
+
+/// The hidden values of `forward` may be absent, and its work is not counted.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct ActivateBackward {
+    pub forward: Activate,
+    pub of_hidden: View,
+    pub of_sums: View,
+    pub of_weights: View,
+    /// Four neighbouring values are one aligned access, in every matrix.
+    pub vector: Int,
+}

@@ -1,6 +1,7 @@
 //! The parameters of every product's kernel.
 
 use super::activation::Activation;
+use super::cast::OutputScales;
 use super::groups::Groups;
 use super::view::{Divisor, View};
 use super::{Address, Int, OneIfSplit, OneUnlessSplit, UsualStore, UsuallyOne, UsuallyZero};
@@ -76,6 +77,8 @@ pub struct Epilogue {
     /// The sums stay as they are.
     pub is_identity: Int,
     pub alpha: f32,
+    /// Only stores by quads do.
+    pub rounds_stochastically: UsuallyZero<Int>,
     pub d: View,
     pub c: View,
     pub bias: View,
@@ -165,4 +168,5 @@ pub struct Params {
     /// Of a gated kernel, whose D gets the hidden values.
     pub activation: Activation,
     pub portable: Portable,
+    pub output_scales: OutputScales,
 }

@@ -47,7 +47,8 @@ def _why_slow(explain: Any) -> str | None:
         plan = explain()
     except (InvalidArgumentError, UnsupportedError) as error:
         return str(error)
-    return plan.text.splitlines()[-1].rstrip(".") if plan.slow else None
+    lines = plan.text.splitlines()
+    return next((line for line in lines if "because" in line), lines[-1]).rstrip(".") if plan.slow else None
 
 
 @functools.cache

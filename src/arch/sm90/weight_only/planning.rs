@@ -39,6 +39,7 @@ impl ProductKernel for Kernel {
             Fusion::Quantizer { .. } => {
                 !self.has_gate() && self.rows.max(shape.m) <= MOST_ROUNDED_ROWS && shape.k.is_multiple_of(16)
             }
+            Fusion::QuantizedOutput { .. } => false,
             Fusion::Gating { quantizes, .. } => self.has_gate() && !quantizes,
         };
         let obstacle = shape.obstacle.or(shape.mixed_obstacle.filter(|_| self.has_gate()));
