@@ -224,13 +224,9 @@ def test_paged_logits_in_every_dialect(place):
 
 def test_what_is_not_offered_says_why():
     x = torch.zeros(8, 128, dtype=torch.bfloat16)
-    fp4 = utils.per_token_cast_to_fp4(x, True, 32)
     for call, reason in [
-        (lambda: deep_gemm.bf16_gemm_nt(x, x, x[:, :8], alpha=2), "only on Blackwell"),
-        (lambda: deep_gemm.fp8_fp4_gemm_nt(fp4, fp4, x[:, :8]), "E2M1"),
         (lambda: deep_gemm.einsum("ab,bc->ac", x, x, x), "is not offered"),
-        (lambda: deep_gemm.fp8_fp4_mqa_logits(fp4, fp4, x, x, x), "FP4 queries"),
-        (lambda: deep_gemm.mega_mhc(x), "only on Blackwell"),
+        (lambda: deep_gemm.nvfp4_mega_moe(x), "only on the B200"),
     ]:
         with pytest.raises(NotImplementedError, match=reason):
             call()

@@ -140,9 +140,9 @@ def test_epilogues_and_other_names():
     a, d = torch.ones(2, 4, 8).bfloat16(), randn(2, 4, 2)
     deep_gemm.einsum("bhr,hdr->bhd", a, a.transpose(0, 1), d, None, deep_gemm.epilogue.Identity())
     assert (d == 8).all()
+    with pytest.raises(InvalidArgumentError, match=r"must come from deep_gemm\.epilogue"):
+        deep_gemm.einsum("bhr,hdr->bhd", a, a.transpose(0, 1), d, None, object())
     for refused in (
-        lambda: deep_gemm.einsum("bhr,hdr->bhd", a, a.transpose(0, 1), d, None, object()),
-        lambda: deep_gemm.epilogue.Alpha(2),
         lambda: deep_gemm.legacy,
         lambda: deep_gemm.fp8_fp4_mega_moe_inference,
     ):

@@ -12,6 +12,7 @@ from support.processes import PYTHON_PATH, ROOT, run
 import ferrogemm
 from ferrogemm import CPU
 
+INSIDE = ROOT / "tests/integrations/inside"
 ENGINES = [Path(each) for each in os.environ.get("FERROGEMM_TEST_ENGINES", "").split()]
 VLLMS = [each for each in ENGINES if (each / "vllm").is_dir()]
 NEWEST = [each for each in ENGINES if each not in VLLMS[:-1]]
@@ -35,7 +36,7 @@ def plug_ins(tmp_path_factory):
 
 @pytest.fixture
 def environment(engine, plug_ins, tmp_path):
-    paths = [engine, plug_ins, PYTHON_PATH, *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [engine, plug_ins, PYTHON_PATH, INSIDE, *filter(None, [os.environ.get("PYTHONPATH")])]
     return {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "PYTHONDONTWRITEBYTECODE": "",
@@ -51,7 +52,7 @@ def environment(engine, plug_ins, tmp_path):
 ON_THE_CPU = {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "FERROGEMM_ENGINES": "force"}
 
 
-def run_inside(name, ranks, folder, environment):
+def run_inside(arguments, ranks, folder, environment):
     def one_rank(rank):
         command = [
             "-m",
@@ -68,7 +69,7 @@ def run_inside(name, ranks, folder, environment):
             sys.executable,
             *command,
             f"--basetemp={folder / str(rank)}",
-            ROOT / "tests/integrations/inside" / name,
+            *arguments,
             **environment,
             **meeting,
         )
@@ -80,7 +81,9 @@ def run_inside(name, ranks, folder, environment):
 
 
 def layers_of(engine):
-    return "vllm_layers.py" if engine in VLLMS else "sglang_layers.py"
+    if engine not in VLLMS:
+        return [INSIDE / "sglang_layers.py"]
+    return ["-pvllm_setup", *(INSIDE / f"vllm_{name}.py" for name in ("layers", "formats", "mega_moe"))]
 
 
 @each_engine
@@ -96,12 +99,12 @@ def test_the_layers_of_two_ranks_on_the_cpu(engine, environment, tmp_path):
 @each_vllm
 @pytest.mark.usefixtures("gpu")
 def test_a_checkpoint_on_disk(environment, tmp_path):
-    run_inside("vllm_checkpoint.py", 1, tmp_path, environment)
+    run_inside([INSIDE / "vllm_checkpoint.py"], 1, tmp_path, environment)
 
 
 @pytest.mark.parametrize("engine", VLLMS[-1:], ids=[each.name for each in VLLMS[-1:]])
 def test_when_vllms_plug_in_stands_aside_on_the_cpu(environment, tmp_path):
-    run_inside("vllm_plug_in.py", 1, tmp_path, environment | ON_THE_CPU | {"FERROGEMM_ENGINES": ""})
+    run_inside([INSIDE / "vllm_plug_in.py"], 1, tmp_path, environment | ON_THE_CPU | {"FERROGEMM_ENGINES": ""})
 
 
 @pytest.mark.parametrize(
@@ -119,7 +122,7 @@ def test_an_h100_takes_served_models_in_the_workspace_of_their_largest_batch(
 ):
     layers, torch = pytest.importorskip("ferrogemm.engines._layers"), pytest.importorskip("torch")
     formats = pytest.importorskip("ferrogemm.engines._formats")
-    monkeypatch.setitem(ferrogemm._context.shared_contexts, 99, ferrogemm.Context.model("h100"))
+    monkeypatch.setitem(ferrogemm._context.shared_contexts, 99, ferrogemm.Context.model("h100", path="hopper"))
     experts = layers.ExpertSizes(
         getattr(formats, form), torch.bfloat16, 99, *sizes, ferrogemm.Swiglu(**activation), is_invariant
     )
@@ -132,7 +135,7 @@ def test_an_h100_takes_served_models_in_the_workspace_of_their_largest_batch(
 @pytest.mark.parametrize("sizes", [(128, 8, 2048, 768), (384, 8, 7168, 256), (128, 8, 4096, 704)])
 def test_an_h100_takes_every_format_in_the_workspace_of_its_largest_batch(sizes, monkeypatch):
     layers, formats = (pytest.importorskip(f"ferrogemm.engines.{name}") for name in ("_layers", "_formats"))
-    monkeypatch.setitem(ferrogemm._context.shared_contexts, 99, ferrogemm.Context.model("h100"))
+    monkeypatch.setitem(ferrogemm._context.shared_contexts, 99, ferrogemm.Context.model("h100", path="hopper"))
     integers = [formats.integers(*each) for each in [(4, 32, False), (4, 64, True), (8, None, False)]]
     floats = (
         formats.CHANNEL_FP8,

@@ -153,5 +153,4 @@ def test_deepseek_v4s_gate(is_plain):
 
 
 def test_what_the_engines_probe_for_and_ferrogemm_lacks_looks_absent():
-    probed = ["mega_mhc", "fp8_fp4_sparse_mqa_logits", "get_paged_sparse_mqa_logits_metadata"]
-    assert not [name for name in [*probed, "fp8_mega_moe", "get_compile_mode"] if hasattr(deep_gemm, name)]
+    assert not [name for name in ("NVFP4SymmBuffer", "nvfp4_mega_moe", "get_compile_mode") if hasattr(deep_gemm, name)]

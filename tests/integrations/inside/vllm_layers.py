@@ -1,150 +1,56 @@
 """vLLM's own layers on our back ends. test_engine_layers.py runs this file, in a process for each rank."""
 
 import contextlib
-import copy
 import dataclasses
-import json
-import os
 import types
 
-import checkpoints
 import pytest
 import reference
 import torch
 from reference import EXPERTS, FP8_CONFIG, INNER, TOP_K, WIDTH, assert_close
 from vllm import envs, model_inspection
-from vllm.config import ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.activation import GeluAndMul
-from vllm.model_executor.layers.fused_moe import RoutedExperts, modular_kernel
+from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.experts import batched_deep_gemm_moe
-from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory, RoutedScaleMode
+from vllm.model_executor.layers.fused_moe.layer import RoutedScaleMode
 from vllm.model_executor.layers.fused_moe.router import router_factory
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
-from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
     kFp8DynamicTokenSym,
     kFp8StaticChannelSym,
-    kInt4Static,
     kMxfp4Dynamic,
 )
-from vllm.model_executor.model_loader import utils as loading
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeMLP
-from vllm.platforms import current_platform
-from vllm.plugins import load_general_plugins
-from vllm.scalar_type import scalar_types
-from vllm.v1.worker.workspace import current_workspace_manager, init_workspace_manager
+from vllm.v1.worker.workspace import current_workspace_manager
+from vllm_setup import (
+    CONFIGS,
+    DEVICE,
+    FP8,
+    HAS_STARTED_CUDA,
+    RANKS,
+    forward,
+    fused,
+    kernel_of,
+    load_experts,
+    load_linear,
+    loaded,
+    loaded_moe,
+    new_mlp,
+    new_moe,
+    one_rank,
+    routed_by,
+    tokens,
+)
 
 import ferrogemm
+from ferrogemm.engines.vllm import _backends, _report
+from ferrogemm.engines.vllm._experts import FerrogemmBatchedExperts, FerrogemmExperts
+from ferrogemm.engines.vllm._linear import FerrogemmFp8Linear
 from ferrogemm.torch import quantize
-
-load_general_plugins()
-HAS_STARTED_CUDA = torch.cuda.is_initialized()
-
-from ferrogemm.engines.vllm import _backends, _linear, _report  # noqa: E402
-from ferrogemm.engines.vllm._experts import FerrogemmBatchedExperts, FerrogemmExperts  # noqa: E402
-from ferrogemm.engines.vllm._linear import FerrogemmFp8Linear  # noqa: E402
-
-RANK, RANKS, DEVICE = int(os.environ["RANK"]), int(os.environ["RANKS"]), current_platform.device_type
-FP8 = Fp8Config.from_config(FP8_CONFIG)
-CONFIGS = {"fp8": FP8, "bf16": None, "mxfp4": Mxfp4Config()}
-one_rank = pytest.mark.skipif(RANKS > 1, reason="one rank shows it")
-
-
-@pytest.fixture(scope="module")
-def model_config(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    settings = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "dtype": "bfloat16"}
-    (folder / "config.json").write_text(json.dumps(settings))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
-        return ModelConfig(str(folder), skip_tokenizer_init=True, enforce_eager=True)
-
-
-@pytest.fixture(autouse=True)
-def config(model_config, monkeypatch):
-    if DEVICE == "cpu":  # vLLM 0.35 allows experts with no gate on GPUs alone
-        a_gpu = types.SimpleNamespace(is_cuda_alike=lambda: True, fp8_dtype=current_platform.fp8_dtype)
-        monkeypatch.setattr("vllm.model_executor.layers.fused_moe.config.current_platform", a_gpu)
-    parallel = ParallelConfig(tensor_parallel_size=RANKS, distributed_executor_backend="mp")
-    with pytest.MonkeyPatch.context() as patch:
-        if DEVICE == "cpu":  # it demands kernels that these tests never call
-            patch.setattr(type(current_platform), "check_and_update_config", lambda *_: None)
-        config = VllmConfig(model_config=model_config, parallel_config=parallel)
-    torch.manual_seed(0), torch.set_default_dtype(torch.bfloat16)
-    with set_current_vllm_config(config), torch.no_grad():
-        if not torch.distributed.is_initialized():
-            init_distributed_environment(RANKS, RANK, os.environ["MEETING"], RANK, current_platform.dist_backend)
-            ensure_model_parallel_initialized(RANKS, 1)
-        init_workspace_manager(torch.device(DEVICE))
-        with torch.device(DEVICE):
-            yield config
-
-
-def loaded(layer):
-    for module in layer.modules():
-        if isinstance(module, (linear.LinearBase, RoutedExperts)):
-            module.quant_method.process_weights_after_loading(module)
-    return layer
-
-
-def fused(layer):
-    loading.finalize_model_weights(layer)
-    return layer
-
-
-def load_linear(layer, matrix, *shard):
-    layer.weight.weight_loader(layer.weight, matrix.stored, *shard)
-    layer.weight_scale_inv.weight_loader(layer.weight_scale_inv, matrix.scales, *shard)
-
-
-def new_mlp(**keywords):
-    weights, mlp = reference.new_experts("fp8")[0], Qwen3MoeMLP(WIDTH, INNER, "silu", FP8, **keywords)
-    load_linear(mlp.gate_up_proj, weights["w1"], 0), load_linear(mlp.gate_up_proj, weights["w3"], 1)
-    load_linear(mlp.down_proj, weights["w2"])
-    mlp.act_fn.forward = mlp.act_fn.forward_native
-    return mlp, weights
-
-
-def new_moe(form, top_k=TOP_K, inner=INNER, **keywords):
-    keywords = {"quant_config": CONFIGS[form], "prefix": f"layers.{torch.randint(1 << 30, ()).item()}"} | keywords
-    if keywords.get("activation", "").endswith("no_mul"):
-        keywords["ckpt_names"] = "up_proj", "down_proj", None
-    routing = lambda gating_output, **_: reference.route(gating_output, top_k)  # noqa: E731
-    return FusedMoEFactory(EXPERTS, top_k, WIDTH, inner, **{"custom_routing_function": routing} | keywords)
-
-
-def load_experts(layer, form, experts):
-    suffix = "_scale_inv" if form == "fp8" else "_scale"
-    for index, expert in enumerate(experts):
-        for shard, matrix in list(expert.items())[: 2 + layer.activation.is_gated]:
-            name = "w2_weight" if shard == "w2" else "w13_weight"
-            for key, tensor in [(name, matrix.stored), (name + suffix, matrix.scales)][: 1 + (form != "bf16")]:
-                parameter = getattr(layer.routed_experts, key)
-                parameter.weight_loader(parameter, tensor, key, shard, index)
-
-
-def loaded_moe(form, **keywords):
-    layer, experts = new_moe(form, **keywords), reference.new_experts(form)
-    load_experts(layer, form, experts)
-    return loaded(layer), experts
-
-
-def kernel_of(layer):
-    return layer.routed_experts.quant_method.moe_kernel.fused_experts
-
-
-def forward(config, layer, x, logits):
-    with set_forward_context(None, config, num_tokens=len(x)):
-        return layer(x.clone(), logits)
-
-
-def tokens(count):
-    return torch.randn(count, WIDTH), torch.randn(count, EXPERTS, dtype=torch.float32)
 
 
 def test_the_plug_in_starts_no_gpu_and_keys_the_compiled_graphs():
@@ -236,17 +142,6 @@ def test_an_mlp_is_one_operation_if_its_code_is_plain(form):
 
 
 GROUPS = {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2, "scoring_func": "sigmoid"}
-
-
-def routed_by(logits, bias, settings):
-    scores = logits.sigmoid() if settings.get("scoring_func") == "sigmoid" else logits.softmax(1)
-    merits = scores if bias is None else scores + bias
-    if settings.get("use_grouped_topk"):
-        worst = merits.view(-1, 4, 2).sum(2).topk(2, largest=False).indices
-        merits = merits.view(-1, 4, 2).scatter(1, worst[..., None].expand(-1, -1, 2), -9).flatten(1)
-    shares = scores.gather(1, ids := merits.topk(TOP_K).indices)
-    total = shares.sum(1, True) if settings.get("renormalize", True) else 1
-    return shares / total * settings.get("routed_scaling_factor", 1), ids
 
 
 @pytest.mark.parametrize(
@@ -469,154 +364,6 @@ def test_the_strict_mode_keeps_a_checkpoints_activations(config, monkeypatch):
     )
     kind, moe, keys = FerrogemmExperts, layer.routed_experts.moe_config, (kFp8StaticChannelSym, kFp8DynamicTokenSym)
     assert "forbids" in kind.is_supported_config(kind, moe, *keys, moe.activation_format)[1]
-
-
-@pytest.fixture
-def quantized(monkeypatch):
-    """A format's config, under which vLLM takes the turns that it takes on an H100."""
-    if DEVICE == "cpu":
-        quantizers = "vllm.model_executor.layers.quantization"
-        on_the_cpu = lambda x, scale: ((x / scale).to(torch.float8_e4m3fn), scale)  # noqa: E731
-        for name, replacement in {
-            "vllm._custom_ops.scaled_fp8_quant": on_the_cpu,
-            "vllm.model_executor.kernels.linear.prefers_humming": lambda _: True,
-            f"{quantizers}.auto_gptq.verify_marlin_supported": lambda **_: None,
-        }.items():
-            monkeypatch.setattr(name, replacement)
-
-    def new_config(form):
-        settings = copy.deepcopy(checkpoints.FORMATS[form][0])
-        name = {"modelopt": "modelopt_fp4"}.get(settings["quant_method"], settings["quant_method"])
-        return get_quantization_config(name).from_config(settings)
-
-    return new_config
-
-
-def checkpoint_mlp(form, quant_config, **keywords):
-    weights, mlp = (
-        checkpoints.new_expert(form),
-        Qwen3MoeMLP(WIDTH, INNER, "silu", quant_config, prefix="mlp", **keywords),
-    )
-    for layer, name, shard in [(mlp.gate_up_proj, "w1", [0]), (mlp.gate_up_proj, "w3", [1]), (mlp.down_proj, "w2", [])]:
-        for key, tensor in weights[name].tensors.items():
-            getattr(layer, key).weight_loader(getattr(layer, key), tensor, *shard)
-    mlp.act_fn.forward = mlp.act_fn.forward_native
-    return loaded(mlp), weights
-
-
-def checkpoint_moe(form, quant_config, **keywords):
-    prefix = f"layers.{torch.randint(1 << 30, ()).item()}.experts"
-    layer = new_moe("bf16", quant_config=quant_config, prefix=prefix, **keywords)
-    experts = [checkpoints.new_expert(form) for _ in range(EXPERTS)]
-    for index, expert in enumerate(experts):
-        for shard, matrix in expert.items():
-            for key, tensor in matrix.tensors.items():
-                parameter = getattr(layer.routed_experts, name := ("w2_" if shard == "w2" else "w13_") + key)
-                parameter.weight_loader(parameter, tensor, name, shard, index)
-    loaded(layer.routed_experts)
-    return layer, experts
-
-
-def replayed(function, x):
-    """On a GPU, as a graph that was captured for other tokens gives it."""
-    if DEVICE == "cpu":
-        return function(x)
-    function(given := torch.randn_like(x))
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = function(given)
-    given.copy_(x), graph.replay()
-    return y
-
-
-def assert_close_by_rows(function, expected, form):
-    """Four tokens one at a time, which has kernels of its own, and then the rest."""
-    limit = checkpoints.FORMATS[form][3]
-    assert_close(torch.cat([function(slice(row, row + 1)) for row in range(4)]), expected[:4], limit)
-    assert_close(function(slice(4, None)), expected[4:], limit)
-
-
-@pytest.mark.parametrize("form", checkpoints.FORMATS)
-def test_linear_layers_of_every_format(form, quantized):
-    (mlp, weights), (*_, name, limit) = checkpoint_mlp(form, quantized(form)), checkpoints.FORMATS[form]
-    assert _report._of_linear(None, _linear.kernel_of(mlp.down_proj)) == (f"{name} linear", None)
-    x = torch.randn(37, WIDTH)
-    expected = reference.expert_output(weights, x.float().cpu())
-    assert_close(mlp(x), expected, limit)
-    assert fused(mlp).ferrogemm_fuses == ["whole MLP"]
-    assert_close(replayed(mlp, x[:3]), expected[:3], limit)
-    if RANKS == 1:
-        torch.compiler.reset()
-        compiled = torch.compile(lambda x: (mlp(x), mlp.down_proj(x)[0]), fullgraph=True, backend="aot_eager")
-        for found, wanted in zip(compiled(x), (expected, x.float().cpu() @ weights["w2"].exact.T), strict=True):
-            assert_close(found, wanted, limit)
-
-
-EXPERT_FORMATS = "channel tensor 32x32 int4 int4-zero-points int8 nvfp4 modelopt-nvfp4 gptq awq".split()  # noqa: SIM905
-
-
-@pytest.mark.parametrize("form", EXPERT_FORMATS)
-@pytest.mark.parametrize("by_experts", [False, True][:RANKS])
-def test_experts_of_every_format(config, form, by_experts, quantized):
-    config.parallel_config.enable_expert_parallel = by_experts
-    (layer, experts), name = checkpoint_moe(form, quantized(form)), checkpoints.FORMATS[form][2]
-    assert _report._of_experts(layer.routed_experts.quant_method) == (f"{name} experts", None)
-    x, logits = tokens(70)
-    expected = reference.layer_output(experts, x, *reference.route(logits))
-    assert_close_by_rows(
-        lambda rows: replayed(lambda x: forward(config, layer, x, logits[rows]), x[rows]), expected, form
-    )
-
-
-@pytest.mark.parametrize(
-    ("form", "shared_form", "fuses"),
-    [("channel", "channel", ["shared expert"]), ("int4", "int4", ["shared expert"]), ("int4", "channel", [])],
-)
-def test_a_whole_block_in_other_formats(config, form, shared_form, fuses, quantized, monkeypatch):
-    monkeypatch.setattr(router_factory, "current_platform", types.SimpleNamespace(is_cpu=lambda: False))
-    shared, weights = checkpoint_mlp(shared_form, quantized(shared_form), reduce_results=False)
-    layer, experts = checkpoint_moe(form, quantized(form), custom_routing_function=None, shared_experts=shared)
-    assert fused(torch.nn.ModuleList([shared, layer]))[1].ferrogemm_fuses == ["router", *fuses]
-    x, logits = tokens(304)
-    expected = reference.layer_output(experts, x, *routed_by(logits, None, {}))
-    expected += reference.expert_output(weights, x.float().cpu())
-    assert_close_by_rows(lambda rows: forward(config, layer, x[rows], logits[rows]), expected, shared_form)
-
-
-@one_rank
-def test_an_mlp_whose_layers_transform_their_tokens_is_not_fused(quantized):
-    (mlp, weights), x = checkpoint_mlp("int4", quantized("int4")), torch.randn(9, WIDTH)
-    method, plain = mlp.gate_up_proj.quant_method, mlp.gate_up_proj.quant_method.apply
-    method.apply = lambda layer, x, bias=None: plain(layer, x.flip(-1), bias)
-    assert_close(fused(mlp)(x), reference.expert_output(weights, x.flip(-1).float().cpu()), "bf16")
-
-
-@one_rank
-def test_integers_that_are_not_read_are_left(config, quantized):
-    kind, layer = _linear.FerrogemmIntegerLinear, checkpoint_mlp("int4", quantized("int4"))[0].down_proj
-    for change, words in [({"group_size": 16}, "16"), ({"weight_type": scalar_types.uint3b4}, "uint3b4")]:
-        assert words in kind.can_implement(dataclasses.replace(layer.scheme.kernel.config, **change))[1]
-    moe = new_moe("bf16").routed_experts.moe_config
-    for change, words in [({"actorder": "group"}, "reordered"), ({"strategy": "channel"}, "by channel")]:
-        given = moe, kInt4Static, types.SimpleNamespace(group_size=32, **change)
-        assert _backends.select_integers(lambda *_, **__: "theirs", *given, may_have_zp=False) == "theirs"
-        assert words in moe.ferrogemm_refusal
-
-
-@one_rank
-def test_an_fp4_layer_that_would_be_slow_is_handed_on(quantized, monkeypatch):
-    class Theirs(_linear.FerrogemmMxfp4Linear):
-        def process_weights_after_loading(self, layer):
-            self.factor = -1
-
-        def apply_weights(self, layer, x, bias=None):
-            return self.factor * x
-
-    monkeypatch.setitem(Theirs.others, current_platform._enum, [Theirs])
-    monkeypatch.setattr(_linear, "_why_not", lambda *_: "it is slow")
-    (mlp, _), x = checkpoint_mlp("mxfp4", quantized("mxfp4")), torch.randn(3, WIDTH)
-    assert _report._of_linear(None, _linear.kernel_of(mlp.down_proj)) == ("linear", "it is slow")
-    assert not hasattr(fused(mlp), "ferrogemm_fuses")
-    assert torch.equal(mlp.down_proj(x)[0], -x)
 
 
 @one_rank

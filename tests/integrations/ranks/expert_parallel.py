@@ -18,8 +18,8 @@ EXPERTS, TOP_K, H, WIDTH = 3 * RANKS, 4, 256, 96
 OWN = slice(3 * RANK, 3 * RANK + 3)
 
 
-def own(weights):
-    return tuple(part[OWN] for part in weights) if isinstance(weights, tuple) else weights[OWN]
+def own(weights, experts=OWN):
+    return tuple(part[experts] for part in weights) if isinstance(weights, tuple) else weights[experts]
 
 
 def routed(tokens):
@@ -94,32 +94,56 @@ def plain_mega_moe(x, ids, shares, layer, limit):
     return torch.einsum("tki,tkhi->th", hidden, layer[1].float()[ids * is_live])
 
 
+def restored(pairs, layer, block):
+    return [
+        ferrogemm.dequantize(ferrogemm.Operand(*pair, *block), torch.empty(like.shape))
+        for pair, like in zip(pairs, layer, strict=True)
+    ]
+
+
 def check_mega_moe(layer, tokens):
     x, ids, shares = routed(tokens)
     loads, expected_loads = torch.ones(3, dtype=torch.int32), (ids.flatten()[:, None] == torch.arange(EXPERTS)).sum(0)
     dist.all_reduce(expected_loads)
     fp4 = [deep_gemm.per_token_cast_to_fp4(weights, True, 32, True) for weights in layer]
-    fp4_values = [
-        ferrogemm.dequantize(ferrogemm.Operand(*pair, 1, 32), torch.empty(like.shape))
-        for pair, like in zip(fp4, layer, strict=True)
-    ]
+    mxfp8 = [deep_gemm.per_token_cast_to_fp8(weights, True, 32, True) for weights in layer]
     for mma_type, function, weights, values, limit in [
         ("bf16xbf16", deep_gemm.bf16_mega_moe, layer, layer, 1e-5),
-        ("fp8xfp4", deep_gemm.fp8_fp4_mega_moe, fp4, fp4_values, 3e-3),
+        ("fp8xfp4", deep_gemm.fp8_fp4_mega_moe, fp4, restored(fp4, layer, (1, 32)), 3e-3),
+        ("fp8xfp8", deep_gemm.fp8_fp4_mega_moe, mxfp8, restored(mxfp8, layer, (1, 32)), 3e-3),
     ]:
         buffer = deep_gemm.get_symm_buffer_for_mega_moe(
-            dist.group.WORLD, EXPERTS, 64, TOP_K, H, WIDTH, mma_type=mma_type
+            dist.group.WORLD, EXPERTS, 64, TOP_K, H, WIDTH, 1, mma_type=mma_type
         )
         if buffer.x_sf is None:
             buffer.x[:tokens] = x
         else:
-            buffer.x[:tokens], buffer.x_sf[:tokens] = deep_gemm.per_token_cast_to_fp8(x, True, 32, True)
+            buffer.x[:tokens], buffer.x_sf[:tokens] = deep_gemm.per_token_cast_to_fp8(x, False)
         buffer.topk_idx[:tokens], buffer.topk_weights[:tokens] = ids, shares
         y = torch.full((tokens, H), torch.nan, dtype=torch.bfloat16)
-        function(y, *deep_gemm.transform_weights_for_mega_moe(*map(own, weights)), buffer, loads, activation_clamp=1.5)
-        assert_close(y, plain_mega_moe(x, ids, shares, values, 1.5), limit)
+        # Expert 0 also serves as the shared one.
+        routed_weights, shared = (
+            deep_gemm.transform_weights_for_mega_moe(*(own(each, part) for each in weights)) for part in (OWN, 0)
+        )
+        function(y, *routed_weights, buffer, *shared, loads, activation_clamp=1.5)
+        choices = torch.nn.functional.pad(ids, (0, 1)), torch.nn.functional.pad(shares, (0, 1), value=1)
+        assert_close(y, plain_mega_moe(x, *choices, values, 1.5), limit)
         buffer.destroy()
-    assert torch.equal(loads, 1 + 2 * expected_loads[OWN].int())
+    assert torch.equal(loads, 1 + 3 * expected_loads[OWN].int())
+
+
+def check_sglangs_mega_moe(tokens):
+    x, ids, shares = routed(tokens)
+    dist.broadcast(weights := torch.randn(EXPERTS, 3 * H, H) / 16, 0)
+    layer = (weights * torch.arange(1, 7).repeat_interleave(128)[:, None] / 4).split([2 * H, H], 1)
+    fp8, y = [deep_gemm.per_block_cast_to_fp8(each, False) for each in layer], torch.empty_like(x)
+    (gate_up, scales), down = map(own, fp8)
+    interleaved = gate_up.unflatten(1, (2, -1, 8)).transpose(1, 2).flatten(1, 3)
+    buffer = deep_gemm.get_symm_buffer_for_mega_moe(dist.group.WORLD, EXPERTS, 64, TOP_K, H, H, use_fp8_dispatch=True)
+    parts = buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights
+    deep_gemm.mega_moe_pre_dispatch_sm90(x, ids, shares, *parts, tokens, routed_scaling_factor=2.5)
+    deep_gemm.fp8_mega_moe(y, (interleaved, scales), down, buffer, recipe=(128, 128, 128), activation_clamp=1.5)
+    assert_close(y, plain_mega_moe(x, ids, 2.5 * shares, restored(fp8, layer, (128, 128)), 1.5), 3e-3)
 
 
 def main():
@@ -133,7 +157,7 @@ def main():
     check_that_a_refusal_reaches_every_rank(layer)
     for tokens in ((37, 0, 1, 5)[RANK], 0):
         check_against_one_rank(layer, tokens)
-        check_mega_moe(layer, tokens)
+        check_mega_moe(layer, tokens), check_sglangs_mega_moe(tokens)
     if sys.argv[4] == "nccl":
         check_a_graph_follows_new_routing(layer)
     check_training(layer[0].device.type)

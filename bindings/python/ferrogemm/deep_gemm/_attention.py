@@ -9,7 +9,7 @@ import numbers
 from typing import Any
 
 from .._arrays import Tensor
-from .._errors import InvalidArgumentError, UnsupportedError
+from .._errors import InvalidArgumentError
 from .._indexer import indexer_logits, indexer_schedule, paged_indexer_logits
 from .._tensors import DType
 from . import _settings
@@ -37,7 +37,7 @@ def fp8_mqa_logits(
     """[S, keys] with -inf outside the windows; or with `max_seqlen_k`, [S, max_seqlen_k] from each window's start."""
     if not isinstance(kv, (tuple, list)) or len(kv) != 2:
         raise InvalidArgumentError("kv must be a (data, scales) pair")
-    q, (keys, scales), given = _fp8_queries(q), kv, _by_type(rest, bool, int, torch.dtype)
+    (q, query_scales), (keys, scales), given = _with_scales(q), kv, _by_type(rest, bool, int, torch.dtype)
     width, fill = given.get(int, max_seqlen_k), given.get(bool, clean_logits)
     logits = _allocate(q, len(q), width or len(keys), given.get(torch.dtype, logits_dtype)) if out is None else out
     return indexer_logits(
@@ -50,6 +50,7 @@ def fp8_mqa_logits(
         ends=cu_seq_len_k_end if ke is None else ke,
         compressed=width > 0,
         fill=width == 0 if fill is None else fill,
+        query_scales=query_scales,
         options=_settings.options,
     )
 
@@ -69,7 +70,7 @@ def fp8_paged_mqa_logits(
     out: Any = None,
 ) -> Any:
     """[B * next_n, max_context_len]. With 1-D lengths, each of a request's queries sees one key more than the last."""
-    q, given = _fp8_queries(q), _by_type(rest, bool, torch.dtype)
+    (q, query_scales), given = _with_scales(q), _by_type(rest, bool, torch.dtype)
     if q.dim() != 4 or list(weights.shape) != [q.shape[0] * q.shape[1], q.shape[2]]:
         raise InvalidArgumentError(
             f"q has shape {list(q.shape)} and weights {list(weights.shape)}, "
@@ -83,13 +84,14 @@ def fp8_paged_mqa_logits(
             context_lens = context_lens + torch.arange(1 - depth, 1, dtype=context_lens.dtype, device=q.device)
     paged_indexer_logits(
         q,
-        *_split_cache(kv_cache, q.shape[3]),
+        *_split_cache(kv_cache, q, query_scales),
         weights.unflatten(0, (requests, depth)),
         logits.unflatten(0, (requests, depth)),
         lengths=context_lens,
         page_table=block_table,
         schedule=schedule_meta,
         fill=given.get(bool, clean_logits),
+        query_scales=query_scales,
         options=_settings.options,
     )
     return logits
@@ -119,12 +121,9 @@ def _by_type(rest: tuple[Any, ...], *kinds: Any) -> dict[Any, Any]:
     return given
 
 
-def _fp8_queries(q: Any) -> Any:
-    if not isinstance(q, (tuple, list)):
-        return q
-    if q[1] is not None:
-        raise UnsupportedError("FP4 queries and keys are not offered; DeepGEMM has them only on Blackwell")
-    return q[0]
+def _with_scales(q: Any) -> tuple[Any, Any]:
+    data, scales = q if isinstance(q, (tuple, list)) else (q, None)
+    return data, scales.squeeze(-1) if scales is not None and scales.dim() == data.dim() else scales
 
 
 def _allocate(like: Any, rows: int, width: int, dtype: Any) -> Any:
@@ -134,16 +133,18 @@ def _allocate(like: Any, rows: int, width: int, dtype: Any) -> Any:
     return like.new_empty((rows, align(width, _ROW_BYTES // dtype.itemsize)), dtype=dtype)[:, :width]
 
 
-def _split_cache(cache: Any, head_size: int) -> tuple[Tensor, Tensor]:
+def _split_cache(cache: Any, q: Any, query_scales: Any) -> tuple[Tensor, Tensor]:
     """Whatever its shape says, a page holds all its keys and then all its scales."""
-    fits = cache.element_size() == 1 and cache.shape[2:] == (1, head_size + 4)
-    if not fits or cache.stride(1) != head_size + 4 or cache.stride(3) != 1 or cache.stride(0) % 4:
+    head_bytes, dtype = q.shape[-1], Tensor.of(q).dtype
+    fits = cache.element_size() == 1 and cache.shape[2:] == (1, head_bytes + 4)
+    if not fits or cache.stride(1) != head_bytes + 4 or cache.stride(3) != 1 or cache.stride(0) % 4:
         raise InvalidArgumentError(
             f"kv_cache has shape {list(cache.shape)} and strides {cache.stride()}, but must be bytes "
-            f"[pages, P, 1, {head_size + 4}], contiguous within a page"
+            f"[pages, P, 1, {head_bytes + 4}], contiguous within a page"
         )
     (pages, size), pitch, address, device = cache.shape[:2], cache.stride(0), cache.data_ptr(), cache.get_device()
+    in_byte, scale_type = 1 + (dtype is DType.E2M1), DType.F32 if query_scales is None else DType.UE8M0X4
     return (
-        Tensor(address, DType.E4M3, (pages, size, head_size), (pitch, head_size, 1), device),
-        Tensor(address + size * head_size, DType.F32, (pages, size), (pitch // 4, 1), device),
+        Tensor(address, dtype, (pages, size, in_byte * head_bytes), (in_byte * pitch, in_byte * head_bytes, 1), device),
+        Tensor(address + size * head_bytes, scale_type, (pages, size), (pitch // 4, 1), device),
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._products import gemm
 from . import _settings
-from ._operands import Recipe, apply_recipes, permuted, refuse_epilogue
+from ._operands import Recipe, apply_recipes, output_of, permuted
 
 
 def fp8_gemm_nt(
@@ -25,16 +25,19 @@ def fp8_gemm_nt(
     alpha: float | None = None,
     epilogue: Any = None,
 ) -> None:
-    refuse_epilogue(epilogue, alpha)
-    gemm(*apply_recipes(a, b, recipe, recipe_a, recipe_b), d, c=c, options=_settings.options)
+    gemm(
+        *apply_recipes(a, b, recipe, recipe_a, recipe_b),
+        c=c,
+        **output_of(d, epilogue, alpha),
+        options=_settings.options,
+    )
 
 
 def bf16_gemm_nt(
     a: Any, b: Any, d: Any, c: Any = None, compiled_dims: str = "nk", alpha: float | None = None, epilogue: Any = None
 ) -> None:
     """It takes FP16 too."""
-    refuse_epilogue(epilogue, alpha)
-    gemm(a, b, d, c=c, options=_settings.options)
+    gemm(a, b, c=c, **output_of(d, epilogue, alpha), options=_settings.options)
 
 
 def fp8_gemm_nt_skip_head_mid(

@@ -7,7 +7,7 @@ from .._prenorm import prenorm_gemm
 from .._products import gemm
 from . import _settings
 from ._cublaslt import multiply_by_torch
-from ._operands import Recipe, apply_recipes, permuted, refuse_epilogue
+from ._operands import Recipe, apply_recipes, output_of, permuted
 
 # The orders that make [batch, M, K], [batch, N, K] and [batch, M, N] of the three tensors.
 _ORDERS = {
@@ -22,14 +22,17 @@ def einsum(expr: str, a: Any, b: Any, d: Any, c: Any = None, use_cublaslt: bool 
     """In BF16 or FP16. Except in `bmk,bnk->mn`, K is never split, so the bits are those of one unbroken sum."""
     if not isinstance(use_cublaslt, int):  # DeepGEMM 2.9 has the epilogue in this place
         use_cublaslt, epilogue = False, use_cublaslt or epilogue
-    refuse_epilogue(epilogue)
+    output = output_of(d, epilogue)
     if expr.replace(" ", "") == _SUMMED and not use_cublaslt:
-        gemm(a, b, d, c=c, sum_batches=True, options=_settings.splitting_options)
-    elif use_cublaslt:
-        multiply_by_torch(*_as_batches(expr, a, b, d, c))
+        gemm(a, b, c=c, **output, sum_batches=True, options=_settings.splitting_options)
+        return
+    a, b, d, c = _as_batches(expr, a, b, output["d"], c)
+    if not use_cublaslt:
+        gemm(a, b, c=c, **_by_batches(output | {"d": d}), options=_settings.unsplit_options)
+    elif len(output) == 1:
+        multiply_by_torch(a, b, d, c)
     else:
-        a, b, d, c = _as_batches(expr, a, b, d, c)
-        gemm(a, b, d, c=c, options=_settings.unsplit_options)
+        raise UnsupportedError("use_cublaslt is set, which takes no epilogue")
 
 
 def fp8_einsum(
@@ -42,12 +45,11 @@ def fp8_einsum(
     epilogue: Any = None,
     use_128x4_sfd_layout: bool = False,
 ) -> None:
-    """The scales have the axes of their data."""
-    refuse_epilogue(epilogue)
-    if isinstance(d, (tuple, list)):
-        raise UnsupportedError("FP8 output is not offered; DeepGEMM has it only on Blackwell")
-    a, b, d, c = _as_batches(expr, a, b, d, c)
-    gemm(*apply_recipes(a, b, recipe), d, c=c, options=_settings.options)
+    """The operands' scales have the axes of their data. Those of FP8 output have the batches side by side."""
+    output = output_of(d, epilogue)
+    a, b, d, c = _as_batches(expr, a, b, output["d"], c)
+    output = _by_batches(output | {"d": d, "tiled_scales": use_128x4_sfd_layout})
+    gemm(*apply_recipes(a, b, recipe), c=c, **output, options=_settings.options)
 
 
 def tf32_hc_prenorm_gemm(a: Any, b: Any, d: Any, sqr_sum: Any, num_splits: int | None = None) -> None:
@@ -64,3 +66,17 @@ def _as_batches(expr: str, a: Any, b: Any, d: Any, c: Any) -> tuple[Any, Any, An
         )
     of_a, of_b, of_d = orders
     return permuted(a, *of_a), permuted(b, *of_b), permuted(d, *of_d), None if c is None else permuted(c, *of_d)
+
+
+def _by_batches(output: dict[str, Any]) -> dict[str, Any]:
+    """With a batch axis in any scales."""
+    if (scales := output.get("d_scales")) is None:
+        return output
+    batches, _, n = output["d"].shape
+    if output.get("tiled_scales") and scales.dim() == 3 and scales.is_contiguous():
+        scales = scales.flatten(1)
+    if scales.dim() != 2 or scales.shape[1] % max(batches, 1) or (batches > 1 and n % 128):
+        raise UnsupportedError(
+            f"sfd has shape {list(scales.shape)} for {batches} batches of {n} columns, but each needs whole words"
+        )
+    return output | {"d_scales": scales.unflatten(1, (batches, -1)).transpose(0, 1)}

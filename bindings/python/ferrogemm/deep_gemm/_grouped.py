@@ -6,7 +6,7 @@ from .._errors import InvalidArgumentError
 from .._products import grouped_gemm, masked_gemm
 from . import _settings
 from ._dense import in_layout
-from ._operands import Recipe, apply_recipes, refuse_epilogue
+from ._operands import Recipe, apply_recipes, grouped_output_of
 
 _SIGNAL_ROWS = 64
 
@@ -28,12 +28,11 @@ def m_grouped_bf16_gemm_nt_contiguous(
 
     Every row whose id is -1 is zeroed. With ends, `ensure_zero_padding` zeroes each group's up to the alignment.
     """
-    refuse_epilogue(epilogue)
     layout = grouped_layout if m_indices is None else m_indices
     grouped_gemm(
         a,
         b,
-        d,
+        **grouped_output_of(d, epilogue),
         ids=None if use_psum_layout else layout,
         ends=layout if use_psum_layout else None,
         alignment=_settings.get_mk_alignment_for_contiguous_layout(),
@@ -83,11 +82,13 @@ def m_grouped_bf16_gemm_nt_masked(
     With `enable_overlap` it returns (block_m, threshold): an entry of the zeroed `signal` reaches the threshold once
     its block of rows is in memory. Entries count columns and not tiles, so `max_block_n` changes nothing.
     """
-    refuse_epilogue(epilogue)
     if enable_overlap and signal is None:
         raise InvalidArgumentError("enable_overlap is set, but there is no signal")
     signal = signal.view(-1) if enable_overlap else None
-    masked_gemm(a, b, d, masked_m, expected_rows=max(expected_m, 1), signal=signal, options=_settings.options)
+    output = grouped_output_of(d, epilogue)
+    masked_gemm(
+        a, b, **output, counts=masked_m, expected_rows=max(expected_m, 1), signal=signal, options=_settings.options
+    )
     return (_SIGNAL_ROWS, d.shape[-1]) if enable_overlap else None
 
 

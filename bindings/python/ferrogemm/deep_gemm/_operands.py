@@ -1,4 +1,4 @@
-"""DeepGEMM's ways of stating operands: pairs, recipes, transposes, and the arguments that only Blackwell takes."""
+"""DeepGEMM's ways of stating operands: pairs, recipes, transposes and epilogues."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from .._arrays import is_torch
 from .._errors import InvalidArgumentError, UnsupportedError
 from .._tensors import Operand
+from .epilogue import FP8CastWithClamp, _Epilogue
 from .utils._torch import torch
 
 Recipe = Sequence[int] | None
@@ -18,8 +19,8 @@ def apply_recipes(a: Any, b: Any, recipe: Recipe, recipe_a: Any = None, recipe_b
             if type(a) is type(b) is tuple and len(a) == len(b) == 2 and not _is_packed(b[1]):
                 return a, b
             b_rows = 1 if isinstance(b, (tuple, list)) and _is_packed(b[-1]) else 128
-            b_block = (1, 32) if _is_fp4(b[0] if isinstance(b, (tuple, list)) else b) else (b_rows, 128)
-            return _with_block("a", a, 1, 128), _with_block("b", b, *b_block)
+            a_k, b_k = (32 if _is_fp4(each[0] if isinstance(each, (tuple, list)) else each) else 128 for each in (a, b))
+            return _with_block("a", a, 1, a_k), _with_block("b", b, b_rows if b_k == 128 else 1, b_k)
         case (a_rows, b_rows, block_k), None, None:
             return _with_block("a", a, a_rows, block_k), _with_block("b", b, b_rows, block_k)
         case None, (a_rows, a_k), (b_rows, b_k):
@@ -40,9 +41,23 @@ def permuted(operand: Any, *order: int) -> Any:
     return operand.permute(order) if order else operand.mT
 
 
-def refuse_epilogue(epilogue: Any, alpha: float | None = None) -> None:
-    if epilogue is not None or alpha not in (None, 1):
-        raise UnsupportedError("alpha and epilogue are not offered; DeepGEMM has them only on Blackwell")
+def output_of(d: Any, epilogue: Any, alpha: float | None = None) -> dict[str, Any]:
+    """The keywords of `gemm` for D, which may come with its scales."""
+    if isinstance(d, (tuple, list)):
+        if epilogue is not None or len(d) != 2:
+            raise InvalidArgumentError("d has several parts, so it must be (data, scales), with no epilogue")
+        d, epilogue = d[0], FP8CastWithClamp(d[1])
+    if epilogue is not None and (not isinstance(epilogue, _Epilogue) or alpha is not None):
+        raise InvalidArgumentError(
+            f"epilogue is {epilogue!r}, but must come from deep_gemm.epilogue, and without alpha"
+        )
+    return {"d": d} | (epilogue.keywords if epilogue else {} if alpha is None else {"alpha": alpha})
+
+
+def grouped_output_of(d: Any, epilogue: Any) -> dict[str, Any]:
+    if "d_scales" in (output := output_of(d, epilogue)):
+        raise UnsupportedError("FP8 output is for dense products and einsums, as in DeepGEMM")
+    return output
 
 
 def _is_packed(scales: Any) -> bool:

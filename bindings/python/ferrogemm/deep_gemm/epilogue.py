@@ -1,20 +1,44 @@
-"""DeepGEMM's epilogues. Those that change nothing are None, as if none were given, and the others are refused."""
+"""DeepGEMM's epilogues. Each is a few keywords of ferrogemm's products."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from ._operands import refuse_epilogue
+from .._errors import InvalidArgumentError
+from .utils._torch import torch
+
+#: The least magnitude that DeepGEMM takes a block of FP8 output to have.
+_LEAST_MAGNITUDE = 1e-4
 
 
-def Identity() -> None:
-    """The plain product."""
+@dataclass(frozen=True)
+class _Epilogue:
+    keywords: dict[str, Any]
 
 
-def Alpha(alpha: float) -> None:
-    refuse_epilogue(None, alpha)
+def Identity() -> _Epilogue:
+    return _Epilogue({})
 
 
-def _refuse(*_: Any, **__: Any) -> None:
-    refuse_epilogue(epilogue=True)
+def Alpha(alpha: float) -> _Epilogue:
+    return _Epilogue({"alpha": alpha})
 
 
-BF16StochasticRounding = FP8CastWithClamp = FP8Quantization = FP8StochasticRounding = _refuse
+def BF16StochasticRounding() -> _Epilogue:
+    return _Epilogue({"stochastic_rounding": True})
+
+
+def FP8CastWithClamp(sfd: Any, clamp_value: float | None = None, clamped_count: Any = None) -> _Epilogue:
+    """`sfd` gets packed UE8M0 scales for each 32 columns, and `clamped_count` the number of values past the clamp."""
+    count = None if clamped_count is None else clamped_count.view(torch.int32).view(-1)
+    if clamp_value == 0:
+        raise InvalidArgumentError("clamp_value is 0, but must be above 0, or None")
+    return _Epilogue(
+        {"d_scales": sfd, "least_magnitude": _LEAST_MAGNITUDE, "clamp": clamp_value or 0, "clamped_count": count}
+    )
+
+
+def FP8StochasticRounding(sfd: Any) -> _Epilogue:
+    return _Epilogue(FP8CastWithClamp(sfd).keywords | BF16StochasticRounding().keywords)
+
+
+FP8Quantization = FP8CastWithClamp
