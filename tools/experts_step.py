@@ -1,5 +1,6 @@
-"""Times the forward and backward pass of a Qwen3-30B-A3B layer's experts, compiled, and their memory. It needs a GPU."""
+"""Measures the time and memory of a compiled training step of a Qwen3-30B-A3B layer's experts. It needs a GPU."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -47,7 +48,13 @@ def steps() -> dict[str, Callable[[], object]]:
     def step(layer: Any) -> object:
         return torch.autograd.grad(layer(tokens, ids, weights), wanted, gradient)
 
-    layers = {"torch in BF16": partial(in_bf16, *experts.parameters()), "Experts in FP8": experts}
+    unquantized = copy.copy(experts)
+    unquantized.fp8 = False
+    layers = {
+        "torch in BF16": partial(in_bf16, *experts.parameters()),
+        "Experts in FP8": experts,
+        "Experts in BF16": unquantized,
+    }
     return {name: partial(step, torch.compile(layer)) for name, layer in layers.items()}
 
 

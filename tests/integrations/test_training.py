@@ -78,6 +78,25 @@ def test_experts_and_their_gradients(place, activation, fp8, least, most):
     assert all(least < each < most for each in errors), errors
 
 
+def test_many_rows_for_each_expert_take_fp8_for_the_tokens_gradient_too(place, monkeypatch):
+    layer, (x, ids, shares) = ops.Experts(E, H, WIDTH), routed(300)
+
+    def error_from(least_rows):
+        monkeypatch.setattr("ferrogemm.torch._experts_backward._LEAST_FP8_ROWS", least_rows)
+        torch.manual_seed(0)
+        return errors_of(layer(x, ids, shares), plain_moe(x, ids, shares, *layer.parameters()), (x,))[-1]
+
+    assert error_from(181) < 0.8 * error_from(180) < 0.08
+
+
+def test_wide_tokens_are_gathered_by_halves(place):
+    layer, (_, ids, shares), x = ops.Experts(E, 600, WIDTH, fp8=False), routed(40), torch.randn(40, 600)
+    assert (
+        max(errors_of(layer(x, ids, shares), plain_moe(x, ids, shares, *layer.parameters()), [*layer.parameters()]))
+        < 0.008
+    )
+
+
 def test_a_clamp_stops_the_gradient(place):
     layer, (x, ids, shares) = ops.Experts(E, H, WIDTH, activation=CLAMPED, fp8=False), routed(300)
     expected = plain_moe(x, ids, shares, *layer.parameters(), CLAMPED)

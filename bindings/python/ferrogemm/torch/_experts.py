@@ -10,9 +10,8 @@ import ferrogemm
 from .._errors import InvalidArgumentError, UnsupportedError
 from .._options import DEFAULT_OPTIONS, SILU, Options, Swiglu
 from . import _stages as stages
-from ._activation import through_activation
 from ._exchange import check_capacity, expert_map_of, gather_choices, gather_rows, sum_rows
-from ._frozen import by_choice
+from ._experts_backward import gradients
 from ._functions import as_rows, autocast, quantize
 from ._operator import Backward, operator, refuse_second_derivative
 from ._pieces import ACTIVATION, activation_from, activation_pieces, option_pieces
@@ -23,7 +22,8 @@ class Experts(torch.nn.Module):
     """`moe` with parameters, and with gradients for them, for the tokens and for the routing weights.
 
     The parameters are `gate_up_proj` [E, 2I, H], or `up_proj` [E, I, H] if the activation has no gate, and `down_proj`
-    [E, H, I]. They keep their type. All six products are FP8, or BF16 without `fp8`.
+    [E, H, I]. They keep their type. Products are BF16. With `fp8`, the forward ones are FP8, and where it is
+    quicker those for the tokens' gradient.
     """
 
     #: `ferrogemm.distributed.ExpertParallel` sets it.
@@ -109,28 +109,8 @@ def _check_inputs(tokens: Any, ids: Any, weights: Any, width: int) -> None:
         )
 
 
-def _gradients(gradient: Any, given: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
-    tokens, first, down, fp8 = (given[name] for name in ("tokens", "first", "down", "fp8"))
-    options, activation = (given["options"], None), activation_from(given["activation"], given["numbers"])
-    routing = stages.route(down.shape[0], given["ids"], given["weights"], given["expert_map"], *options)
-    offsets, sources, places, shares = routing
-    of_results = gradient.bfloat16()[sources]
-    of_hidden = stages.data_gradient(torch.bfloat16, of_results, offsets, down, fp8, *options)
-    hidden, (of_sums,), of_shares = through_activation(activation, [given["sums"]], of_hidden, shares[:, None])
-    found, hidden, of_sums = {"weights": by_choice(of_shares, places)}, hidden.bfloat16(), of_sums.bfloat16()
-    if "down" in wanted:
-        found["down"] = stages.weight_gradient(down.dtype, of_results, hidden, offsets, fp8, *options)
-    if "first" in wanted:
-        inputs = stages.through_fp8(tokens, *options) if fp8 else tokens.bfloat16()
-        found["first"] = stages.weight_gradient(first.dtype, of_sums, inputs[sources], offsets, fp8, *options)
-    if "tokens" in wanted:
-        of_rows = stages.data_gradient(torch.bfloat16, of_sums, offsets, first, fp8, *options)
-        found["tokens"] = stages.combine(tokens.dtype, of_rows, places, *options)
-    return found
-
-
 def _new_results(dtype: Any, tokens: Any, ids: Any, _weights: Any, _map: Any, first: Any, *_: Any) -> tuple[Any, Any]:
-    return tokens.new_empty(tokens.shape, dtype=dtype), tokens.new_zeros(
+    return tokens.new_empty(tokens.shape, dtype=dtype), tokens.new_empty(
         (ids.numel(), first.shape[1]), dtype=torch.bfloat16
     )
 
@@ -140,12 +120,14 @@ def _new_results(dtype: Any, tokens: Any, ids: Any, _weights: Any, _map: Any, fi
     f"{ACTIVATION}, bool fp8",
     _new_results,
     "(Tensor, Tensor)",
-    Backward(_gradients, results=["sums"]),
+    Backward(gradients, results=["sums"]),
 )
 def experts(results: Any, options: Options, _dtype: Any, tokens: Any, *given: Any) -> None:
     """The layer's output, and the first product's."""
     (output, sums), (ids, weights, expert_map, first, down, form, numbers, fp8) = results, given
-    offsets, sources, places, _ = stages.route(len(down), ids, weights, expert_map, *option_pieces(options))
+    offsets, sources, places, _ = stages.fill_routing(
+        stages.new_routing(len(down), ids), (ids, weights, expert_map), options
+    )
 
     def multiply(rows: Any, matrices: Any, d: Any) -> Any:
         room = stages.new_codes(matrices, BLOCK, BLOCK) if fp8 else None
@@ -154,13 +136,15 @@ def experts(results: Any, options: Options, _dtype: Any, tokens: Any, *given: An
         expected_rows = len(sources) // (len(down) if expert_map is None else len(expert_map)) + 1
         return ferrogemm.grouped_gemm(rows, b, d, offsets=offsets, expected_rows=expected_rows, options=options)
 
+    def new_rows(width: int) -> Any:
+        like = sums[:, :1].expand(-1, width)
+        return stages.new_codes(like, 1, BLOCK) if fp8 else like.new_empty(like.shape)
+
     with torch.no_grad():
-        if fp8:
-            data, scales = stages.token_codes(tokens, options)[:2]
-            rows = data.view(torch.uint8)[sources].view(data.dtype), scales[sources]
-            hidden: Any = stages.new_codes(sums[:, : down.shape[2]], 1, BLOCK)
-        else:
-            rows, hidden = tokens.bfloat16()[sources], sums.new_empty(len(sums), down.shape[2])
+        rows, hidden = new_rows(tokens.shape[1]), new_rows(down.shape[2])
+        ferrogemm.moe_gather(
+            stages.token_codes(tokens, options) if fp8 else tokens.bfloat16(), sources, rows, options=options
+        )
         multiply(rows, first, sums)
         ferrogemm.activate(sums, hidden, offsets=offsets, activation=activation_from(form, numbers), options=options)
         by_rows = multiply(hidden, down, sums.new_empty(len(sums), down.shape[1]))

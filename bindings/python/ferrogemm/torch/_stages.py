@@ -1,6 +1,6 @@
 """The operators that training is made of. Rows are BF16, which has the range for any gradient.
 
-A product's rows are grouped by any `offsets`, and those of no group give zeros.
+A product's rows are grouped by any `offsets`. Those of no group give zeros with frozen weights, and else any bits.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 import ferrogemm
 
 from .._options import Options
-from .._tensors import Operand, Packing
+from .._tensors import Operand
 from ._operator import operator
 from ._pieces import matrix_shape, operand_from, operands
 
@@ -48,16 +48,21 @@ def new_routing(experts: int, ids: Any, *_: Any) -> tuple[Any, ...]:
     return *(ids.new_empty(shape, dtype=torch.int32) for shape in shapes), ids.new_empty(shapes[1], dtype=torch.float32)
 
 
+def fill_routing(routing: Any, choices: Any, options: Options) -> Any:
+    """The offsets, each row's token, each choice's row, and each row's weight."""
+    ids, weights, expert_map = choices
+    ferrogemm.moe_route(
+        ids, *routing[:3], expert_map=expert_map, weights=weights, row_weights=routing[3], options=options
+    )
+    return routing
+
+
 @operator(
     "int experts, Tensor ids, Tensor weights, Tensor? expert_map", new_routing, "(Tensor, Tensor, Tensor, Tensor)"
 )
-def route(output: Any, options: Options, _experts: int, ids: Any, weights: Any, expert_map: Any) -> None:
-    """The offsets, each row's token, each choice's row, and each row's weight. A spare row gets token 0."""
-    offsets, sources, places, shares = output
-    ferrogemm.moe_route(
-        ids, offsets, sources, places, expert_map=expert_map, weights=weights, row_weights=shares, options=options
-    )
-    sources.clamp_(min=0)
+def route(output: Any, options: Options, _experts: int, *choices: Any) -> None:
+    """A spare row gets token 0."""
+    fill_routing(output, choices, options)[1].clamp_(min=0)
 
 
 @operator(
@@ -68,54 +73,24 @@ def combine(output: Any, options: Options, _dtype: Any, rows: Any, places: Any) 
     ferrogemm.moe_combine(rows, places, output, options=options)
 
 
-@operator("Tensor tokens", lambda tokens: tokens.new_empty(tokens.shape, dtype=torch.bfloat16))
-def through_fp8(output: Any, options: Options, tokens: Any) -> None:
-    ferrogemm.dequantize(token_codes(tokens, options), output, options=options)
-
-
 def _new_rows(dtype: Any, rows: Any, offsets: Any, weights: Any, width: int) -> Any:
-    if offsets is not None:
-        return rows.new_zeros((rows.shape[0], width), dtype=dtype)
-    return rows.new_empty(
-        (*torch.broadcast_shapes(rows.shape[:-2], weights.shape[:-2]), rows.shape[-2], width), dtype=dtype
-    )
+    batch = torch.broadcast_shapes(rows.shape[:-2], weights.shape[:-2]) if offsets is None else ()
+    return rows.new_empty((*batch, rows.shape[-2], width), dtype=dtype)
+
+
+def transposed_codes(rows: Any, weights: Any, options: Options) -> tuple[Any, Any]:
+    """The operands of rows · W. The weights are quantised again, so that no copy waits for the backward pass."""
+    codes = ferrogemm.quantize(weights, new_codes(weights, BLOCK, BLOCK, is_column_major=True), options=options)
+    return ferrogemm.quantize(rows, new_codes(rows, 1, BLOCK), options=options), (codes.data.mT, codes.scales.mT)
 
 
 @operator(
-    "ScalarType dtype, Tensor rows, Tensor? offsets, Tensor weights, bool fp8",
-    lambda dtype, rows, offsets, weights, _: _new_rows(dtype, rows, offsets, weights, weights.shape[-1]),
+    "ScalarType dtype, Tensor rows, Tensor weights",
+    lambda dtype, rows, weights: _new_rows(dtype, rows, None, weights, weights.shape[-1]),
 )
-def data_gradient(d: Any, options: Options, _dtype: Any, rows: Any, *given: Any) -> None:
-    """rows · W, of weights that train. They are quantised again, so that no copy waits for the backward pass."""
-    offsets, weights, fp8 = given
-    if not fp8:
-        return multiply(rows, weights.bfloat16().mT, d, offsets, options)
-    data, scales = ferrogemm.quantize(weights, new_codes(weights, BLOCK, BLOCK, is_column_major=True), options=options)[
-        :2
-    ]
-    codes = ferrogemm.quantize(rows, new_codes(rows, 1, BLOCK), options=options)
-    return multiply(codes, (data.mT, scales.mT), d, offsets, options)
-
-
-@operator(
-    "ScalarType dtype, Tensor of_outputs, Tensor inputs, Tensor offsets, bool fp8",
-    lambda dtype, a, b, offsets, _: a.new_empty((offsets.shape[0] - 1, a.shape[1], b.shape[1]), dtype=dtype),
-)
-def weight_gradient(d: Any, options: Options, _dtype: Any, of_outputs: Any, inputs: Any, *given: Any) -> None:
-    offsets, fp8 = given
-
-    def along_rows(rows: Any) -> Any:
-        if not fp8:
-            return rows.T
-        blocks = (len(rows) + BLOCK - 1) // BLOCK + len(d)
-        data, scales = (
-            rows.new_empty(rows.shape, dtype=torch.float8_e4m3fn),
-            d.new_empty(blocks, rows.shape[1], dtype=torch.float32),
-        )
-        ferrogemm.quantize(rows.T, (data.T, scales.T), offsets=offsets, options=options)
-        return Operand(data.T, scales.T, 1, BLOCK, Packing.SCALES_BY_GROUPS)
-
-    ferrogemm.k_grouped_gemm(along_rows(of_outputs), along_rows(inputs), d, offsets=offsets, options=options)
+def data_gradient(d: Any, options: Options, _dtype: Any, rows: Any, weights: Any) -> None:
+    """rows · W in FP8, of weights that train."""
+    ferrogemm.gemm(*transposed_codes(rows, weights, options), d, options=options)
 
 
 def _new_frozen_rows(dtype: Any, rows: Any, offsets: Any, *given: Any) -> Any:
@@ -140,6 +115,8 @@ def frozen_product(d: Any, options: Options, _dtype: Any, rows: Any, offsets: An
             weights = weights._replace(block_rows=weights.block_k or BLOCK)
         return ferrogemm.dequantize(weights, rows.new_empty((*data[part].shape[:-2], *shape)), options=options)
 
+    if offsets is not None:
+        d.zero_()
     step = max(_MOST_DEQUANTIZED // max(shape[0] * shape[1], 1), 1)
     for first in [0] if offsets is None else range(0, len(data), step):
         values = values_of(... if offsets is None else slice(first, first + step))

@@ -36,7 +36,7 @@ def _along_tokens(rows: Any) -> tuple[Any, Any]:
 def _gradients(gradient: Any, given: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
     weights, found = given["weights"], {}
     if "rows" in wanted:
-        found["rows"] = data_gradient(gradient.dtype, gradient, None, weights, True, given["options"], None)
+        found["rows"] = data_gradient(gradient.dtype, gradient, weights, given["options"], None)
     if "weights" in wanted and given["kept"] is not None:
         pairs = _along_tokens(gradient), (given["kept"], given["kept_scales"])
         found["weights"] = gemm(*(Operand(data.T, scales.T, 1, BLOCK) for data, scales in pairs), dtype=weights.dtype)
