@@ -15,7 +15,9 @@ const ROWS: i64 = 150;
 const OFFSETS: [i32; 4] = [0, 70, 70, 150];
 const IDS: [i32; 6] = [2, 0, 1, -1, 0, 2];
 
-pub const PROBLEMS: &[(&str, fn(&mut Arena) -> Built)] = &[
+type Problem = fn(&mut Arena) -> Built;
+
+pub const PROBLEMS: &[(&str, Problem)] = &[
     ("gemm, FP8, 5 rows", |arena| dense(arena, 5, [(E4M3, F32, [1, 128]), (E4M3, F32, [128, 128])])),
     ("gemm, FP8, 3000 rows", |arena| dense(arena, 3000, [(E4M3, F32, [1, 128]), (E4M3, F32, [128, 128])])),
     ("gemm, FP8 in 32x32 blocks", |arena| dense(arena, ROWS, [(E4M3, F32, [1, 32]), (E4M3, F32, [32, 32])])),

@@ -3,7 +3,7 @@
 use super::backend::{Backend, Card, Context};
 use crate::arch::Planner;
 use crate::cuda::{Device, facts};
-use crate::types::{Cache, Path, Result};
+use crate::types::{Cache, Error, Path, Result};
 
 impl Context {
     /// A context on the primary CUDA context of a GPU, which is the one that the CUDA runtime and PyTorch use, and on
@@ -28,11 +28,22 @@ impl Context {
             .map_err(|error| error.to_string())
             .and_then(|context| context.check_known_answers().map(|()| context));
         checked.or_else(|why| {
-            let mut device = Device::open(ordinal, Some(Path::Portable))?;
-            device.gpu.demotion =
-                Some(format!("The path is portable, because sm120 failed its check on this card: {why}."));
-            Ok(Self::on_device(device))
+            let why = format!("sm120 failed its check on this card: {why}");
+            // After a fault, or with no memory left, the portable path is no remedy either.
+            Self::demoted(ordinal, &why).map_err(|error| {
+                Error::new(
+                    error.kind(),
+                    format!("{why}; and then {error}. FERROGEMM_PATH=portable leaves out that check"),
+                )
+            })
         })
+    }
+
+    fn demoted(ordinal: u32, why: &str) -> Result<Self> {
+        let mut device = Device::open(ordinal, Some(Path::Portable))?;
+        device.round_trip(&mut [0], |_, _| Ok(()))?;
+        device.gpu.demotion = Some(format!("The path is portable, because {why}."));
+        Ok(Self::on_device(device))
     }
 
     fn on_device(device: Device) -> Self {

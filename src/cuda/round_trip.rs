@@ -1,4 +1,4 @@
-//! Runs the library's own checks on a card, apart from all of the caller's work.
+//! Runs the library's own checks on a card, on a stream of their own.
 
 use std::ptr;
 
@@ -10,8 +10,8 @@ use super::stream::Stream;
 use crate::types::Result;
 
 impl Device {
-    /// Calls `work` with the address of a copy of the bytes, and then reads that back. Its stream waits for no other, so a graph
-    /// capture may be under way.
+    /// Calls `work` with the address of a copy of the bytes, and then reads that back. A graph capture may be under way.
+    /// Freeing the copy may wait for the card's other work.
     pub fn round_trip(&self, bytes: &mut [u8], work: impl FnOnce(usize, Stream) -> Result<()>) -> Result<()> {
         let (_current, driver) = (self.make_current()?, self.driver);
         // SAFETY: the pointers are to locals, and the stream has ended its work before either memory goes.

@@ -168,6 +168,7 @@ macro_rules! operation {
     };
     (@new ($($parameters:tt)*) ($($values:tt)*)) => {
         /// With default settings.
+        #[allow(clippy::too_many_arguments, reason = "it takes every tensor that the operation needs")]
         pub fn new($($parameters)*) -> Self {
             Self { $($values)* options: Options::default() }
         }

@@ -60,7 +60,7 @@ operation! {
         /// With `d_scales`, as for fg_quantize.
         pub least_magnitude: f32 = 0.0,
         /// If set, `d_scales` is `[ceil(M / 128), 128 W]` of FG_UE8M0X4 for rows of W words, as cuBLASLt reads it. Word w of
-        /// row r lies in row r / 128, at 128 w + 4 (r % 32) + r % 128 / 32.
+        /// row r lies in row r / 128, at 128 w + 4 (r % 32) + r % 128 / 32. The words of rows past M are not written.
         pub tiled_scales: bool = false,
         /// If set, FP32 sums are rounded to FG_BF16 or FG_E4M3 at random, so that the mean is exact. There is no seed: the
         /// random bits are a hash of the sum and its column. Stores are slower.

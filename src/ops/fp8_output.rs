@@ -50,7 +50,7 @@ impl Gemm<'_> {
         let epilogue = Epilogue { d: data, ..product.epilogue };
         let fused = Product { epilogue, fused: Fused::QuantizedOutput(scales), ..product };
         let only_quantizes = count.is_none() && self.clamp == 0.0 && !self.stochastic_rounding;
-        if only_quantizes && is_quicker(&fused, &product, steps) {
+        if only_quantizes && is_better(&fused, Some(&product).filter(|_| steps.has_room_for(&scratch)), steps) {
             return steps.push(Work::Product(fused));
         }
         steps.scratch = scratch;
@@ -74,8 +74,11 @@ impl Gemm<'_> {
     }
 }
 
-fn is_quicker(fused: &Product, plain: &Product, steps: &Steps) -> bool {
-    let values: f64 = plain.extents[..3].iter().map(|&extent| f64::from(extent)).product();
-    let with_quantizer = |time| time + QUANTIZER_MICROSECONDS + values / QUANTIZED_PER_MICROSECOND;
-    steps.microseconds(fused).zip(steps.microseconds(plain)).is_some_and(|(one, first)| one < with_quantizer(first))
+/// `plain` is absent if its sums would have no room.
+fn is_better(fused: &Product, plain: Option<&Product>, steps: &Steps) -> bool {
+    let values: f64 = fused.extents[..3].iter().map(|&extent| f64::from(extent)).product();
+    let quantizer = QUANTIZER_MICROSECONDS + values / QUANTIZED_PER_MICROSECOND;
+    let is_quicker =
+        |one| plain.is_none_or(|plain| steps.microseconds(plain).is_some_and(|first| one < first + quantizer));
+    steps.microseconds(fused).is_some_and(is_quicker)
 }

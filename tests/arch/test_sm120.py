@@ -57,6 +57,7 @@ def test_the_binaries_have_the_block_scaled_instruction_and_no_spills(target):
     for cubin in cubins:
         counts = Counter(low & 0xFFF for low, _ in instructions_in(cubin))
         assert (counts[BLOCK_SCALED_MMA] > 0, counts[HALF_RATE_MMA], counts[LOCAL_STORE]) == (True, 0, 0), cubin.name
+        assert b"__cuda_syscall" not in cubin.read_bytes(), cubin.name
 
 
 @pytest.mark.parametrize("card", ["rtx5090", "spark"])

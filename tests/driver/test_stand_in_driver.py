@@ -338,7 +338,7 @@ def test_ptx_is_refused_where_the_driver_is_too_old_for_it(launches):
 
 @pytest.mark.parametrize("capability", ["120", "121"])
 @pytest.mark.parametrize(
-    ("failing", "words", "checks"), [("", "on a known answer", 1), ("cuMemAlloc_v2", "cuMemAlloc_v2 failed", 0)]
+    ("failing", "words", "checks"), [("", "on a known answer", 1), ("cuLaunchKernelEx", "cuLaunchKernelEx failed", 0)]
 )
 def test_a_card_that_fails_its_check_takes_the_portable_path_and_says_why(launches, capability, failing, words, checks):
     code = f"""
@@ -346,12 +346,24 @@ def test_a_card_that_fails_its_check_takes_the_portable_path_and_says_why(launch
         context = Context.cuda()
         info, plan = context.info(), ferrogemm.explain_gemm(*arguments(0), context=context)
         assert info.path == plan.path == "portable" and "{words}" in info.remark and info.remark in plan.text
+        del os.environ["STAND_IN_FAIL"]
         ferrogemm.gemm(*arguments(0), context=context)
         ferrogemm._library.library.fg_context_destroy(context._handle)
         assert (driver.stand_in_depth(), driver.stand_in_held()) == (0, 0)
     """
     found = launches(code, STAND_IN_CAPABILITY=capability, STAND_IN_FAIL=failing)
     assert [launch["stream"] for launch in found] == [OWN_STREAM] * checks + [0]
+
+
+@pytest.mark.parametrize("failing", ["cuMemAlloc_v2", "cuStreamSynchronize"])
+def test_a_full_or_faulted_card_gets_no_context_and_a_way_round_the_check(launches, failing):
+    code = f"""
+        with pytest.raises(ferrogemm.DriverError, match="sm120 failed its check.*{failing}.*FERROGEMM_PATH=portable"):
+            Context.cuda()
+        assert (driver.stand_in_depth(), driver.stand_in_held()) == (0, 0)
+        ferrogemm.gemm(*arguments(0), context=Context.cuda(path="portable"))
+    """
+    assert launches(code, STAND_IN_CAPABILITY="120", STAND_IN_FAIL=failing)[-1]["stream"] == 0
 
 
 @pytest.mark.parametrize(("version", "dependent"), [("12020", 0), ("12030", 1)])

@@ -90,7 +90,7 @@ def test_packed_scales_of_groups_along_k(form, block_k, by_ends):
     product = (
         deep_gemm.k_grouped_fp4_gemm_nt_contiguous if form == "fp4" else deep_gemm.k_grouped_fp8_gemm_tn_contiguous
     )
-    product(*operands, d, sizes, layout, recipe=(1, 1, block_k), use_psum_layout=by_ends)
+    product(*operands, d, sizes, layout, None, (1, 1, block_k), "mn", by_ends, epilogue.Identity())
     parts = zip(*(each.float().split(sizes, 1) for each in values), strict=True)
     assert torch.equal(d, torch.stack([a @ b.T for a, b in parts]))
 

@@ -112,7 +112,10 @@ int cuMemcpyHtoDAsync_v2(void) { return 0; }
 int cuMemcpyDtoHAsync_v2(void) { return 0; }
 int cuStreamCreate(intptr_t* stream) { return ++streams, *stream = CREATED, 0; }
 int cuStreamDestroy_v2(void) { return --streams, 0; }
-int cuStreamSynchronize(void) { return 0; }
+int cuStreamSynchronize(void) {
+    MAY_FAIL;
+    return 0;
+}
 
 int cuModuleLoadData(intptr_t* module, const char* image) {
     MAY_FAIL;

@@ -71,6 +71,17 @@ def test_many_rows_take_one_launch_unless_there_is_more_to_do():
     assert plan(1).workspace_bytes == 2 * 7168
 
 
+def test_few_rows_do_without_the_workspace_that_many_do_not_need(gpu, gpu_path):
+    if gpu_path != "hopper":
+        pytest.skip("only Hopper's kernels quantise their output")
+    output = Fp8Output(product := Product(gpu, 1, 4096, 256))
+    output.check()
+    expected = output.data.bits()
+    output.data.poison()
+    ferrogemm.gemm(**product.arguments() | {"d": output.data.tensor}, d_scales=output.scales.tensor)
+    np.testing.assert_array_equal(output.data.bits(), expected)
+
+
 def test_a_nan_stays_in_its_row_and_is_not_counted(device):
     output = Fp8Output(product := Product(device, 3, 64, 128), DType.F32)
     product.placed["a_scales"].write(encode([[1], [np.nan], [1]], DType.F32))

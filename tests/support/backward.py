@@ -10,21 +10,21 @@ from .groups import integers
 from .layers import blank, floats, rounded
 from .memory import row_major
 
-STEP = 1e-6
 
-
-def gradient_by_differences(both, upstream, act):
+def gradient_by_differences(both, upstream, act, step=1e-6):
     gradient = np.empty_like(both)
     is_up = np.arange(both.shape[1]) // (act.interleave or upstream.shape[1]) % 2 == 1
     for side in [~is_up] if act.kind == Activation.RELU2 else [~is_up, is_up]:
-        gradient[:, side] = upstream * (swiglu(both + STEP * side, act) - swiglu(both - STEP * side, act)) / (2 * STEP)
+        gradient[:, side] = upstream * (swiglu(both + step * side, act) - swiglu(both - step * side, act)) / (2 * step)
     return gradient
 
 
 def check_activation(device, rows, width, act, dtype=DType.F32, layout=row_major, in_place=False, live=None, **options):
     random = np.random.default_rng([rows, width])
     both = rounded(2 * random.normal(size=(rows, width << (act.kind != Activation.RELU2))), dtype)
-    both[np.abs(both) == act.limit] = 0.25  # a clamp has no slope there
+    # A clamp has no slope at its corner.
+    left, right = (gradient_by_differences(both + shift, np.ones((rows, width)), act) for shift in (-1e-5, 1e-5))
+    both[np.abs(left - right) > 1e-3] = 0.25
     upstream, shares = rounded(random.normal(size=(rows, width)), dtype), rounded(random.random((rows, 1)), DType.F32)
     inputs = [floats(device, values, dtype, layout) for values in (both, upstream)]
     outputs = [*(inputs if in_place else (blank(device, each.shape, dtype) for each in inputs)), blank(device, rows)]

@@ -141,6 +141,7 @@ def check_sglangs_mega_moe(tokens):
     interleaved = gate_up.unflatten(1, (2, -1, 8)).transpose(1, 2).flatten(1, 3)
     buffer = deep_gemm.get_symm_buffer_for_mega_moe(dist.group.WORLD, EXPERTS, 64, TOP_K, H, H, use_fp8_dispatch=True)
     parts = buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights
+    assert buffer.buffer.nbytes >= sum(part.nbytes for part in parts)
     deep_gemm.mega_moe_pre_dispatch_sm90(x, ids, shares, *parts, tokens, routed_scaling_factor=2.5)
     deep_gemm.fp8_mega_moe(y, (interleaved, scales), down, buffer, recipe=(128, 128, 128), activation_clamp=1.5)
     assert_close(y, plain_mega_moe(x, ids, 2.5 * shares, restored(fp8, layer, (128, 128)), 1.5), 3e-3)

@@ -94,6 +94,8 @@ def _multiply_fp8(
     **other_names: Any,
 ) -> None:
     a, b = (operand._replace(packing=packing) for operand in apply_recipes(a, b, recipe or (1, 1, 128)))
+    if not isinstance(use_padded_sf_layout, int):  # DeepGEMM 2.9 has the epilogue in this place
+        use_padded_sf_layout, epilogue = False, use_padded_sf_layout or epilogue
     if use_padded_sf_layout:
         raise UnsupportedError("the padded layout of K-grouped scales is not offered")
     alignment, output = _settings.get_mk_alignment_for_contiguous_layout(), grouped_output_of(d, epilogue)
@@ -124,7 +126,7 @@ def _on_grid(operand: Operand, layout: Any, by_ends: bool, alignment: int) -> Op
     on_grid = operand._replace(packing=Packing.SCALES_ON_GRID if packing == Packing.PLAIN else packing)
     if scales.dtype != torch.int32 or not scales.numel() or not len(layout):
         return on_grid
-    ends = (align(layout, alignment) if by_ends else layout.cumsum(0)).long() // block_k
+    ends = (layout + -layout % alignment if by_ends else layout.cumsum(0)).long() // block_k
     counts = ends.diff(prepend=ends.new_zeros(1))
     spare = align(counts, 4) - counts
     columns = torch.arange(ceil_div(Tensor.of(data).shape[1], block_k), device=data.device)

@@ -1,6 +1,6 @@
 """DeepGEMM's Mega MoE calls, on `ferrogemm.distributed`.
 
-The buffer is ordinary memory. `fast_math`, `base` and `num_tokens_for_block_m` change nothing.
+The buffer is ordinary memory. `fast_math` and `base` change nothing.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _ACTIVATIONS = {
     "situ": Activation.SITU,
     "relu2": Activation.RELU2,
 }
-_BLOCK_M = 128
+_BLOCK_M, _ALIGNMENT = 128, 256
 
 
 class SymmBuffer:
@@ -59,20 +59,24 @@ class SymmBuffer:
         self.intermediate_hidden, self.num_shared_experts = intermediate_hidden, num_shared_experts
         from ..distributed import _device_of  # noqa: PLC0415 (it imports torch)
 
-        device = _device_of(group)
-
-        def rows(width: int, dtype: Any) -> Any:
-            return torch.zeros(num_max_tokens_per_rank, width, dtype=dtype, device=device)
-
-        self.x, self.x_sf, self.shared_l1_acts_sf = rows(hidden, getattr(torch, _TOKEN_TYPES[mma_type])), None, None
-        self.topk_idx, self.topk_weights = rows(num_topk, torch.int64), rows(num_topk, torch.float32)
-        if self.x.element_size() == 1:
-            is_packed = device == "cuda" and torch.cuda.get_device_capability()[0] == 10
-            self.x_sf = rows(ceil_div(hidden, 128), torch.int32 if is_packed else torch.float32)
-            self.shared_l1_acts_sf = self.x_sf.new_zeros(self.x_sf.shape[1], align(len(self.x), _BLOCK_M)).T
+        device, rows, blocks = _device_of(group), num_max_tokens_per_rank, ceil_div(hidden, 128)
+        parts = [((rows, hidden), getattr(torch, _TOKEN_TYPES[mma_type]))]
+        parts += [((rows, num_topk), torch.int64), ((rows, num_topk), torch.float32)]
+        if mma_type.startswith("fp8"):
+            scales = torch.int32 if device == "cuda" and torch.cuda.get_device_capability()[0] == 10 else torch.float32
+            parts += [((rows, blocks), scales), ((blocks, align(rows, _BLOCK_M)), scales)]
+        sizes = [align(math.prod(shape) * dtype.itemsize, _ALIGNMENT) for shape, dtype in parts]
+        self.mma_type, self.buffer = mma_type, torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
+        self.x, self.topk_idx, self.topk_weights, *of_fp8 = (
+            memory.view(dtype)[: math.prod(shape)].view(shape)
+            for memory, (shape, dtype) in zip(self.buffer.split(sizes), parts, strict=True)
+        )
+        self.x_sf: Any = of_fp8[0] if of_fp8 else None
+        self.shared_l1_acts_sf: Any = of_fp8[1].T if of_fp8 else None
 
     def destroy(self) -> None:
-        self.group = self.x = self.x_sf = self.shared_l1_acts_sf = self.topk_idx = self.topk_weights = None
+        self.group = self.buffer = self.x = self.x_sf = self.shared_l1_acts_sf = None
+        self.topk_idx = self.topk_weights = None
 
 
 def get_symm_buffer_for_mega_moe(
@@ -125,9 +129,13 @@ def fp8_fp4_mega_moe(
 
     if (group := sym_buffer.group) is None:
         raise InvalidArgumentError("sym_buffer has been destroyed")
-    # Counting what travels would wait for the device.
-    is_captured = sym_buffer.x.is_cuda and torch.cuda.is_current_stream_capturing()
-    capacity = max(len(y), 1) if group.size() == 1 else len(sym_buffer.x) if is_captured else None
+    if group.size() == 1:
+        capacity: int | None = max(len(y), 1)
+    elif sym_buffer.x.is_cuda and torch.cuda.is_current_stream_capturing():
+        # Counting what travels would wait for the device. vLLM's graphs have that many tokens on every rank.
+        capacity = num_tokens_for_block_m or len(sym_buffer.x)
+    else:
+        capacity = None
     with _refusing_together(group) if capacity is None else contextlib.nullcontext():
         form, tokens = (
             _activation(activation, activation_clamp, activation_alpha, activation_beta),
@@ -208,7 +216,7 @@ def fp8_mega_moe(
     """SGLang's form for 128x128 blocks, whose scales are as the checkpoint has them."""
     if tuple(recipe or ()) not in ((), (128, 128, 128)):
         raise UnsupportedError(f"recipe is {recipe}, but must be (128, 128, 128)")
-    gate_up = l1_weights[0], transform_fp8_block_sf_for_sm90_mega_moe(*l1_weights, is_l1=True)
+    gate_up = l1_weights[0], transform_fp8_block_sf_for_sm90_mega_moe(l1_weights[0], l1_weights[1], is_l1=True)
     fp8_fp4_mega_moe(y, gate_up, l2_weights, sym_buffer, **keywords)
 
 

@@ -65,7 +65,7 @@ def operand_of(weights: Any, is_interleaved: bool) -> Operand:
 
 
 def _has_blocks(data: Any, scales: Any) -> bool:
-    return scales.dtype == torch.float32 and scales.shape[-2] * _BLOCK == data.shape[-2]
+    return bool(scales.dtype == torch.float32 and scales.shape[-2] * _BLOCK == data.shape[-2])
 
 
 def _interleaved(rows: Any, run: int) -> Any:

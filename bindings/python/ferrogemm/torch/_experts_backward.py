@@ -48,7 +48,9 @@ def through_experts(results: Any, options: Options, gradient: Any, *given: Any) 
     """The gradients of the tokens, of `down`, of the routing weights and of the sums; and the offsets and sources."""
     of_tokens, of_down, of_weights, of_sums, offsets, sources = results
     wants_tokens, wants_down, sums, first, down, *choices, form, numbers, fp8 = given
-    places, (shares, of_shares) = sources.new_empty(of_weights.shape), of_weights.new_empty(2, len(sums))
+    # A choice of no expert has the place -1, which is the spare zero at the end.
+    places, (shares, of_shares) = sources.new_empty(of_weights.shape), of_weights.new_zeros(2, len(sums) + 1)
+    shares = shares[:-1]
     fill_routing((offsets, sources, places, shares), choices, options)
 
     experts = len(down if choices[2] is None else choices[2])  # of all the ranks
@@ -71,11 +73,11 @@ def through_experts(results: Any, options: Options, gradient: Any, *given: Any) 
         hidden=hidden,
         offsets=offsets,
         row_weights=shares,
-        row_weights_gradient=of_shares,
+        row_weights_gradient=of_shares[:-1],
         activation=activation_from(form, numbers),
         options=options,
     )
-    ferrogemm.moe_combine(of_shares[:, None], places.view(-1, 1), of_weights.view(-1, 1), options=options)
+    of_weights.copy_(of_shares[places])
     if wants_down:
         ferrogemm.k_grouped_gemm(of_results.T, hidden.T, of_down, offsets=offsets, options=options)
     if wants_tokens:
