@@ -49,4 +49,5 @@ pub use types::{
 pub mod declarations {
     pub use crate::ffi::OPERATIONS;
     pub use crate::ops::{Declaration, FieldDeclaration, Role};
+    pub use crate::types::NamedFormat;
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ferrogemm.bench.cases import Case, make_case
+from ferrogemm.bench.cases import Case, product_case
 from ferrogemm.bench.clock import replay_milliseconds
 from ferrogemm.bench.race import MOST_SETS, ROTATE_BYTES
 from ferrogemm.bench.shapes import Shape
@@ -23,7 +23,7 @@ def rotating(make: Callable[[], tuple[Any, int]]) -> list[Any]:
 
 
 def rotating_cases(shape: Shape) -> list[Case]:
-    return list(rotating(lambda: (case := make_case(shape), case.bytes)))
+    return list(rotating(lambda: (case := product_case(shape), case.bytes)))
 
 
 def microseconds(cases: list[Any], call: Callable[[Any], object]) -> float:

@@ -17,14 +17,14 @@ import torch
 from bursts import microseconds, rotating
 
 import ferrogemm
-from ferrogemm.bench.cases import BF16, make_case, quantized
+from ferrogemm.bench.cases import BF16, product_case, quantized
 from ferrogemm.bench.shapes import Shape
 
 
 def make_call(op: str, groups: int, m: int, n: int, k: int) -> tuple[Callable[..., Any], int]:
     """A call that takes `options`, and the bytes that it reads."""
     if op not in ("fp4", "linear", "gate_up"):
-        case = make_case(Shape(m, n, k, op, groups))
+        case = product_case(Shape(m, n, k, op, groups))
         return case.ours, case.bytes
     d = torch.empty(m, n, dtype=BF16)
     if op == "fp4":

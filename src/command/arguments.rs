@@ -1,9 +1,10 @@
 //! What the command takes.
 
-use clap::{Args, Parser};
+use clap::{Args, Parser, value_parser};
 
+use super::layer::Layer;
 use super::product::Size;
-use crate::types::Options;
+use crate::types::{NamedFormat, Options};
 
 /// Block-scaled FP8, FP4 and 16-bit matrix products for LLM engines.
 #[derive(Parser)]
@@ -17,7 +18,7 @@ pub enum Command {
         #[arg(long, default_value_t = 0)]
         device: u32,
     },
-    /// Show how D[M, N] = A[M, K] * B[N, K]^T would run in FP8, with dependent launch on.
+    /// Show how D[M, N] = A[M, K] * B[N, K]^T would run in FP8, or a layer in any format, with dependent launch on.
     Explain {
         #[command(flatten)]
         call: Call,
@@ -30,7 +31,7 @@ pub enum Command {
         gpu: Option<String>,
     },
     /// Compute that product on random data, check it and time it. It may fill a third of the host's memory, and on the
-    /// CPU, M x N x K may be 2^39.
+    /// CPU, M x N x K may be 2^39. A layer has that limit on a GPU too, as the CPU checks it.
     Run {
         #[command(flatten)]
         call: Call,
@@ -53,10 +54,25 @@ fn parse_device(text: &str) -> Result<Device, &'static str> {
     }
 }
 
+fn parse_format(text: &str) -> Result<NamedFormat, String> {
+    let names = || NamedFormat::all().into_iter().map(|format| format.name).collect::<Vec<_>>().join(", ");
+    let found = NamedFormat::all().into_iter().find(|format| format.name.eq_ignore_ascii_case(text));
+    found.ok_or_else(|| format!("it must be one of {}", names()))
+}
+
 #[derive(Args)]
 pub struct Call {
     #[command(flatten)]
     pub size: Size,
+    /// In place of the product, a linear layer from 16-bit tokens, with weights in this format, such as int4_32 or gguf_q4_k.
+    #[arg(long, value_parser = parse_format)]
+    format: Option<NamedFormat>,
+    /// A whole layer of so many gated experts, by default in fp8. K is then the tokens' width, and N an expert's.
+    #[arg(long, requires = "top_k", value_parser = value_parser!(u32).range(1..))]
+    experts: Option<u32>,
+    /// How many of them each token chooses, at random.
+    #[arg(long, requires = "experts")]
+    top_k: Option<u32>,
     /// The most SMs to occupy; 0 for all.
     #[arg(long, default_value_t = 0)]
     sm_budget: u32,
@@ -69,6 +85,13 @@ pub struct Call {
 }
 
 impl Call {
+    /// `None` for the bare product.
+    pub fn layer(&self) -> Option<Layer> {
+        let experts = self.experts.zip(self.top_k).map(<[u32; 2]>::from);
+        let format = self.format.clone().or_else(|| experts.and(parse_format("fp8").ok()))?;
+        Some(Layer { size: self.size, format, experts })
+    }
+
     pub fn options(&self) -> Options<'_> {
         let Self { sm_budget, batch_invariant, .. } = *self;
         Options {

@@ -5,14 +5,13 @@ use std::io::Write;
 use super::problems::PROBLEMS;
 use super::target::Result;
 use crate::context::Context;
-
-/// A sum that differs in its last bit can flip a code of E4M3. A wrong layout is off by about 1.
-const LARGEST_ERROR: f64 = 0.02;
+use crate::context::trial::LARGEST_ERROR;
+use crate::types::Options;
 
 pub fn check(context: &Context, out: &mut impl Write) -> Result<()> {
     let mut failures = 0;
     for (name, problem) in PROBLEMS {
-        let (is_right, text) = match context.trial(problem, None) {
+        let (is_right, text) = match context.trial(problem, Options::default(), 1) {
             Ok(trial) => {
                 let kernel = trial.kernel.split(",share").next().unwrap_or_default();
                 (trial.error <= LARGEST_ERROR, format!("error {:<8.1e} {kernel}", trial.error))

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod check;
+mod layer;
 mod problems;
 mod product;
 mod run;
@@ -15,6 +16,7 @@ use clap::Parser;
 use target::Result;
 
 use crate::arch::{Explanation, kernel_names};
+use crate::context::arena::{ALIGNMENT, Arena};
 use crate::context::{Context, ContextInfo, device_count, driver_version};
 use crate::types::ErrorKind;
 
@@ -36,8 +38,13 @@ pub fn run_command(arguments: impl IntoIterator<Item = OsString>) -> u8 {
 }
 
 fn explain(call: &Call, context: &Context, out: &mut impl Write) -> Result<Explanation> {
-    let explanation = context.explain_gemm(&call.size.gemm([0; 5], call.options()))?;
-    writeln!(out, "{} on {}", call.size, context.info().name)?;
+    let (what, explanation) = match call.layer() {
+        Some(layer) => {
+            (layer.to_string(), context.explain_with(&*layer.problem(&mut Arena::at(ALIGNMENT)), call.options())?)
+        }
+        None => (call.size.to_string(), context.explain_gemm(&call.size.gemm([0; 5], call.options()))?),
+    };
+    writeln!(out, "{what} on {}", context.info().name)?;
     writeln!(out, "Path: {}\nKernel: {}\n{}", explanation.path, explanation.kernel, explanation.text)?;
     Ok(explanation)
 }
@@ -77,8 +84,11 @@ fn execute(command: Command, out: &mut impl Write) -> Result<()> {
                     context => (context?, Some(0)),
                 },
             };
-            explain(&call, &context, out)?;
-            run::run(&context, &target::Target::new(ordinal)?, call.size, call.options(), out)
+            let (plan, target) = (explain(&call, &context, out)?, target::Target::new(ordinal)?);
+            match call.layer() {
+                Some(layer) => run::run_layer(&context, &target, &layer, call.options(), plan.workspace_bytes, out),
+                None => run::run(&context, &target, call.size, call.options(), out),
+            }
         }
     }
 }

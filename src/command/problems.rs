@@ -1,6 +1,6 @@
 //! The problems of the self-test. Each name starts with that of its operation.
 
-use crate::context::trial::Arena;
+use crate::context::arena::Arena;
 use crate::ops::Operation;
 use crate::ops::arguments::*;
 use crate::types::DType::{self, BF16, E2M1, E4M3, F32, I32, U4X8, UE8M0X4};
@@ -48,7 +48,7 @@ pub const PROBLEMS: &[(&str, Problem)] = &[
         Box::new(Linear::new(arena.random(BF16, [3, K]), weights(arena, [N, K]), arena.output(BF16, [3, N])))
     }),
     ("linear, INT4", |arena| {
-        let b = Operand::new(arena.random(U4X8, [N, K / 8]), arena.random(BF16, [N, K / 128]));
+        let b = arena.operand(U4X8, [N, K], BF16, [1, 128]);
         Box::new(Linear::new(arena.random(BF16, [ROWS, K]), b, arena.output(BF16, [ROWS, N])))
     }),
     ("mlp", |arena| {

@@ -1,10 +1,11 @@
 //! No card has run the block-scaled instruction for us, so each that is to use it first shows that it works as we assume.
 
+use super::arena::Arena;
 use super::backend::Context;
-use super::trial::Arena;
 use crate::ops::Operation;
 use crate::ops::arguments::Gemm;
 use crate::types::DType::{self, E2M1, E4M3, F32, UE8M0X4};
+use crate::types::Options;
 
 /// Its kernel, the type of its weights, and the type and the width of the scales of the tokens and then of the weights.
 type Form = (&'static str, DType, [(DType, u32); 2]);
@@ -28,7 +29,11 @@ impl Context {
                 Box::new(Gemm::new(a, b, arena.output(F32, [16, 64])))
             };
             let kernel = if has_pairs { kernel } else { kernel.trim_end_matches(",split=2") };
-            match self.trial(&product, Some(kernel)).map_err(|error| error.to_string())?.error {
+            match self
+                .trial(&product, Options { kernel: Some(kernel), ..Options::default() }, 1)
+                .map_err(|error| error.to_string())?
+                .error
+            {
                 0.0 => {}
                 error => return Err(format!("{kernel} is off by {error:.1e} on a known answer")),
             }

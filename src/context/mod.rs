@@ -1,5 +1,6 @@
 //! The public API: a context for one device, which runs, explains and remembers any operation.
 
+pub(crate) mod arena;
 mod backend;
 mod info;
 mod known_answers;

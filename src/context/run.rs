@@ -14,9 +14,15 @@ impl Context {
     /// # Safety
     /// As for [`gemm`](Self::gemm).
     pub(super) unsafe fn run(&self, operation: &dyn Operation, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's duty.
+        unsafe { self.run_with(operation, *operation.options(), stream) }
+    }
+
+    /// The CPU context goes by the operation's own options.
+    pub(crate) unsafe fn run_with(&self, operation: &dyn Operation, options: Options, stream: Stream) -> Result<()> {
         match &self.0 {
             // SAFETY: the caller's duty.
-            Backend::Cuda(card) => unsafe { card.run(operation, *operation.options(), stream) },
+            Backend::Cuda(card) => unsafe { card.run(operation, options, stream) },
             // SAFETY: the caller's duty.
             Backend::Cpu { threads } => unsafe { run_on_cpu(operation, *threads) },
             Backend::Model(planner) => {
@@ -29,7 +35,7 @@ impl Context {
         self.explain_with(operation, *operation.options())
     }
 
-    pub(super) fn explain_with(&self, operation: &dyn Operation, options: Options) -> Result<Explanation> {
+    pub(crate) fn explain_with(&self, operation: &dyn Operation, options: Options) -> Result<Explanation> {
         let options = Options { workspace: Workspace::ASKED, ..options };
         let steps = lower(operation, options, self.planner())?;
         Memory::of(operation, &steps)?;

@@ -2,87 +2,13 @@
 
 use half::bf16;
 
+use super::arena::{ALIGNMENT, Arena, Problem};
 use super::backend::{Backend, Context};
 use super::run::run_on_cpu;
-use crate::cpu::random_bits;
-use crate::ops::Operation;
-use crate::types::{DType, Error, ErrorKind, Operand, Options, Result, Tensor, Workspace, invalid};
+use crate::types::{DType, Error, ErrorKind, Options, Result, Workspace, invalid};
 
-const ALIGNMENT: usize = 256;
-/// The E4M3 codes of 0 to 4, and of -1 to -3.
-const SMALL_INTEGERS: [u8; 8] = [0x00, 0x38, 0x40, 0x44, 0x48, 0xB8, 0xC0, 0xC4];
-
-/// It lays its tensors out in the arena that it gets.
-pub(crate) type Problem<'a> = &'a dyn Fn(&mut Arena) -> Box<dyn Operation>;
-
-/// The bytes of a problem's tensors, which are the same wherever they are to lie.
-pub(crate) struct Arena {
-    base: usize,
-    bytes: Vec<u8>,
-    /// Each with its offset, and its bytes.
-    outputs: Vec<(DType, usize, usize)>,
-}
-
-impl Arena {
-    fn at(base: usize) -> Self {
-        Self { base, bytes: Vec::new(), outputs: Vec::new() }
-    }
-
-    /// Floats are from -1 to 1, scales from 1/4 to 2, and codes small, so that a product's sums are exact.
-    pub fn random<const RANK: usize>(&mut self, dtype: DType, shape: [i64; RANK]) -> Tensor {
-        self.filled(dtype, shape, |_, bits| match dtype {
-            DType::F32 => (bits as i32 as f32 / i32::MAX as f32).to_bits(),
-            DType::BF16 => bf16::from_f32(bits as i32 as f32 / i32::MAX as f32).to_bits().into(),
-            DType::E4M3 => SMALL_INTEGERS[bits as usize >> 29].into(),
-            DType::UE8M0X4 => 0x7D7D_7D7D + (bits >> 4 & 0x0303_0303),
-            _ => bits.rotate_left(8),
-        })
-    }
-
-    /// Codes of this shape, with scales for blocks of those sides.
-    pub fn operand<const RANK: usize>(
-        &mut self,
-        dtype: DType,
-        shape: [i64; RANK],
-        scales: DType,
-        block: [u32; 2],
-    ) -> Operand {
-        let (mut blocks, in_element) = (shape, if scales == DType::UE8M0X4 { 4 } else { 1 });
-        blocks[RANK - 2] = (shape[RANK - 2] as u32).div_ceil(block[0]).into();
-        blocks[RANK - 1] = (shape[RANK - 1] as u32).div_ceil(block[1] * in_element).into();
-        let scales = match scales {
-            DType::F32 => self.filled(scales, blocks, |_, bits| (125 + (bits >> 30)) << 23),
-            _ => self.random(scales, blocks),
-        };
-        Operand { block_rows: block[0], block_k: block[1], ..Operand::new(self.random(dtype, shape), scales) }
-    }
-
-    /// They repeat to fill the shape.
-    pub fn indices<const RANK: usize>(&mut self, values: &[i32], shape: [i64; RANK]) -> Tensor {
-        self.filled(DType::I32, shape, |index, _| values[index % values.len()] as u32)
-    }
-
-    pub fn output<const RANK: usize>(&mut self, dtype: DType, shape: [i64; RANK]) -> Tensor {
-        let (start, tensor) = (self.bytes.len(), self.filled(dtype, shape, |_, _| 0));
-        self.outputs.push((dtype, start, (shape.iter().product::<i64>() * i64::from(dtype.bits()) / 8) as usize));
-        tensor
-    }
-
-    /// `element` gets an index and random bits. For E2M1 it gives two.
-    fn filled<const RANK: usize>(
-        &mut self,
-        dtype: DType,
-        shape: [i64; RANK],
-        element: impl Fn(usize, u32) -> u32,
-    ) -> Tensor {
-        let (start, size) = (self.bytes.len(), dtype.bytes() as usize);
-        for index in 0..shape.iter().product::<i64>() as usize * dtype.bits() as usize / 8 / size {
-            self.bytes.extend(&element(index, random_bits(start as u32, index)).to_le_bytes()[..size]);
-        }
-        self.bytes.resize(self.bytes.len().next_multiple_of(ALIGNMENT), 0);
-        Tensor { address: self.base + start, ..Tensor::packed(std::ptr::null::<u8>(), dtype, shape) }
-    }
-}
+/// A sum that differs in its last bit can flip a code of E4M3. A wrong layout is off by about 1.
+pub(crate) const LARGEST_ERROR: f64 = 0.02;
 
 pub(crate) struct Trial {
     pub kernel: String,
@@ -91,20 +17,19 @@ pub(crate) struct Trial {
 }
 
 impl Context {
-    pub(crate) fn trial(&self, problem: Problem, kernel: Option<&str>) -> Result<Trial> {
+    pub(crate) fn trial(&self, problem: Problem, options: Options, threads: usize) -> Result<Trial> {
         let Backend::Cuda(card) = &self.0 else { return Err(invalid!("a trial needs a GPU")) };
-        let (mut arena, options) = (Arena::at(ALIGNMENT), Options { kernel, ..Options::default() });
+        let mut arena = Arena::at(ALIGNMENT);
         let plan = self.explain_with(&*problem(&mut arena), options)?;
-        let length = arena.bytes.len();
+        let (length, mut found) = (arena.length, Arena::bytes_of(problem));
 
         let mut room = vec![0u8; length + ALIGNMENT];
         let start = room.as_ptr().align_offset(ALIGNMENT);
         let expected = &mut room[start..][..length];
-        expected.copy_from_slice(&arena.bytes);
+        expected.copy_from_slice(&found);
         // SAFETY: its tensors lie in `expected`.
-        unsafe { run_on_cpu(&*problem(&mut Arena::at(expected.as_mut_ptr().expose_provenance())), 1)? };
+        unsafe { run_on_cpu(&*problem(&mut Arena::at(expected.as_mut_ptr().expose_provenance())), threads)? };
 
-        let mut found = arena.bytes;
         found.resize(length + plan.workspace_bytes as usize, 0);
         card.device.round_trip(&mut found, |base, stream| {
             let workspace = Workspace { address: base + length, bytes: plan.workspace_bytes };

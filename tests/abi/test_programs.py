@@ -9,6 +9,7 @@ import pytest
 from support.processes import LIBRARY, ROOT, link_program, run
 
 import ferrogemm
+from ferrogemm._abi import NAMED_FORMATS
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -88,6 +89,28 @@ def test_run_checks_and_times(command, device, size):
     assert ("Using the CPU context" in output) == on_cpu
 
 
+def test_explain_plans_a_layer_of_any_format_and_size(command):
+    def plan(*arguments):
+        return run(command, "explain", *arguments, "--gpu", "h100", FERROGEMM_PATH="")
+
+    assert re.search(r"Kernel: mixed_\w+_int4,", plan(16, 4096, 7168, "--format", "INT4_32"))
+    layer = plan(4096, 2048, 7168, "--experts", 256, "--top-k", 8)
+    assert re.search(
+        r"8 of 256 experts of 2048 in fp8 on H100.*gated_128x256.*combine.*Workspace: \d{9}", layer, re.DOTALL
+    )
+    assert "must be one of fp8, " in run(command, "explain", 1, 8, 8, "--format", "q4", expect=2)
+    assert "--top-k" in run(command, "explain", 1, 8, 8, "--experts", 4, expect=2)
+    assert "256" in run(command, "explain", 1, 8, 128, "--format", "gguf_q4_k", "--gpu", "h100", expect=1)
+
+
+@pytest.mark.parametrize("name", NAMED_FORMATS)
+def test_run_takes_a_layer_of_every_format(command, device, name):
+    place = "cpu" if device == ferrogemm.CPU else device
+    for layer in [(), ("--experts", 4, "--top-k", 2)]:
+        output = run(command, "run", 20, 256, 512, "--format", name, *layer, "--device", place)
+        assert re.search(r"Time: \d" if place == "cpu" else r"Check: ok.*\nTime: \d", output)
+
+
 def test_run_takes_the_device_that_is_named_or_none(command):
     assert re.search(r"Path: cpu\n(.*\n)*Check: ok", run(command, "run", 3, 64, 128, "--device", "cpu"))
     assert "Check" not in run(command, "run", 3, 64, 128, "--device", 0, expect=1, **NO_GPU)
@@ -106,6 +129,7 @@ def test_the_command_refuses_bad_sizes(command):
         ("1073741824 1 1", "room for|limit is 2"),
         ("60000 60000 1024", "room for|limit is 2"),
         ("50000000 1 1", "ulimit -v"),
+        ("9 4096 4096 --experts 16000 --top-k 2", "room for"),
     ],
 )
 def test_run_refuses_at_once_what_is_past_its_limits(command, size, words):

@@ -38,12 +38,17 @@ def bench(*arguments, **keywords):
     return run(sys.executable, "-m", "ferrogemm.bench", *arguments, **keywords)
 
 
-def test_version_1_of_the_result_file_stays_as_it_is(tmp_path):
+def test_each_version_of_the_result_file_is_read_whole(tmp_path):
     stored = Run(SETTING, [result("=1+1", 10.0, 5.0, path="portable", kernel="a,b", slow=True, notes="why")])
-    (tmp_path / "old.csv").write_text(VERSION_1)
-    assert (Run.read(tmp_path / "old.csv"), stored.to_csv()) == (stored, VERSION_1)
-    (tmp_path / "new.csv").write_text(VERSION_1.replace("\n1,", "\n2,"))
-    with pytest.raises(BenchError, match="line 2: format_version is '2'"):
+    version_2 = (
+        VERSION_1.replace(",n,k,", ",n,k,format,top_k,calls,").replace("\n1,", "\n2,").replace(",16,", ",16,,,,")
+    )
+    assert stored.to_csv() == version_2
+    for text in (VERSION_1, version_2):
+        (tmp_path / "old.csv").write_text(text)
+        assert Run.read(tmp_path / "old.csv") == stored
+    (tmp_path / "new.csv").write_text(VERSION_1.replace("\n1,", "\n3,"))
+    with pytest.raises(BenchError, match="line 2: format_version is '3'"):
         Run.read(tmp_path / "new.csv")
 
 

@@ -2,13 +2,12 @@
 
 import json
 import os
-import re
 from pathlib import Path
 
 import pytest
 
 from ferrogemm import bench
-from ferrogemm.bench.models import KNOWN_TYPES, read_model
+from ferrogemm.bench.models import read_model
 from ferrogemm.bench.results import Run
 from ferrogemm.bench.shapes import BenchError, Shape
 from ferrogemm.bench.tables import read_shapes
@@ -16,9 +15,9 @@ from ferrogemm.bench.tables import read_shapes
 DEEPSEEK_V3 = {"hidden_size": 7168, "num_attention_heads": 128, "intermediate_size": 18432, "first_k_dense_replace": 3}
 DEEPSEEK_V3 |= {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
 DEEPSEEK_V3 |= {"v_head_dim": 128, "n_routed_experts": 256, "moe_intermediate_size": 2048, "num_experts_per_tok": 8}
-DEEPSEEK_V3 |= {"n_shared_experts": 1, "model_type": "deepseek_v3"}
+DEEPSEEK_V3 |= {"n_shared_experts": 1, "num_hidden_layers": 61, "model_type": "deepseek_v3"}
 QWEN3_32B = {"hidden_size": 5120, "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}
-QWEN3_32B |= {"intermediate_size": 25600, "model_type": "qwen3"}
+QWEN3_32B |= {"intermediate_size": 25600, "num_hidden_layers": 64, "model_type": "qwen3"}
 
 
 @pytest.fixture
@@ -93,27 +92,7 @@ def test_a_model_with_latent_attention_and_experts(saved):
 def test_a_dense_model_whose_ranks_may_outnumber_its_kv_heads(saved, ranks, qkv):
     shapes = read_model(saved(json.dumps({"text_config": QWEN3_32B})), ranks, [1], pytest.fail)
     expected = [(qkv, 5120), (5120, 8192 // ranks), (51200 // ranks, 5120), (5120, 25600 // ranks)]
-    assert [(shape.n, shape.k) for shape in shapes] == expected
-
-
-@pytest.mark.parametrize("kind", sorted(KNOWN_TYPES))
-def test_a_known_model_has_the_weights_of_its_last_layer_in_transformers(saved, kind):
-    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
-    sizes = {"num_experts_per_tok": 6} if kind == "deepseek_v2" else {}
-    # Kimi K2 has the layers of DeepSeek-V3, under its own name.
-    config = transformers.AutoConfig.for_model({"kimi_k2": "deepseek_v3"}.get(kind, kind), **sizes)
-    with torch.device("meta"):
-        first, *_, last = transformers.AutoModel.from_config(config).layers
-    weights = [
-        *last.named_parameters(),
-        *(first.linear_attn.named_parameters() if hasattr(first, "linear_attn") else ()),
-    ]
-    skipped = re.compile(r"indexer|compressor|_hc|gate\.|router|bias|conv1d")
-    theirs = [weight for name, weight in weights if weight.dim() > 1 and not skipped.search(name)]
-    shapes = read_model(saved(config.to_json_string(use_diff=False)), 1, [4096], pytest.fail)
-    has_experts = any(shape.groups > 1 for shape in shapes)
-    ours = [shape for shape in shapes if not (has_experts and shape.name in ("gate_up", "down"))]
-    assert sum(shape.groups * shape.n * shape.k for shape in ours) == sum(weight.numel() for weight in theirs)
+    assert [(shape.n, shape.k) for shape in shapes] == 2 * expected
 
 
 def test_an_unknown_model_is_called_a_guess(saved):

@@ -2,7 +2,7 @@
 
 use cbindgen::ir::{ItemContainer, Literal, Type};
 use ferrogemm::DType;
-use ferrogemm::declarations::{OPERATIONS, Role};
+use ferrogemm::declarations::{NamedFormat, OPERATIONS, Role};
 
 use crate::fields::form_of;
 use crate::{header, update};
@@ -62,6 +62,10 @@ _BITS = {{
 BLOCKS = {{
 {}}}
 
+#: By the names that the command knows: the type, any scales' type and block, the packing, and `weight_only`.
+NAMED_FORMATS: dict[str, tuple[DType, tuple[DType, int, int] | None, Packing, bool]] = {{
+{}}}
+
 #: The members of each struct but the operations' own, with their codes for the `struct` module.
 STRUCTS = {{
 {}}}
@@ -84,11 +88,18 @@ OPERATIONS = {{
             .row()
             .block
             .map(|block| format!("    DType.{dtype}: ({}, {}),\n", block.values, block.bytes))),
+        NamedFormat::all().iter().map(named_format).collect::<String>(),
         structs(&bindings),
         functions(&bindings),
         operations(),
     );
     update("bindings/python/ferrogemm/_abi.py", &text);
+}
+
+fn named_format(NamedFormat { name, dtype, scales, packing, weight_only }: &NamedFormat) -> String {
+    let scales = scales.map_or("None".to_owned(), |(dtype, [rows, k])| format!("(DType.{dtype}, {rows}, {k})"));
+    let (packing, weight_only) = (*packing as u32, if *weight_only { "True" } else { "False" });
+    format!("    {name:?}: (DType.{dtype}, {scales}, Packing({packing}), {weight_only}),\n")
 }
 
 fn structs(bindings: &cbindgen::Bindings) -> String {

@@ -192,6 +192,41 @@ BLOCKS = {
     DType.GGUF_IQ2_XXS: (256, 66),
 }
 
+#: By the names that the command knows: the type, any scales' type and block, the packing, and `weight_only`.
+NAMED_FORMATS: dict[str, tuple[DType, tuple[DType, int, int] | None, Packing, bool]] = {
+    "fp8": (DType.E4M3, (DType.F32, 128, 128), Packing(0), False),
+    "fp8_32x32": (DType.E4M3, (DType.F32, 32, 32), Packing(0), False),
+    "fp8_channel": (DType.E4M3, (DType.F32, 1, 4294967295), Packing(0), False),
+    "mxfp8": (DType.E4M3, (DType.UE8M0, 1, 32), Packing(0), False),
+    "mxfp4": (DType.E2M1, (DType.UE8M0, 1, 32), Packing(2), False),
+    "fp8_a16": (DType.E4M3, (DType.F32, 128, 128), Packing(0), True),
+    "fp8_32x32_a16": (DType.E4M3, (DType.F32, 32, 32), Packing(0), True),
+    "fp8_channel_a16": (DType.E4M3, (DType.F32, 1, 4294967295), Packing(0), True),
+    "mxfp8_a16": (DType.E4M3, (DType.UE8M0, 1, 32), Packing(0), True),
+    "mxfp4_a16": (DType.E2M1, (DType.UE8M0, 1, 32), Packing(0), True),
+    "bf16": (DType.BF16, None, Packing(0), False),
+    "f16": (DType.F16, None, Packing(0), False),
+    "nvfp4": (DType.E2M1, (DType.E4M3, 1, 16), Packing(0), False),
+    "int8": (DType.I8, (DType.BF16, 1, 4294967295), Packing(0), False),
+    "int4_32": (DType.U4X8, (DType.BF16, 1, 32), Packing(0), False),
+    "int4_64": (DType.U4X8, (DType.BF16, 1, 64), Packing(0), False),
+    "int4_128": (DType.U4X8, (DType.BF16, 1, 128), Packing(0), False),
+    "gguf_q8_0": (DType.GGUF_Q8_0, None, Packing(0), False),
+    "gguf_mxfp4": (DType.GGUF_MXFP4, None, Packing(0), False),
+    "gguf_q4_0": (DType.GGUF_Q4_0, None, Packing(0), False),
+    "gguf_q4_1": (DType.GGUF_Q4_1, None, Packing(0), False),
+    "gguf_q5_0": (DType.GGUF_Q5_0, None, Packing(0), False),
+    "gguf_q5_1": (DType.GGUF_Q5_1, None, Packing(0), False),
+    "gguf_q2_k": (DType.GGUF_Q2_K, None, Packing(0), False),
+    "gguf_q3_k": (DType.GGUF_Q3_K, None, Packing(0), False),
+    "gguf_q4_k": (DType.GGUF_Q4_K, None, Packing(0), False),
+    "gguf_q5_k": (DType.GGUF_Q5_K, None, Packing(0), False),
+    "gguf_q6_k": (DType.GGUF_Q6_K, None, Packing(0), False),
+    "gguf_iq4_nl": (DType.GGUF_IQ4_NL, None, Packing(0), False),
+    "gguf_iq4_xs": (DType.GGUF_IQ4_XS, None, Packing(0), False),
+    "gguf_iq2_xxs": (DType.GGUF_IQ2_XXS, None, Packing(0), False),
+}
+
 #: The members of each struct but the operations' own, with their codes for the `struct` module.
 STRUCTS = {
     "fg_context_args": {

@@ -107,6 +107,12 @@ class Explanation:
     estimated_microseconds: float | None
     text: str
 
+    @property
+    def why_slow(self) -> str:
+        """The line of `text` that says so, where `slow` is set."""
+        lines = self.text.splitlines()
+        return next((line for line in lines if "because" in line), lines[-1])
+
     def __str__(self) -> str:
         return f"{self.kernel} ({self.path} path)\n{self.text}"
 

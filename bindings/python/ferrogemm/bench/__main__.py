@@ -9,13 +9,13 @@ from pathlib import Path
 import ferrogemm
 
 from .charts import plain
+from .gguf_models import read_gguf
 from .models import read_model
 from .report import render
 from .results import Run
-from .shapes import BenchError, Shape, for_the_cpu
+from .shapes import COLUMNS, LAYERS, OF_LAYERS, BenchError, Shape, for_the_cpu
 from .tables import read_shapes, read_size
 
-_COLUMNS = "suite", "name", "op", "groups", "m", "n", "k"
 _CPU_SECONDS = 45
 _MODEL_TOKENS = [1, 16, 128, 1024, 4096]
 _SWEEP_TOKENS = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024]
@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument(
         "--shapes", type=Path, metavar="CSV", help="columns m, n, k, and optionally op, groups, suite, name"
     )
-    source.add_argument("--model", type=Path, metavar="CONFIG", help="a model's config.json")
+    source.add_argument("--model", type=Path, metavar="FILE", help="a model's config.json, or its GGUF file")
     source.add_argument("--sweep", nargs=2, metavar=("N", "K"), help="one shape of weights, for many M")
     source.add_argument("--results", type=Path, metavar="CSV", help="only write the report of an earlier run")
     parser.add_argument("--tp", metavar="RANKS", help="with --model: the degree of tensor parallelism")
@@ -53,6 +53,10 @@ def _shapes(args: argparse.Namespace) -> list[Shape]:
     if args.model:
         if not (ranks := read_size("--tp", args.tp or "1")):
             raise BenchError("--tp is 0, but must be 1 or more")
+        if args.model.suffix.lower() == ".gguf":
+            if ranks > 1:
+                raise BenchError("--tp goes with a config.json, and not with a GGUF file")
+            return read_gguf(args.model, tokens or _MODEL_TOKENS, _say)
         return read_model(args.model, ranks, tokens or _MODEL_TOKENS, _say)
     if args.sweep:
         n, k = (read_size("--sweep", text) for text in args.sweep)
@@ -78,9 +82,11 @@ def _shapes_to_run(args: argparse.Namespace) -> list[Shape]:
 def _list(args: argparse.Namespace) -> None:
     if args.results:
         raise BenchError("--list goes with shapes to time, and not with --results")
-    shapes, writer = _shapes_to_run(args), csv.DictWriter(sys.stdout, _COLUMNS, lineterminator="\n")
+    shapes = _shapes_to_run(args)
+    columns = [name for name in COLUMNS if name not in OF_LAYERS or any(shape.op in LAYERS for shape in shapes)]
+    writer = csv.DictWriter(sys.stdout, columns, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
-    writer.writerows({column: plain(str(value)) for column, value in vars(shape).items()} for shape in shapes)
+    writer.writerows({column: plain(str(value)) for column, value in shape.cells().items()} for shape in shapes)
 
 
 def _measure(args: argparse.Namespace) -> Run:
@@ -137,6 +143,8 @@ def main() -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    for tokens, (calls, microseconds) in run.steps().items():
+        _say(f"A step of {tokens} tokens has {calls} calls, which take {microseconds / 1e3:.2f} ms.")
     print(args.out / f"{_stem(run)}.md")
     return int(not all(result.ours for result in run.results))
 

@@ -1,4 +1,4 @@
-"""Random inputs for a shape, the calls that each library makes on them, and a check of the result."""
+"""Random inputs for a product, the calls that each library makes on them, and a check of the result."""
 
 import itertools
 import math
@@ -27,12 +27,14 @@ class Case:
     output: Any
     ours: Callable[..., Any]
     explain: Callable[..., ferrogemm.Explanation]
-    deep_gemm: Callable[[Any], Any]
+    deep_gemm: Callable[[Any], Any] | None
     error: Callable[[Any], float]
     cublaslt: Callable[[], Any] | None = None
+    #: BF16 output alone is off by 1.7e-3, and a single value by up to 3.9e-3.
+    tolerance: float = 4e-3
 
 
-def make_case(shape: Shape) -> Case:
+def product_case(shape: Shape) -> Case:
     """On torch's default device."""
     makers = {"dense": _dense, "wgrad": _wgrad, "bf16": _bf16, "contiguous": _contiguous, "masked": _masked}
     return (makers | {"mqa": _mqa, "paged": _paged})[shape.op](shape.groups, shape.m, shape.n, shape.k)
@@ -55,11 +57,11 @@ def _values(operand: tuple[Any, Any], index: Any = ..., block_rows: int = 1) -> 
     return data.float() * scales.repeat_interleave(block_rows, 0).repeat_interleave(128, 1)[: len(data), : data.size(1)]
 
 
-def _error(found: Any, expected: Any) -> float:
+def relative_error(found: Any, expected: Any) -> float:
     return float(((found.float() - expected).norm() / expected.norm().clamp(1e-30)).nan_to_num(math.inf))
 
 
-def _bind(name: str, *arguments: Any, **keywords: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def bind(name: str, *arguments: Any, **keywords: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
     run, explain = getattr(ferrogemm, name), getattr(ferrogemm, f"explain_{name}")
     return partial(run, *arguments, **keywords), partial(explain, *arguments, **keywords)
 
@@ -76,9 +78,9 @@ def _dense(_: int, m: int, n: int, k: int) -> Case:
         2 * m * n * k,
         m * k + n * k + 2 * m * n,
         d,
-        *_bind("gemm", a, b, d),
+        *bind("gemm", a, b, d),
         lambda library: library.fp8_gemm_nt(a, b, d, compiled_dims="nk"),
-        lambda found: _error(found, _values(a) @ _values(b, block_rows=128).T),
+        lambda found: relative_error(found, _values(a) @ _values(b, block_rows=128).T),
         cublaslt if m % 4 == 0 else None,
     )
 
@@ -89,9 +91,9 @@ def _wgrad(_: int, m: int, n: int, k: int) -> Case:
         2 * m * n * k,
         m * k + n * k + 8 * m * n,
         d,
-        *_bind("gemm", a, ferrogemm.Operand(*b, block_rows=1), d, c=d),
+        *bind("gemm", a, ferrogemm.Operand(*b, block_rows=1), d, c=d),
         lambda library: library.fp8_gemm_nt(a, b, d, c=d, recipe=(1, 1, 128), compiled_dims="mn"),
-        lambda found: _error(found, _values(a) @ _values(b).T),
+        lambda found: relative_error(found, _values(a) @ _values(b).T),
     )
 
 
@@ -101,9 +103,9 @@ def _bf16(_: int, m: int, n: int, k: int) -> Case:
         2 * m * n * k,
         2 * (m * k + n * k + m * n),
         d,
-        *_bind("gemm", a, b, d),
+        *bind("gemm", a, b, d),
         lambda library: library.bf16_gemm_nt(a, b, d, compiled_dims="nk"),
-        lambda found: _error(found, a.float() @ b.float().T),
+        lambda found: relative_error(found, a.float() @ b.float().T),
         lambda: torch.mm(a, b.T, out=d),
     )
 
@@ -118,7 +120,7 @@ def _grouped_work(rows: list[int], n: int, k: int) -> tuple[int, int]:
 
 
 def _grouped_error(a: tuple[Any, Any], b: tuple[Any, Any], places: list[Any], found: Any) -> float:
-    return max(_error(found[at], _values(a, at) @ _values(b, group, 128).T) for group, at in enumerate(places))
+    return max(relative_error(found[at], _values(a, at) @ _values(b, group, 128).T) for group, at in enumerate(places))
 
 
 def _contiguous(groups: int, mean: int, n: int, k: int) -> Case:
@@ -129,7 +131,7 @@ def _contiguous(groups: int, mean: int, n: int, k: int) -> Case:
     return Case(
         *_grouped_work(rows, n, k),
         d,
-        *_bind("grouped_gemm", a, b, d, ids=ids, zero_padding=True),  # as DeepGEMM does
+        *bind("grouped_gemm", a, b, d, ids=ids, zero_padding=True),  # as DeepGEMM does
         lambda library: library.m_grouped_fp8_gemm_nt_contiguous(a, b, d, ids),
         partial(_grouped_error, a, b, [slice(at, at + count) for at, count in zip(starts, rows, strict=False)]),
     )
@@ -142,7 +144,7 @@ def _masked(groups: int, mean: int, n: int, k: int) -> Case:
     return Case(
         *_grouped_work(rows, n, k),
         d,
-        *_bind("masked_gemm", a, b, d, counts, expected_rows=hint),
+        *bind("masked_gemm", a, b, d, counts, expected_rows=hint),
         lambda library: library.fp8_m_grouped_gemm_nt_masked(a, b, d, counts, hint),
         partial(_grouped_error, a, b, [(group, slice(count)) for group, count in enumerate(rows)]),
     )
@@ -150,7 +152,7 @@ def _masked(groups: int, mean: int, n: int, k: int) -> Case:
 
 def _last_logits_error(queries: Any, weights: Any, keys: Any, found: Any) -> float:
     expected = weights[-1].flatten() @ (queries[-1].flatten(0, -2).float() @ keys.T).relu()
-    return _error(found[-1].flatten()[: len(keys)], expected)
+    return relative_error(found[-1].flatten()[: len(keys)], expected)
 
 
 def _mqa(heads: int, queries: int, keys: int, size: int) -> Case:
@@ -161,7 +163,7 @@ def _mqa(heads: int, queries: int, keys: int, size: int) -> Case:
         2 * pairs * heads * size,
         4 * pairs + q.numel() + keys * size,
         logits,
-        *_bind("indexer_logits", q, cache[0], scales, weights, logits, starts=starts, ends=ends),
+        *bind("indexer_logits", q, cache[0], scales, weights, logits, starts=starts, ends=ends),
         lambda library: library.fp8_mqa_logits(q, (cache[0], scales), weights, starts, ends, clean_logits=False),
         lambda found: _last_logits_error(q, weights, _values(cache), found),
     )
@@ -190,7 +192,7 @@ def _paged(heads: int, requests: int, keys: int, size: int) -> Case:
         2 * requests * keys * heads * size,
         requests * keys * (size + 8),
         logits,
-        *_bind("paged_indexer_logits", q, data.unflatten(1, (_PAGE, size)), scales, weights[:, None], logits, **layout),
+        *bind("paged_indexer_logits", q, data.unflatten(1, (_PAGE, size)), scales, weights[:, None], logits, **layout),
         deep_gemm,
         lambda found: _last_logits_error(
             q, weights, _values(stored).view(-1, _PAGE, size)[table[-1].long()].flatten(0, 1)[:keys], found

@@ -1,4 +1,4 @@
-"""The products of a model, from its Hugging Face config.json."""
+"""The products and the layers of a model, from its Hugging Face config.json."""
 
 import json
 import re
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .quantization import format_of
 from .shapes import BenchError, Shape
 from .tables import read_text
 
@@ -48,19 +49,25 @@ class _Config:
 
 
 def read_model(path: Path, ranks: int, tokens: list[int], say: Callable[[str], None]) -> list[Shape]:
-    """One rank's FP8 products under tensor parallelism, for each count of tokens."""
+    """One rank's share under tensor parallelism, for each count of tokens: its products in FP8, and its step."""
     text = read_text(path)
     try:
         _check_depth(text)
-        values = json.loads(text)
-        if not isinstance(values, dict) or not isinstance(values := values.get("text_config", values), dict):
+        whole = json.loads(text)
+        if not isinstance(whole, dict) or not isinstance(values := whole.get("text_config", whole), dict):
             raise BenchError("it is not a JSON object")
-        config = _Config(values, ranks)
-        layers = [*_attention(config), *_linear_attention(config), *_dense_mlp(config), *_shared_expert(config)]
+        config = _Config({"quantization_config": whole.get("quantization_config")} | values, ranks)
+        makers = {"attention": _attention, "delta net": _linear_attention, "mlp": _dense_mlp, "shared": _shared_expert}
+        layers = [(part, *layer) for part, make in makers.items() for layer in make(config)]
         if (kind := str(values.get("model_type"))) not in KNOWN_TYPES:
             say(f"The model_type {kind} is not known, so its layers are a guess. If they are wrong, use --shapes.")
-        dense = [Shape(m, n, k, suite="layers", name=name) for name, n, k in layers for m in tokens]
-        return dense + [shape for m in tokens for shape in _experts(config, m)]
+        dense = [Shape(m, n, k, suite="layers", name=name) for _, name, n, k in layers for m in tokens]
+        products = dense + [shape for m in tokens for shape in _experts(config, m)]
+        try:
+            return products + [shape for m in tokens for shape in _step(config, layers, m)]
+        except BenchError as error:
+            say(f"{path}: its step is left out, because {error}.")
+            return products
     except (BenchError, ValueError) as error:
         raise BenchError(f"{path}: {error}") from None
 
@@ -146,3 +153,31 @@ def _experts(config: _Config, tokens: int) -> Iterator[Shape]:
     op = "masked" if rows <= _MOST_MASKED_ROWS else "contiguous"
     for name, n, k in ("gate_up", 2 * inner, width), ("down", width, inner):
         yield Shape(rows, n, k, op, groups, "experts", f"{name}, {tokens} tokens")
+
+
+def _counts(config: _Config) -> dict[str, int]:
+    """How many layers have each part."""
+    layers, kinds = config.need("num_hidden_layers"), str(config.values.get("layer_types"))
+    linear = kinds.count("linear_attention")
+    if config.get("linear_num_value_heads") and not linear:
+        linear = layers - layers // config.need("full_attention_interval")
+    dense = str(config.values.get("mlp_layer_types")).count("dense") or min(config.get("first_k_dense_replace"), layers)
+    sparse = layers - dense if _expert_count(config) else 0
+    return {
+        "attention": layers - linear,
+        "delta net": linear,
+        "mlp": layers - sparse,
+        "shared": sparse,
+        "experts": sparse,
+    }
+
+
+def _step(config: _Config, layers: list[tuple[str, str, int, int]], tokens: int) -> Iterator[Shape]:
+    """Its layers in the checkpoint's formats."""
+    counts = _counts(config)
+    for part, name, n, k in layers:
+        yield Shape(tokens, n, k, "linear", 1, "step", name, format_of(config.values, part), 0, counts[part])
+    if counts["experts"]:
+        sizes = tokens, config.share("moe_intermediate_size", "intermediate_size"), config.need("hidden_size")
+        top_k, name = config.need("num_experts_per_tok", "experts_per_token"), format_of(config.values, "experts")
+        yield Shape(*sizes, "moe", _expert_count(config), "step", "experts", name, top_k, counts["experts"])

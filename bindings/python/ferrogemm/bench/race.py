@@ -15,7 +15,8 @@ import torch
 
 import ferrogemm
 
-from .cases import BF16, FP8, Case, make_case
+from . import layer_cases
+from .cases import BF16, FP8, Case, product_case
 from .clock import Clock
 from .results import Result, Setting
 from .shapes import BenchError, Shape
@@ -23,8 +24,6 @@ from .shapes import BenchError, Shape
 # Inputs rotate through this much, so that no call finds them in L2.
 ROTATE_BYTES = 200e6
 MOST_SETS = 64
-# BF16 output alone is off by 1.7e-3, and a single value by up to 3.9e-3.
-_TOLERANCE = 4e-3
 
 
 class Race:
@@ -83,12 +82,13 @@ class Race:
             raise BenchError(f"{shape}: {_first_line(error)}") from None
 
     def _run(self, shape: Shape) -> Result:
+        make_case = {"linear": layer_cases.linear, "moe": layer_cases.moe}.get(shape.op, product_case)
         first = make_case(shape)
         plan = first.explain(options=self.options)
         cases = [first, *(make_case(shape) for _ in range(self._count_sets(shape, first) - 1))]
         least = 1 if not self.on_gpu else 4 if first.flops > 1e11 else 24
         repeats, recordings = len(cases) * -(-least // len(cases)), {}
-        notes = [plan.text.splitlines()[-1]] * plan.slow
+        notes = [plan.why_slow] * plan.slow
         if self.on_gpu and len(cases) * first.bytes < torch.cuda.get_device_properties().L2_cache_size:
             notes.append("Its inputs stay in L2.")
         for name, call in self._entrants(shape, first).items():
@@ -110,11 +110,11 @@ class Race:
 
     def _entrants(self, shape: Shape, example: Case) -> dict[str, Callable[[Case], Any]]:
         entrants: dict[str, Callable[[Case], Any]] = {"ferrogemm": lambda case: case.ours(options=self.options)}
-        if hasattr(self.deep_gemm, "set_pdl"):
+        if example.deep_gemm and hasattr(self.deep_gemm, "set_pdl"):
             entrants["deep_gemm"] = partial(_call_deep_gemm, self.deep_gemm, False)
             entrants["deep_gemm_pdl"] = partial(_call_deep_gemm, self.deep_gemm, True)
-        elif self.deep_gemm:
-            entrants["deep_gemm"] = lambda case: case.deep_gemm(self.deep_gemm)
+        elif example.deep_gemm and self.deep_gemm:
+            entrants["deep_gemm"] = lambda case: case.deep_gemm and case.deep_gemm(self.deep_gemm)
         if example.cublaslt and (self.on_gpu if shape.op == "bf16" else self.on_hopper):
             entrants["cublaslt"] = lambda case: case.cublaslt and case.cublaslt()
         return entrants
@@ -122,13 +122,13 @@ class Race:
 
 def _call_deep_gemm(library: Any, dependent_launch: bool, case: Case) -> Any:
     library.set_pdl(dependent_launch)
-    return case.deep_gemm(library)
+    return case.deep_gemm and case.deep_gemm(library)
 
 
 def _check(call: Callable[[Case], Any], case: Case, accumulates: bool) -> None:
     case.output.fill_(0 if accumulates else math.nan)
     returned = call(case)
-    if (distance := case.error(returned if isinstance(returned, torch.Tensor) else case.output)) >= _TOLERANCE:
+    if (distance := case.error(returned if isinstance(returned, torch.Tensor) else case.output)) >= case.tolerance:
         raise BenchError(f"it was wrong by {distance:.1e}")
 
 

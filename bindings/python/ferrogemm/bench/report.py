@@ -26,6 +26,7 @@ def render(run: Run, stem: str) -> dict[str, str]:
     if leads := {suite: ratios for suite, results in run.suites().items() if (ratios := _ratios(results))}:
         files[chart := f"{stem}-summary.svg"] = _summary_chart(leads)
         lines += [f"![The lead of each suite]({quote(chart)})", ""]
+    lines += _steps(run)
     lines += ["## Shapes, the slowest first", "", _floor(run.setting), "", *_shapes(run)]
     for number, (suite, results) in enumerate(run.suites().items(), 1):
         files[chart := f"{stem}-{number}.svg"] = _chart(run, results)
@@ -64,6 +65,14 @@ def summary(run: Run) -> list[str]:
     setting = run.setting
     stated = escape(f"{setting.date}; driver {setting.driver}; {setting.versions}; mode {setting.mode}.")
     return [stated, "", *_table(titles, [row(*suite) for suite in run.suites().items()])]
+
+
+def _steps(run: Run) -> list[str]:
+    rows = [[f"{m:,}", f"{calls:,}", f"{time / 1e3:,.2f}"] for m, (calls, time) in run.steps().items()]
+    meaning = (
+        "This is the sum of its layers' times. It leaves out attention, norms, routers, the output layer and transfers."
+    )
+    return ["## One step of the model", "", meaning, "", *_table(("Tokens", "Calls", "ms"), rows), ""] if rows else []
 
 
 def _ratios(results: list[Result]) -> list[float]:

@@ -12,7 +12,8 @@ from .tables import read_text
 
 # Far more than any run writes.
 _MOST_MEBIBYTES = 64
-FORMAT_VERSION = 1
+#: Version 1 has no layers, and so none of their three columns.
+FORMAT_VERSION = 2
 RIVALS = ("deep_gemm", "cublaslt")
 # A floor below this is less than a launch costs.
 _LAUNCH_US = 2.0
@@ -57,7 +58,7 @@ class Result:
 
     def floor(self, setting: Setting) -> tuple[float, str]:
         """The least microseconds that the card allows, and what sets them."""
-        math_us = self.flops / setting.fp8_tflops / 1e6 * (2 if self.shape.op == "bf16" else 1)
+        math_us = self.flops / setting.fp8_tflops / 1e6 * (1 if self.shape.multiplies_in_fp8() else 2)
         least, bound = max((self.bytes / setting.read_gb_per_s / 1e3, "memory"), (math_us, "math"))
         return least, bound if least > _LAUNCH_US else "launch" if least else ""
 
@@ -72,6 +73,16 @@ class Run:
         for result in self.results:
             suites.setdefault(result.shape.suite, []).append(result)
         return suites
+
+    def steps(self) -> dict[int, tuple[int, float]]:
+        """By a model's tokens: its calls in one step, and their microseconds. A step with a failure is left out."""
+        counted = [result for result in self.results if result.shape.calls]
+        steps = {m: [each for each in counted if each.shape.m == m] for m in sorted({each.shape.m for each in counted})}
+        return {
+            m: (sum(each.shape.calls for each in step), sum(each.shape.calls * (each.ours or 0) for each in step))
+            for m, step in steps.items()
+            if all(each.ours for each in step)
+        }
 
     def figures(self, result: Result) -> dict[str, float | None]:
         """What follows from a result's times."""
@@ -90,7 +101,6 @@ class Run:
         return text.getvalue()
 
     def _row(self, result: Result) -> dict[str, object]:
-        shape = {name: getattr(result.shape, name) for name in ("suite", "name", "op", "groups", "m", "n", "k")}
         times = {f"{entrant}_us": result.microseconds.get(entrant) for entrant in ("ferrogemm", *RIVALS)}
         plan = {"bound": result.floor(self.setting)[1], "slow": int(result.slow), "path": result.path}
         rest = {
@@ -100,7 +110,15 @@ class Run:
             "bytes": result.bytes or None,
         }
         first = {"format_version": FORMAT_VERSION}
-        return {**first, **shape, **times, **self.figures(result), **plan, **rest, **dataclasses.asdict(self.setting)}
+        return {
+            **first,
+            **result.shape.cells(),
+            **times,
+            **self.figures(result),
+            **plan,
+            **rest,
+            **dataclasses.asdict(self.setting),
+        }
 
     @staticmethod
     def read(path: Path) -> "Run":
@@ -126,8 +144,8 @@ def _cell(value: object) -> object:
 
 
 def _parse(row: dict[str, str]) -> tuple[Setting, Result]:
-    if row["format_version"] != str(FORMAT_VERSION):
-        raise BenchError(f"format_version is {row['format_version']!r}, but this release reads {FORMAT_VERSION}")
+    if row["format_version"] not in map(str, range(1, FORMAT_VERSION + 1)):
+        raise BenchError(f"format_version is {row['format_version']!r}, but this release reads up to {FORMAT_VERSION}")
 
     def number(name: str) -> float:
         if not 0 < (value := float(row[name])) < math.inf:
@@ -137,7 +155,8 @@ def _parse(row: dict[str, str]) -> tuple[Setting, Result]:
     card, driver, versions, date, mode = (row[name] for name in ("card", "driver", "versions", "date", "mode"))
     setting = Setting(card, driver, versions, date, mode, number("read_gb_per_s"), number("fp8_tflops"))
     m, n, k, groups = (int(row[name]) for name in ("m", "n", "k", "groups"))
-    shape = Shape(m, n, k, row["op"], groups, row["suite"], row["name"])
+    top_k, calls = (int(row.get(name) or 0) for name in ("top_k", "calls"))
+    shape = Shape(m, n, k, row["op"], groups, row["suite"], row["name"], row.get("format", ""), top_k, calls)
     times = {entrant: number(f"{entrant}_us") for entrant in ("ferrogemm", *RIVALS) if row[f"{entrant}_us"]}
     plan = row["path"], row["kernel"], row["slow"] == "1"
     flops, size = (int(number(name)) if row[name] else 0 for name in ("flops", "bytes"))

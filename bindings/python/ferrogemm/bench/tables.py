@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .shapes import BenchError, Shape
+from .shapes import LAYERS, OF_LAYERS, BenchError, Shape
 
 _SIZES, _WORDS = ("groups", "m", "n", "k"), ("op", "suite", "name")
 _MOST_MEBIBYTES, _MOST_LINES = 16, 20_000
@@ -56,7 +56,8 @@ def read_shapes(path: Path, say: Callable[[str], None] = print) -> list[Shape]:
         raise BenchError(f"{path}, line {first + 1 + rows.line_num}: {error}") from None
     if not shapes:
         raise BenchError(f"{path} has a header, but no shapes")
-    if ignored := [name for name in header if name and name not in _SIZES + _WORDS]:
+    known = _SIZES + _WORDS + OF_LAYERS * any(shape.op in LAYERS for shape in shapes)
+    if ignored := [name for name in header if name and name not in known]:
         say(f"{path}: these columns are ignored: {', '.join(ignored)}. The first shape is {shapes[0]}.")
     return shapes
 
@@ -104,4 +105,7 @@ def _shape_of(header: list[str], row: list[str], delimiter: str) -> Shape:
         raise BenchError(f"its last field is a bare number, so a comma may have cut a size in two; {_COMMA_HINT}")
     m, n, k = (read_size(name, cells.get(name, "")) for name in "mnk")
     op, groups = cells.get("op", "dense").lower(), read_size("groups", cells.get("groups", "1"))
-    return Shape(m, n, k, op, groups, cells.get("suite", "shapes"), cells.get("name", ""))
+    of_layer = cells if op in LAYERS else {}
+    top_k, calls = (read_size(name, of_layer.get(name, "0")) for name in ("top_k", "calls"))
+    names = cells.get("suite", "shapes"), cells.get("name", ""), of_layer.get("format", "").lower()
+    return Shape(m, n, k, op, groups, *names, top_k, calls)

@@ -47,8 +47,7 @@ def _why_slow(explain: Any) -> str | None:
         plan = explain()
     except (InvalidArgumentError, UnsupportedError) as error:
         return str(error)
-    lines = plan.text.splitlines()
-    return next((line for line in lines if "because" in line), lines[-1]).rstrip(".") if plan.slow else None
+    return plan.why_slow.rstrip(".") if plan.slow else None
 
 
 @functools.cache
