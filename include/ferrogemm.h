@@ -243,7 +243,8 @@ typedef struct fg_context_args {
     uint32_t threads;
     // FG_BACKEND_CUDA and FG_BACKEND_MODEL: an FG_PATH_ constant.
     uint32_t path;
-    // FG_BACKEND_MODEL: "a100", "rtx3090", "l40s", "rtx4090", "h100", "h200", "b200", "rtx5090", "rtxpro6000" or "spark".
+    // FG_BACKEND_MODEL: "a100", "rtx3090", "l40s", "rtx4090", "h100", "h100pcie", "h20", "h200", "b200", "rtx5090",
+    // "rtxpro6000" or "spark".
     const char *model;
 } fg_context_args;
 

@@ -16,7 +16,7 @@ use crate::types::{DType, Gpu, Options, Path};
 fn cards() -> impl Strategy<Value = Gpu> {
     let h100 = Gpu::model("h100").unwrap();
     let slice = Gpu { sms: 48, clusters: [0, 48, 24, 16, 12, 8, 8, 4, 0], ..h100.clone() };
-    let hoppers = prop::sample::select(vec![h100, Gpu::model("h200").unwrap(), slice]);
+    let hoppers = prop::sample::select(vec![h100, Gpu::model("h200").unwrap(), Gpu::model("h20").unwrap(), slice]);
     let models = prop::sample::select(Gpu::model_names().collect::<Vec<_>>());
     let paths = prop::sample::select(vec![Path::Portable, Path::Portable16]);
     let block_scaled = prop::sample::select(vec!["rtx5090", "spark", "h100"]);

@@ -25,7 +25,7 @@ pub enum Command {
         /// The GPU's ordinal.
         #[arg(long, default_value_t = 0)]
         device: u32,
-        /// Plan for a model of this card, which needs no GPU: a100, rtx3090, l40s, rtx4090, h100, h200, b200, rtx5090,
+        /// Plan for a model of this card, which needs no GPU: a100, rtx3090, l40s, rtx4090, h100, h100pcie, h20, h200, b200, rtx5090,
         /// rtxpro6000 or spark.
         #[arg(long, conflicts_with = "device")]
         gpu: Option<String>,

@@ -38,7 +38,7 @@ impl Context {
     }
 
     /// A context that answers queries as a card of this model would, and runs nothing. The models are `a100`, `rtx3090`,
-    /// `l40s`, `rtx4090`, `h100`, `h200`, `b200`, `rtx5090`, `rtxpro6000` and `spark`.
+    /// `l40s`, `rtx4090`, `h100`, `h100pcie`, `h20`, `h200`, `b200`, `rtx5090`, `rtxpro6000` and `spark`.
     pub fn model(gpu: &str) -> Result<Self> {
         Ok(Self(Backend::Model(Planner::new(Gpu::model(gpu)?.on_path(Path::from_environment()?)?))))
     }

@@ -41,7 +41,8 @@ pub struct fg_context_args {
     pub threads: u32,
     /// FG_BACKEND_CUDA and FG_BACKEND_MODEL: an FG_PATH_ constant.
     pub path: u32,
-    /// FG_BACKEND_MODEL: "a100", "rtx3090", "l40s", "rtx4090", "h100", "h200", "b200", "rtx5090", "rtxpro6000" or "spark".
+    /// FG_BACKEND_MODEL: "a100", "rtx3090", "l40s", "rtx4090", "h100", "h100pcie", "h20", "h200", "b200", "rtx5090",
+    /// "rtxpro6000" or "spark".
     pub model: *const c_char,
 }
 

@@ -10,18 +10,25 @@ const SM120_SHARED_BYTES: u32 = 101_376;
 
 /// Each with its name, compute capability, SMs, shared memory and bandwidth, from NVIDIA's data sheets.
 type Model = (&'static str, &'static str, (u32, u32), u32, u32, f64);
-const MODELS: [Model; 10] = [
+const MODELS: [Model; 12] = [
     ("a100", "A100 SXM", (8, 0), 108, 166_912, 2.04e6),
     ("rtx3090", "RTX 3090", (8, 6), 82, 101_376, 0.94e6),
     ("l40s", "L40S", (8, 9), 142, 101_376, 0.86e6),
     ("rtx4090", "RTX 4090", (8, 9), 128, 101_376, 1.01e6),
     ("h100", "H100 SXM", (9, 0), 132, 232_448, 3.35e6),
+    ("h100pcie", "H100 PCIe", (9, 0), 114, 232_448, 2.0e6),
+    ("h20", "H20", (9, 0), 78, 232_448, 4.0e6),
     ("h200", "H200", (9, 0), 132, 232_448, 4.81e6),
     ("b200", "B200", (10, 0), 148, 232_448, 7.7e6),
     ("rtx5090", "RTX 5090", (12, 0), 170, 101_376, 1.79e6),
     ("rtxpro6000", "RTX PRO 6000", (12, 0), 188, 101_376, 1.79e6),
     ("spark", "DGX Spark", (12, 1), 48, 101_376, 0.27e6),
 ];
+
+/// By a word in a Hopper card's name, an SM's dense FP8 rate in TFLOP/s, from the same sheets. The driver does not tell it.
+const TENSOR_RATES: [(&str, f64); 3] = [("H20", 296.0 / 78.0), ("PCIe", 1513.0 / 114.0), ("NVL", 1671.0 / 132.0)];
+/// That of the others: H100 and H800 SXM, H200 and GH200.
+const FULL_TENSOR_RATE: f64 = 1979.0 / 132.0;
 
 /// What planning needs to know about a card.
 #[derive(Clone, Debug)]
@@ -37,6 +44,8 @@ pub(crate) struct Gpu {
     pub shared_bytes: u32,
     /// The memory's nominal bandwidth, in bytes per microsecond.
     pub bandwidth: f64,
+    /// What its tensor cores take, over the time of those that Hopper's cost models were fitted on.
+    pub tensor_slowdown: f64,
     /// By cluster size, how many run at once with one block on each SM. Clusters cannot span GPCs, whose sizes
     /// vary from chip to chip.
     pub clusters: [u32; MAX_CLUSTER as usize + 1],
@@ -52,7 +61,19 @@ impl Gpu {
             (12, 0 | 1) => Some(Path::Sm120),
             _ => Some(Path::Portable),
         };
-        Self { name, capability, path, demotion: None, sms, shared_bytes, bandwidth, clusters: no_clusters(sms) }
+        let rate = TENSOR_RATES.iter().find(|(word, _)| name.split([' ', '-']).any(|part| part == *word));
+        let tensor_slowdown = rate.map_or(1.0, |(_, rate)| FULL_TENSOR_RATE / rate);
+        Self {
+            name,
+            capability,
+            path,
+            demotion: None,
+            sms,
+            shared_bytes,
+            bandwidth,
+            tensor_slowdown,
+            clusters: no_clusters(sms),
+        }
     }
 
     pub fn model_names() -> impl Iterator<Item = &'static str> {
@@ -69,7 +90,7 @@ impl Gpu {
         };
         let gpu = Self::new(name.to_owned(), capability, sms, shared_bytes, bandwidth);
         let clusters = match gpu.path {
-            Some(Path::Hopper) => [0, 132, 66, 39, 30, 22, 17, 15, 15],
+            Some(Path::Hopper) => [0, 132, 66, 39, 30, 22, 17, 15, 15].map(|count| count * sms / 132),
             Some(Path::Sm120) => std::array::from_fn(|size| sms.checked_div(size as u32).unwrap_or(0)),
             _ => gpu.clusters,
         };

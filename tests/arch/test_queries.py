@@ -12,10 +12,10 @@ from ferrogemm import CPU, Context, DType, InvalidArgumentError, Options, Tensor
 H100 = Context.model("H100", path="hopper")
 
 
-def explain(m, n, k, a_address=0, **options):
+def explain(m, n, k, a_address=0, context=H100, **options):
     a = Tensor(a_address, DType.E4M3, (m, k)), Tensor(0, DType.F32, (m, cdiv(k, 128)))
     b = Tensor(0, DType.E4M3, (n, k)), Tensor(0, DType.F32, (cdiv(n, 128), cdiv(k, 128)))
-    return ferrogemm.explain_gemm(a, b, Tensor(0, DType.BF16, (m, n)), options=Options(**options), context=H100)
+    return ferrogemm.explain_gemm(a, b, Tensor(0, DType.BF16, (m, n)), options=Options(**options), context=context)
 
 
 def test_few_tokens_and_few_weights_split_k_without_workspace():
@@ -33,6 +33,12 @@ def test_many_tokens_take_a_wide_kernel():
     plan = explain(4096, 7168, 7168)
     assert plan.kernel.startswith("wide_128x")
     assert 200 < plan.estimated_microseconds < 500
+
+
+@pytest.mark.parametrize(("card", "tflops"), [("h100", 1979), ("h100pcie", 1513), ("h20", 296)])
+def test_an_estimate_follows_the_cards_tensor_rate(card, tflops):
+    plan = explain(8192, 7168, 7168, context=Context.model(card, path="hopper"))
+    assert 0.7 < 2 * 8192 * 7168**2 / tflops / 1e6 / plan.estimated_microseconds < 1
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ pub(super) fn estimate(kernel: &Kernel, plan: &Plan, request: &Request, gpu: &Gp
     let (shape, c) =
         (&request.shape, if kernel.is_mixed() { FOR_MIXED } else { Constants::FITTED }.or_next(&mut values));
     let mixed = kernel.is_mixed().then(|| MixedLoad {
+        tensor_slowdown: gpu.tensor_slowdown,
         kernel,
         plan,
         shape,
@@ -145,7 +146,7 @@ impl<'a> Load<'a> {
         let pieces = if parts == 0.0 { 1.0 } else { f64::from(kernel.pieces()) };
         let width = f64::from(kernel.mma_width() * kernel.pieces()) / pieces;
         // Narrow wgmmas wait for shared memory, not for the tensor cores.
-        let mma = c.tensor_clock * (2.0 * width).max(64.0 + width) / 1e3;
+        let mma = c.tensor_clock * (2.0 * width * self.gpu.tensor_slowdown).max(64.0 + width) / 1e3;
         let scaling = match kernel.format.weight_rows() {
             1 if kernel.mma_width() > 128 => parts * (c.late_row_scaling * mma + c.scale_run),
             1 => parts * (c.row_scaling * mma + c.scale_run),

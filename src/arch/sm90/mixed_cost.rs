@@ -73,6 +73,7 @@ pub(super) struct MixedLoad<'a> {
     pub kernel: &'a Kernel,
     pub plan: &'a Plan,
     pub shape: &'a Shape,
+    pub tensor_slowdown: f64,
     pub constants: MixedConstants,
 }
 
@@ -88,7 +89,8 @@ impl MixedLoad<'_> {
             _ => [(c.direct_busy, c.direct_busy_per_token), (c.direct_latency, c.direct_latency_per_token)],
         };
         let products = f64::from(kernel.columns / 64 * format.parts().max(1));
-        let [busy, latency] = lines.map(|(fixed, per_token)| products * (fixed + per_token * f64::from(self.width())));
+        let tokens = f64::from(self.width()) * self.tensor_slowdown;
+        let [busy, latency] = lines.map(|(fixed, per_token)| products * (fixed + per_token * tokens));
         let quantized = if matches!(self.shape.fusion, Fusion::Quantizer { .. }) {
             self.shape.m * format.token_blocks()
         } else {

@@ -36,7 +36,8 @@ pub(super) fn estimate(kernel: &Kernel, plan: &Plan, request: &Request, gpu: &Gp
     let step = if kernel.rows < 64 { kernel.rows } else { kernel.rows / 4 };
     let width = f64::from(((rows / row_tiles).ceil() as u32).next_multiple_of(step).min(kernel.rows));
     let per_instruction = if kernel.scales_sums() { c.per_unscaled_instruction } else { c.per_instruction };
-    let [decoding, math] = [per_instruction * f64::from(kernel.decoder().instructions), c.per_token * width];
+    let [decoding, math] =
+        [per_instruction * f64::from(kernel.decoder().instructions), c.per_token * width * gpu.tensor_slowdown];
     let panels = f64::from(kernel.columns / 64 * plan.per_sm * shape.format.block_elements()) / 1024.0;
     let per_k_block = c.per_k_block + panels * (decoding.max(math) + c.exposed * decoding.min(math));
     let loop_time = f64::from(shape.k_blocks().div_ceil(splits)) * per_k_block;
