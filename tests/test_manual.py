@@ -50,7 +50,9 @@ def test_c(code, tmp_path):
 
 
 @pytest.mark.parametrize("line", re.findall(r"^ferrogemm \w+ .*#.*", "".join(PAGES.values()), re.MULTILINE))
-def test_the_command(line):
+def test_the_command(line, request):
+    if line.startswith("ferrogemm check"):
+        request.getfixturevalue("gpu")
     if not shutil.which("ferrogemm"):
         pytest.skip("the ferrogemm command is not on PATH")
     assert run(*shlex.split(line, comments=True))

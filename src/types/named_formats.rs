@@ -1,6 +1,7 @@
 //! The formats of weights that the command and the benchmark know by name.
 
-use super::{DType, Operand, Packing};
+use super::tensor::{Operand, Packing};
+use crate::spec::formats::DType;
 
 #[doc(hidden)]
 #[derive(Clone, Debug)]

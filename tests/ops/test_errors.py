@@ -159,5 +159,5 @@ def test_invalid_settings():
         Options(sm_budget=-1)
     with pytest.raises(InvalidArgumentError, match="device is -1"):
         Context.cuda(-1)
-    with pytest.raises(InvalidArgumentError, match=r"models known are a100, .*h100, h200"):
+    with pytest.raises(InvalidArgumentError, match=r"models known are a100, .*h100, .*h200"):
         Context.model("h900")
