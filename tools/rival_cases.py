@@ -153,7 +153,9 @@ def paged_logits(requests: int, depth: int, heads: int, keys: int) -> Case:
         lambda library: library.get_paged_mqa_logits_metadata(lengths, 64, library.get_num_sms())
     )
     return Case(
-        lambda library: library.fp8_paged_mqa_logits(q, cache, weights, lengths, table, schedule(library), width),
+        lambda library: library.fp8_fp4_paged_mqa_logits(
+            (q, None), cache, weights, lengths, table, schedule(library), width
+        ),
         live=lambda out: out[is_live],
     )
 

@@ -1,6 +1,8 @@
 """ferrogemm.bench's runs, its result files and its reports."""
 
 import csv
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -140,6 +142,19 @@ def test_a_rival_is_timed_only_if_it_is_right(shape):
     race.deep_gemm = Idle()
     found = race.run(shape)
     assert (set(found.microseconds), "deep_gemm failed: it was wrong by" in found.notes) == ({"ferrogemm"}, True)
+
+
+@pytest.mark.parametrize("shape", SMALL, ids=str)
+def test_a_rival_with_only_the_names_of_deep_gemm_2_9_races_in_every_operation(shape):
+    pytest.importorskip("torch")
+    from ferrogemm.bench.race import Race  # noqa: PLC0415
+
+    folders = map(Path, os.environ.get("FERROGEMM_TEST_ENGINES", "").split())
+    sources = [source for folder in folders for source in folder.glob("vllm/third_party/deep_gemm/__init__.py")]
+    names = set(re.findall(r"\w+", (sources or pytest.skip("no vLLM"))[-1].read_text())) - {"set_pdl"}
+    race = Race(CPU, "chained", print)
+    race.deep_gemm = SimpleNamespace(**{name: each for name, each in vars(deep_gemm).items() if name in names})
+    assert set(race.run(shape).microseconds) == {"ferrogemm", "deep_gemm"}
 
 
 def test_a_rival_without_dependent_launch_that_fails_while_it_is_recorded_gets_a_note():

@@ -145,7 +145,7 @@ def _masked(groups: int, mean: int, n: int, k: int) -> Case:
         *_grouped_work(rows, n, k),
         d,
         *bind("masked_gemm", a, b, d, counts, expected_rows=hint),
-        lambda library: library.fp8_m_grouped_gemm_nt_masked(a, b, d, counts, hint),
+        lambda library: library.m_grouped_fp8_gemm_nt_masked(a, b, d, counts, hint),
         partial(_grouped_error, a, b, [(group, slice(count)) for group, count in enumerate(rows)]),
     )
 
@@ -159,12 +159,19 @@ def _mqa(heads: int, queries: int, keys: int, size: int) -> Case:
     q, weights, cache = torch.randn(queries, heads, size).to(FP8), torch.randn(queries, heads), quantized(keys, size)
     starts, ends = torch.zeros(queries).int(), torch.arange(keys - queries + 1, keys + 1).int()
     pairs, scales, logits = int(ends.sum()), cache[1][:, 0], torch.empty(queries, keys)
+
+    def deep_gemm(library: Any) -> Any:
+        arguments = (cache[0], scales), weights, starts, ends
+        if hasattr(library, "fp8_mqa_logits"):  # 2.9 has only the other name, which takes other arguments
+            return library.fp8_mqa_logits(q, *arguments, clean_logits=False)
+        return library.fp8_fp4_mqa_logits((q, None), *arguments, keys)
+
     return Case(
         2 * pairs * heads * size,
         4 * pairs + q.numel() + keys * size,
         logits,
         *bind("indexer_logits", q, cache[0], scales, weights, logits, starts=starts, ends=ends),
-        lambda library: library.fp8_mqa_logits(q, (cache[0], scales), weights, starts, ends, clean_logits=False),
+        deep_gemm,
         lambda found: _last_logits_error(q, weights, _values(cache), found),
     )
 
@@ -185,8 +192,10 @@ def _paged(heads: int, requests: int, keys: int, size: int) -> Case:
     def deep_gemm(library: Any) -> Any:
         if not their_schedule:
             their_schedule.append(library.get_paged_mqa_logits_metadata(lengths, _PAGE, library.get_num_sms()))
-        arguments = q, cache.view(-1, _PAGE, 1, size + 4), weights, lengths, table, their_schedule[0], width
-        return library.fp8_paged_mqa_logits(*arguments, clean_logits=False)
+        arguments = cache.view(-1, _PAGE, 1, size + 4), weights, lengths, table, their_schedule[0], width
+        if hasattr(library, "fp8_paged_mqa_logits"):
+            return library.fp8_paged_mqa_logits(q, *arguments, clean_logits=False)
+        return library.fp8_fp4_paged_mqa_logits((q, None), *arguments)
 
     return Case(
         2 * requests * keys * heads * size,
