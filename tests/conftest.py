@@ -1,6 +1,7 @@
 """One suite for every back end: `device` is the CPU, and then the GPU if there is one."""
 
 import os
+import shutil
 
 import pytest
 from support import cuda
@@ -36,6 +37,11 @@ def gpu(request, gpu_path):
 @pytest.fixture(params=["cpu", "gpu"])
 def device(request):
     return ferrogemm.CPU if request.param == "cpu" else request.getfixturevalue("gpu")
+
+
+@pytest.fixture
+def command():
+    return shutil.which("ferrogemm") or pytest.skip("the ferrogemm command is not on PATH")
 
 
 @pytest.fixture(scope="session")

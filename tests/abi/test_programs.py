@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import sys
 
 import pytest
@@ -12,11 +11,6 @@ import ferrogemm
 from ferrogemm._abi import NAMED_FORMATS
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-
-
-@pytest.fixture
-def command():
-    return shutil.which("ferrogemm") or pytest.skip("the ferrogemm command is not on PATH")
 
 
 @pytest.mark.parametrize("source", ["tests/native/abi.c", "tests/native/wrapper.cpp"])

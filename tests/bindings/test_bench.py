@@ -13,7 +13,7 @@ from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import pytest
-from support.processes import ROOT, run
+from support.processes import ROOT, bench, run
 
 from ferrogemm import CPU, deep_gemm
 from ferrogemm.bench.report import escape, render
@@ -34,10 +34,6 @@ ferrogemm 0.1.0,2026-12-25,chained,4000,1000
 def result(name, ours, theirs=None, **fields):
     times = {entrant: time for entrant, time in (("ferrogemm", ours), ("deep_gemm", theirs)) if time}
     return Result(Shape(1, 8, 16, name=name), 10**9, 2 * 10**7, microseconds=times, **fields)
-
-
-def bench(*arguments, **keywords):
-    return run(sys.executable, "-m", "ferrogemm.bench", *arguments, **keywords)
 
 
 def test_each_version_of_the_result_file_is_read_whole(tmp_path):

@@ -8,7 +8,7 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
-from support.processes import ROOT, run
+from support.processes import ROOT, bench, run
 
 from ferrogemm import CPU
 from ferrogemm.bench.formats import NAMES, bytes_of
@@ -21,10 +21,6 @@ from ferrogemm.bench.tables import read_shapes
 
 SMALL = {"model_type": "qwen3_moe", "hidden_size": 256, "num_attention_heads": 2, "num_hidden_layers": 3}
 SMALL |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
-
-
-def bench(*arguments, **keywords):
-    return run(sys.executable, "-m", "ferrogemm.bench", *arguments, **keywords)
 
 
 def test_a_layer_of_every_format_is_checked_and_timed(device, tmp_path):

@@ -1,16 +1,8 @@
 """The command's self-test of a card."""
 
-import shutil
-
-import pytest
 from support.processes import run
 
 from ferrogemm._abi import OPERATIONS
-
-
-@pytest.fixture
-def command():
-    return shutil.which("ferrogemm") or pytest.skip("the ferrogemm command is not on PATH")
 
 
 def names_in(report, verdict):

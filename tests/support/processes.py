@@ -34,6 +34,10 @@ def run_python(code, **environment):
     return run(sys.executable, "-c", textwrap.dedent(code), PYTHONPATH=PYTHON_PATH, **environment)
 
 
+def bench(*arguments, **keywords):
+    return run(sys.executable, "-m", "ferrogemm.bench", *arguments, **keywords)
+
+
 def compile_program(source, folder, *flags, name="program"):
     compiler, standard = ("cc", "-std=c99") if source.endswith(".c") else ("c++", "-std=c++17")
     if not shutil.which(compiler):

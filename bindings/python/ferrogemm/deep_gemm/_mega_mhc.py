@@ -6,9 +6,8 @@ from .._errors import InvalidArgumentError, UnsupportedError
 from .._hyper_connection import hyper_connection
 from .._tensors import Operand
 from . import _settings
-from .epilogue import _LEAST_MAGNITUDE
 from .utils._torch import torch
-from .utils.math import align
+from .utils.math import _LEAST_MAGNITUDE, align
 
 
 def mega_mhc(

@@ -5,9 +5,7 @@ from typing import Any
 
 from .._errors import InvalidArgumentError
 from .utils._torch import torch
-
-#: The least magnitude that DeepGEMM takes a block of FP8 output to have.
-_LEAST_MAGNITUDE = 1e-4
+from .utils.math import _LEAST_MAGNITUDE
 
 
 @dataclass(frozen=True)
