@@ -1114,7 +1114,7 @@ fg_status fg_device_describe(uint32_t device, struct fg_context_info *info);
 // loads on first use, which can wait for running kernels.
 fg_status fg_preload(const struct fg_context *context);
 
-// The library's version, such as "0.1.0". The string is static.
+// The library's version, such as "0.2.0". The string is static.
 const char *fg_version(void);
 
 // Counts the GPUs. This starts the driver, so do not call it before a fork.

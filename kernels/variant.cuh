@@ -1,6 +1,7 @@
 // The specialised variants of a wide or narrow kernel, for the commonest products: those with FP32 scales or
-// untransposed BF16 operands, and plain BF16 output. The general code does not fit an SM's instruction cache, which
-// costs a short kernel up to a microsecond. src/arch/sm90/kernels.rs picks the variant.
+// untransposed BF16 operands, and plain BF16 output, to which a wide split may add C and a bias. The general code does
+// not fit an SM's instruction cache, which costs a short kernel up to a microsecond. src/arch/sm90/kernels.rs picks the
+// variant.
 #pragma once
 #include "base.cuh"
 

@@ -23,20 +23,13 @@ struct GroupedSchedule {
     DEVICE void for_each_tile(Visit visit) {
         for (SegmentReader reader{groups, t.m}; !reader.done();) {
             const Segment whole = reader.next();
-            Segment mine = {whole.group, whole.begin, whole.group == Segment::DEAD ? 0 : whole.rows};
-            int put_off = SLABS > 1 && groups.kind != ROW_IDS && groups.count <= 32 ? fit_to_rounds(mine.rows) : 0;
-            mine.rows -= put_off;
-#pragma unroll 1
-            do {
-                visit_segments(mine, visit);
-                mine = {mine.group, mine.begin + mine.rows, put_off}, put_off = 0;
-            } while (SLABS > 1 && warp_ballot(mine.rows > 0));
+            const Segment mine = {whole.group, whole.begin, whole.group == Segment::DEAD ? 0 : whole.rows};
+            if (SLABS > 1 && groups.kind != ROW_IDS && groups.count <= 32) fit_to_rounds(mine.rows);
+            visit_segments(mine, visit);
         }
     }
 
    private:
-    static constexpr u32 FEW_ROUNDS = 4;
-
     template <class Visit>
     DEVICE void visit_segments(const Segment& mine, Visit visit) {
         const u32 work_end = running_sum(work_of(mine.rows));
@@ -60,18 +53,14 @@ struct GroupedSchedule {
     DEVICE u32 work_of(int rows) const { return (tiles_down(rows) * (t.last_column + 1) + is_paired()) >> is_paired(); }
 
     // With all the sizes in view, the last round can be made short. Lower tiles win if they fill it better, where a
-    // tile's loads count as one more slab. Else a group's short last tile waits for that round: this returns its rows.
-    DEVICE int fit_to_rounds(int rows) {
+    // tile's loads count as one more slab.
+    DEVICE void fit_to_rounds(int rows) {
         const auto rounds = [&](bool low) {
             is_low = low;
             return t.clusters.quotient(warp_sum(work_of(rows)) + worker.clusters - 1);
         };
         const u32 of_low = rounds(true), of_full = rounds(false);
-        const int tiles_above = tiles_down(rows) - 1, last_rows = rows - tiles_above * SLABS * SLAB;
         is_low = of_low * SLABS < of_full * (SLABS + 1);
-        // It then reads its weights from memory again, which over many rounds costs more than it saves.
-        const bool waits = !is_low && of_full <= FEW_ROUNDS && !(is_paired() && tiles_above % 2);
-        return waits && last_rows <= (SLABS - 1) * SLAB ? last_rows : 0;
     }
 
     DEVICE Tile tile_of(const Segment& segment, u32 work) const {

@@ -1,5 +1,6 @@
 // Many tokens. Each warpgroup owns 64 rows of the tile, and stores them in PIECES runs of WIDTH columns.
 #pragma once
+#include "epilogue/held_c.cuh"
 #include "sm90/skeleton.cuh"
 #include "sm90/wide_accumulator.cuh"
 #include "sm90/wide_store.cuh"
@@ -15,6 +16,10 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
                          PRODUCER_REGISTERS = PRODUCER_REGISTERS_;
     static constexpr int SLAB = 64;
     static constexpr bool MAY_SHARE = VARIANT != SPLIT_DENSE, STORES_BY_TMA = true;
+    // In the registers that the tile before has left, so that its stores still overlap the math.
+    static constexpr bool MAY_HOLD_C = !Format::SCALED && !SPECIALIZED;
+    // A block of a split has only one tile, and can read them while it waits for its first stage.
+    static constexpr bool STARTS_FROM_ADDENDS = VARIANT == SPLIT_DENSE;
     // A warpgroup that scales its sums takes as long alone as beside another. So with only one slab of live rows, the
     // two take a piece each. Each then sees the tile shifted so that its piece is the last.
     static constexpr bool MAY_HALVE = Format::SCALED && WARPGROUPS == 2 && PIECES == 2 && WIDTH % Shape::SCALE_RUN == 0;
@@ -30,8 +35,8 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
     const WideStore<Shape, WIDTH, Sum> store;
     Accumulator accumulator{params};
     TileQueue queue;
-    Work tile = {}, next = {};  // with `tile` left unset, the compiler has taken `next` for it
-    bool last_piece_unstored = false;
+    Work tile = {}, next = {};        // with `tile` left unset, the compiler has taken `next` for it
+    int last_piece_unstored = false;  // as a bool, it makes the largest 16-bit tile spill
 
     DEVICE Wide(const Maps& maps, const Params& params, int warp)
         : params(params), warp(warp), store(maps, params, warp) {}
@@ -41,11 +46,13 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
     }
 
     DEVICE void run() {
-        open_next_tile();
+        next = queue.take();
+        if (STARTS_FROM_ADDENDS) store.load_addends(next, accumulator.values);
+        if (next.k_blocks) open_stage<false>();
         for (;;) {
             if (next.k_blocks && uniform(next.rows) > fewest_rows()) {
                 multiply_tile<false>();
-                if (!last_piece_unstored) store_at_once();
+                last_piece_unstored ? add_held_c() : store_at_once();
                 accumulator.retire(params.epilogue.type());
                 continue;
             }
@@ -76,13 +83,27 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
     DEVICE void multiply_tile() {
         int left = next.k_blocks - 2;
         step<HALVED, true, false>();
-        if (!HALVED && params.pipeline.prefetches_c) store.prefetch_c(tile);
+        if (!HALVED && params.pipeline.prefetches_c) ask_for_c();
 #pragma unroll 1
         for (; UNROLLS && !HALVED && left >= 2; left -= 2) step<HALVED, false, false>(), step<HALVED, false, false>();
 #pragma unroll 1
         for (; left > 0; --left) step<HALVED, false, false>();
         step<HALVED, false, true>();
         last_piece_unstored = params.epilogue.store == OVERLAPPED;
+    }
+
+    DEVICE void ask_for_c() {
+        if constexpr (MAY_HOLD_C)
+            if (params.epilogue.store == OVERLAPPED)
+                return load_c<Shape::COLUMNS>(accumulator.pairs, params, tile, warp);
+        store.prefetch_c(tile);
+    }
+
+    // For a tile whose stores overlap the next one's math.
+    DEVICE void add_held_c() {
+        if constexpr (MAY_HOLD_C)
+            if (params.pipeline.prefetches_c)
+                add_loaded_c<Shape::COLUMNS>(accumulator.values, accumulator.pairs, params.epilogue.c.dtype);
     }
 
     DEVICE void store_at_once() {
@@ -103,7 +124,7 @@ struct Wide : TileShape<Format, 64 * WARPGROUPS, WIDTH * PIECES, 4 * WARPGROUPS>
 #pragma unroll
         for (int piece = HALVED; piece < Accumulator::PIECES; ++piece) {
             const bool is_last = piece == Accumulator::PIECES - 1;
-            accumulator.template add<FIRST>(
+            accumulator.template add<FIRST && !STARTS_FROM_ADDENDS>(
                 at, piece,
                 [&] {
                     if (FIRST && piece == 0) leave_tile();

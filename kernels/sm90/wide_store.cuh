@@ -48,6 +48,12 @@ struct WideStore {
             if (line + lane % 2 * 128 < bytes) prefetch_to_l2(from + line + lane % 2 * 128);
     }
 
+    // The sums are zeros.
+    DEVICE void load_addends(const Tile& tile, float* sums) const {
+        if (!params.epilogue.is_identity && cluster_rank() == 0)
+            apply_epilogue(params.epilogue, WarpRows<Shape::COLUMNS>{tile, params.tiling.n, 16 * warp, sums});
+    }
+
     // For what does not overlap the math.
     DEVICE void whole_tile(const Tile& tile, float* sums) const {
         if (QUANTIZES_OUTPUT) return;

@@ -4,7 +4,7 @@ use super::nested::{
     FG_LAYOUT_ENDS, FG_LAYOUT_IDS, FG_LAYOUT_OFFSETS, FG_LAYOUT_SIZES, fg_operand, fg_router, fg_swiglu, fg_tensor,
 };
 use super::versioned::check_reserved;
-use crate::types::{GroupLayout, HeadSplit, Operand, Result, Router, Swiglu, Tensor, invalid, unsupported};
+use crate::types::{GroupLayout, HeadSplit, Key, Operand, Result, Router, Swiglu, Tensor, invalid, unsupported};
 
 /// Of a field, and of the tensors of one that is an operand.
 pub(crate) struct Name(pub &'static str, pub [&'static str; 4]);
@@ -19,8 +19,9 @@ pub(crate) trait Field: Copy {
 
     /// A pointer to a struct in it is null or live.
     unsafe fn from_c(c: Self::C, name: &Name) -> Result<Self>;
-    /// Appends words from which it could be told from any other value.
-    fn record(&self, key: &mut Vec<u64>);
+    /// Appends all by which it could be told from any other value.
+    fn record(&self, key: &mut Key);
+    fn for_each_address(&mut self, _visit: &mut dyn FnMut(&mut usize)) {}
     fn for_each_tensor(&self, _name: &Name, _visit: &mut dyn FnMut(&'static str, &Tensor)) {}
 }
 
@@ -33,7 +34,7 @@ macro_rules! scalar_fields {
                 $convert
             }
 
-            fn record(&self, key: &mut Vec<u64>) {
+            fn record(&self, key: &mut Key) {
                 let $value = *self;
                 key.extend($words.map(u64::from));
             }
@@ -77,9 +78,14 @@ impl Field for Tensor {
         c.required(name.0)
     }
 
-    fn record(&self, key: &mut Vec<u64>) {
-        key.extend([(self.rank as u64) << 32 | self.dtype as u64, self.address as u64]);
+    fn record(&self, key: &mut Key) {
+        key.extend([(self.rank as u64) << 32 | self.dtype as u64]);
+        key.add_address(self.address);
         key.extend(self.shape().iter().chain(self.strides()).map(|&count| count as u64));
+    }
+
+    fn for_each_address(&mut self, visit: &mut dyn FnMut(&mut usize)) {
+        visit(&mut self.address);
     }
 
     fn for_each_tensor(&self, name: &Name, visit: &mut dyn FnMut(&'static str, &Tensor)) {
@@ -97,11 +103,15 @@ macro_rules! optional_fields {
                 $convert
             }
 
-            fn record(&self, key: &mut Vec<u64>) {
+            fn record(&self, key: &mut Key) {
                 match self {
                     Some(present) => present.record(key),
-                    None => key.push(0),
+                    None => key.extend([0]),
                 }
+            }
+
+            fn for_each_address(&mut self, visit: &mut dyn FnMut(&mut usize)) {
+                self.iter_mut().for_each(|present| present.for_each_address(visit));
             }
 
             fn for_each_tensor(&self, name: &Name, visit: &mut dyn FnMut(&'static str, &Tensor)) {
@@ -128,10 +138,15 @@ impl Field for Router {
         c.convert()?.ok_or_else(|| invalid!("{} is all zeros, but needs weights or logits", name.0))
     }
 
-    fn record(&self, key: &mut Vec<u64>) {
+    fn record(&self, key: &mut Key) {
         let Self { scoring, groups, top_groups, renormalize, scale, .. } = *self;
         key.extend([1 + scoring as u32, groups, top_groups, renormalize.into(), scale.to_bits()].map(u64::from));
         self.tensors().iter().for_each(|(_, tensor)| tensor.record(key));
+    }
+
+    fn for_each_address(&mut self, visit: &mut dyn FnMut(&mut usize)) {
+        let Self { weights, bias, logits, correction_bias, is_padding, .. } = self;
+        [weights, bias, logits, correction_bias, is_padding].into_iter().for_each(|each| each.for_each_address(visit));
     }
 
     fn for_each_tensor(&self, _: &Name, visit: &mut dyn FnMut(&'static str, &Tensor)) {
@@ -147,11 +162,17 @@ impl Field for Operand {
         unsafe { c.convert(name.0, name.1) }
     }
 
-    fn record(&self, key: &mut Vec<u64>) {
+    fn record(&self, key: &mut Key) {
         let Self { data, scales, block_rows, block_k, packing, zero_points, global_scales } = *self;
         data.record(key);
         [scales, zero_points, global_scales].iter().for_each(|tensor| tensor.record(key));
         key.extend([block_rows, block_k, packing as u32].map(u64::from));
+    }
+
+    fn for_each_address(&mut self, visit: &mut dyn FnMut(&mut usize)) {
+        let Self { data, scales, zero_points, global_scales, .. } = self;
+        data.for_each_address(visit);
+        [scales, zero_points, global_scales].into_iter().for_each(|tensor| tensor.for_each_address(visit));
     }
 
     fn for_each_tensor(&self, Name(_, names): &Name, visit: &mut dyn FnMut(&'static str, &Tensor)) {

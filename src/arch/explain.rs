@@ -62,14 +62,14 @@ pub(crate) fn explain(steps: &[Step], main: usize, workspace_bytes: u64, planner
     let is_large = |step: &Step| {
         matches!(step.work, Work::Restage(_) | Work::AddPartials(_) | Work::Combine(_) | Work::QuantizeOutput(_))
     };
-    let has_others =
-        steps.iter().filter(|step| matches!(step.work, Work::Product(_))).count() > 1 || steps.iter().any(is_large);
+    let products = steps.iter().zip(&parts).filter(|(step, _)| matches!(step.work, Work::Product(_)));
+    let of_products = products.fold(0.0, |sum, (_, part)| sum + part.estimated_microseconds);
     Ok(Explanation {
         path: parts.iter().map(|part| part.path).find(|&path| path != path_of(&planner.gpu)).unwrap_or(main.path),
         kernel: main.kernel.clone(),
         slow: parts.iter().any(|part| part.slow),
         workspace_bytes,
-        estimated_microseconds: if has_others { 0.0 } else { main.estimated_microseconds },
+        estimated_microseconds: if steps.iter().any(is_large) { 0.0 } else { of_products },
         text,
     })
 }

@@ -37,7 +37,7 @@ pub(crate) trait ProductKernel: Display + Sync {
     fn estimate(&self, plan: &Plan, request: &Request, gpu: &Gpu, constants: Option<&[f64]>) -> f64;
     /// The file that has the model's constants, and those with their names.
     #[cfg(feature = "tuning")]
-    fn cost_model(&self) -> (&'static str, Vec<(&'static str, f64)>);
+    fn cost_model(&self, shape: &Shape) -> (&'static str, Vec<(&'static str, f64)>);
     fn launch(&self, plan: &Plan, request: &Request, product: &Product) -> Launch;
     /// What is particular to it, if anything.
     fn remark(&self, plan: &Plan, shape: &Shape) -> Option<String>;

@@ -1,5 +1,7 @@
 //! All that the driver needs to start a kernel.
 
+use zerocopy::{Immutable, IntoBytes};
+
 use crate::steps::view::View;
 
 pub(crate) const MOST_MAPS: usize = 5;
@@ -8,10 +10,18 @@ pub(crate) struct Launch {
     /// The name of an [`Image`](crate::spec::program::Image).
     pub program: String,
     pub grid: Grid,
-    /// A struct of `spec::params`.
-    pub params: Box<dyn Send + Sync>,
+    /// As [`words_of`] gives them.
+    pub params: Vec<usize>,
     /// The second parameter, of the kernels that have one.
     pub maps: [Option<MapSpec>; MOST_MAPS],
+}
+
+/// Of a struct of `spec::params`. Each address in it is one of them.
+pub(super) fn words_of(params: &(impl IntoBytes + Immutable)) -> Vec<usize> {
+    let bytes = params.as_bytes();
+    let mut words = vec![0; bytes.len().div_ceil(size_of::<usize>())];
+    words.as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
+    words
 }
 
 #[derive(Clone, Copy)]

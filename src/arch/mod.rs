@@ -7,6 +7,7 @@ mod constants;
 mod explain;
 mod forced;
 mod kernel;
+mod last_wave;
 mod launch;
 mod plan;
 mod planner;

@@ -49,11 +49,12 @@ impl fmt::Display for Choice {
 pub(crate) struct Planner {
     pub gpu: Gpu,
     recent: Cache<Request, Option<Choice>, 1024>,
+    pub(super) cuts: Cache<Request, Option<u32>, 256>,
 }
 
 impl Planner {
     pub fn new(gpu: Gpu) -> Self {
-        Self { gpu, recent: Cache::new() }
+        Self { gpu, recent: Cache::new(), cuts: Cache::new() }
     }
 
     /// The estimate, if some kernel that the options allow takes the product, which is not empty.

@@ -8,6 +8,7 @@ use super::planner::{Choice, Planner, for_each_candidate, tuned_kernels};
 use super::request::Request;
 use super::{portable, sm90, sm120};
 use crate::spec::formats::{Format, Kind};
+use crate::spec::params::groups::GroupKind;
 use crate::spec::params::view::Divisor;
 use crate::steps::epilogue::Output;
 use crate::steps::shape::{Fusion, Grouping, Shape};
@@ -43,7 +44,7 @@ prop_compose! {
         transposed in any::<[bool; 2]>(),
         dtype in prop::sample::select(vec![DType::BF16, DType::F32]),
     ) -> (Request, Gpu) {
-        let grouping = groups.map(|(groups, rows)| Grouping { groups, expected_rows: rows.min(m) });
+        let grouping = groups.map(|(groups, rows)| Grouping { groups, expected_rows: rows.min(m), kind: [GroupKind::RowIds, GroupKind::Offsets, GroupKind::Counts][k as usize % 3] });
         let aligned = Output { dtype, ..Shape::dense(format, [1; 4]).output };
         let output = Output { suits_tma, signals: signals && grouping.is_some() && matches!(format.kind(), Kind::ScaledE4m3 | Kind::SixteenBit), ..aligned };
         let transposed = transposed.map(|wanted| wanted && format == Format::SixteenBit);

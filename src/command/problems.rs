@@ -169,3 +169,29 @@ fn hyper_connection(arena: &mut Arena) -> Built {
         HyperConnection::new(x, residual, post, comb, weights, scales, biases, norm, streams, new_post, new_comb);
     Box::new(HyperConnection { y: Some(arena.output(BF16, [5, K])), ..boundary })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::arch::Planner;
+    use crate::context::call::Call;
+    use crate::ops::key_of;
+    use crate::types::{Gpu, Options, Workspace};
+
+    /// Else each call with new pointers would be prepared in full.
+    #[test]
+    fn the_launches_of_every_operation_can_be_relocated() {
+        for card in ["h100", "a100", "rtx5090"] {
+            let planner = Planner::new(Gpu::model(card).unwrap());
+            for (name, problem) in PROBLEMS {
+                let operation = problem(&mut Arena::at(1 << 40));
+                let options =
+                    Options { workspace: Workspace { address: 1 << 41, bytes: 1 << 30 }, ..*operation.options() };
+                let call = Call::of(&*operation, options, &planner, || Ok(())).unwrap();
+                let relocations =
+                    call.relocations(&*operation, options, &key_of(&*operation, &options).unwrap(), &planner);
+                assert!(relocations.is_some_and(|found| found.len() > call.memory.0.len()), "{name} on the {card}");
+            }
+        }
+    }
+}

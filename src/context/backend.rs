@@ -3,9 +3,9 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
+use super::call::{Call, Relocation};
 use crate::arch::Planner;
 use crate::cuda::{Device, ReadyLaunch};
-use crate::ops::Memory;
 use crate::types::{Cache, Gpu, Path, Result};
 
 /// Where operations run: one GPU, or the CPU. Any thread may use it at any time.
@@ -21,13 +21,16 @@ pub(super) struct Card {
     pub device: Device,
     pub planner: Planner,
     /// An engine makes the same calls at every step, and most of a call's time on the host would go into checking its
-    /// arguments and turning them into launches.
-    pub recent: Cache<Vec<u64>, Arc<ReadyCall>, 256>,
+    /// arguments and turning them into launches. They are found by their key's words.
+    pub recent: Cache<Vec<u64>, Arc<Remembered>, 256>,
 }
 
-pub(super) struct ReadyCall {
-    pub memory: Memory,
-    pub launches: Vec<ReadyLaunch>,
+pub(super) struct Remembered {
+    pub call: Call<ReadyLaunch>,
+    /// Those of its key.
+    pub addresses: Vec<usize>,
+    /// Worked out once the call has come with other addresses.
+    pub relocations: Option<Vec<Relocation>>,
 }
 
 impl Context {

@@ -2,6 +2,7 @@
 
 pub(crate) mod arena;
 mod backend;
+pub(crate) mod call;
 mod info;
 mod known_answers;
 mod opening;

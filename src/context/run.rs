@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use super::backend::{Backend, Card, Context, ReadyCall};
+use super::backend::{Backend, Card, Context, Remembered};
+use super::call::Call;
 use super::info::CPU_PATH;
 use crate::arch::{self, Explanation};
 use crate::cpu;
-use crate::cuda::{self, Stream};
+use crate::cuda::{self, ReadyLaunch, Stream};
 use crate::ops::{Memory, Operation, key_of, lower};
-use crate::types::{Options, Result, Workspace, invalid, unsupported};
+use crate::types::{Key, Options, Result, Workspace, invalid, unsupported};
 
 impl Context {
     /// # Safety
@@ -53,32 +54,33 @@ impl Card {
         let entered = self.device.enter(stream, &options);
         let options = entered.as_ref().map_or(options, |(_, options)| *options);
         let key = entered.as_ref().ok().and_then(|_| key_of(operation, &options));
-        if let Some(call) = key.as_ref().and_then(|key| self.recent.get(key)) {
-            // SAFETY: the caller's duty.
-            return unsafe { self.start(&call, &options, stream) };
-        }
-        let steps = lower(operation, options, Some(&self.planner))?;
-        let mut memory = Memory::of(operation, &steps)?;
-        memory.check_addresses()?;
-        self.planner.gpu.check_supported()?;
-        if steps.list.is_empty() {
-            return Ok(());
+        let known = key.as_ref().and_then(|key| self.recent.get(&key.words));
+        if let Some((Remembered { call, addresses, relocations }, key)) = known.as_deref().zip(key.as_ref()) {
+            if *addresses == key.addresses {
+                // SAFETY: the caller's duty.
+                return unsafe { self.start(call, &options, stream) };
+            }
+            let relocate = |relocations| call.relocated(relocations, addresses, &key.addresses, &self.device);
+            if let Some(call) = relocations.as_deref().and_then(relocate) {
+                // SAFETY: the caller's duty.
+                return unsafe { self.start(&call, &options, stream) };
+            }
         }
         // The arguments are judged before the stream.
-        let _current = entered?;
-        let launches =
-            steps.list.iter().map(|step| arch::launch_of(step, &self.planner)).collect::<Result<Vec<_>>>()?;
-        memory.claim_workspace(options.workspace, steps.scratch.bytes)?;
-        let launches = launches.into_iter().map(|launch| self.device.ready(launch)).collect::<Result<_>>()?;
-        let call = Arc::new(ReadyCall { memory, launches });
+        let call = Call::of(operation, options, &self.planner, || entered.as_ref().map(drop).map_err(Clone::clone))?;
+        let relocations =
+            known.and(key.as_ref()).and_then(|key| call.relocations(operation, options, key, &self.planner));
+        let call = call.ready(&self.device)?;
         // SAFETY: the caller's duty.
         unsafe { self.start(&call, &options, stream)? };
-        key.into_iter().for_each(|key| self.recent.insert(key, call.clone()));
+        if let Some(Key { words, addresses }) = key {
+            self.recent.insert(words, Arc::new(Remembered { call, addresses, relocations }));
+        }
         Ok(())
     }
 
     /// It asks about the memory every time, since that may have changed hands.
-    unsafe fn start(&self, call: &ReadyCall, options: &Options, stream: Stream) -> Result<()> {
+    unsafe fn start(&self, call: &Call<ReadyLaunch>, options: &Options, stream: Stream) -> Result<()> {
         let mut doubted = call.memory.0.iter().filter(|_| !options.trust_pointers);
         doubted.try_for_each(|(view, is_written)| self.device.check_view(view, *is_written, stream))?;
         // SAFETY: the caller's duty.

@@ -17,7 +17,7 @@ const LIBRARY: &CStr = c"libcuda.so.1";
 
 #[repr(C, align(64))]
 #[derive(Clone, Copy, Default)]
-pub(super) struct TensorMap([u64; 16]);
+pub(super) struct TensorMap(pub [u64; 16]);
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*);)* $(? $newer:ident($($newer_argument:ty),*);)*) => {
@@ -85,6 +85,7 @@ functions! {
         *mut TensorMap, CUtensorMapDataType, u32, *mut c_void, *const u64, *const u64, *const u32, *const u32,
         CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill
     );
+    cuTensorMapReplaceAddress(*mut TensorMap, *mut c_void);
     cuLaunchKernelEx(*const CUlaunchConfig, CUfunction, *const *const c_void, *mut *mut c_void);
     // These may be absent: green contexts came with CUDA 12.4.
     ? cuStreamGetGreenCtx(*mut c_void, *mut CUgreenCtx);

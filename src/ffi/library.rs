@@ -10,7 +10,7 @@ use crate::command::run_command;
 use crate::context::device_count;
 use crate::types::invalid;
 
-/// The library's version, such as "0.1.0". The string is static.
+/// The library's version, such as "0.2.0". The string is static.
 #[unsafe(no_mangle)]
 pub extern "C" fn fg_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()

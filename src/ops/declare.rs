@@ -2,7 +2,7 @@
 //! struct and its reading, the key of the launch cache, the checks on memory, and through `make generate` the C header,
 //! the C++ builders and Python's layouts.
 
-use crate::types::{Options, Result, Tensor};
+use crate::types::{Key, Options, Result, Tensor};
 
 /// What a call does with a field's tensors.
 #[doc(hidden)]
@@ -38,7 +38,8 @@ pub struct FieldDeclaration {
 pub(crate) trait Arguments {
     fn options(&self) -> &Options<'_>;
     /// All but the options.
-    fn record(&self, key: &mut Vec<u64>);
+    fn record(&self, key: &mut Key);
+    fn for_each_address(&mut self, visit: &mut dyn FnMut(&mut usize));
     fn for_each_tensor(&self, visit: &mut dyn FnMut(&'static str, &Tensor, Role));
 }
 
@@ -51,7 +52,7 @@ pub(crate) trait Declared: Sized {
 
 /// All that decides a call's launches on one card; `None` with a forced kernel. The options are the call's, as they suit
 /// its stream.
-pub(crate) fn key_of(arguments: &dyn Arguments, options: &Options) -> Option<Vec<u64>> {
+pub(crate) fn key_of(arguments: &dyn Arguments, options: &Options) -> Option<Key> {
     // Every field is named, so that a new one cannot be forgotten.
     let Options {
         dependent_launch,
@@ -68,14 +69,9 @@ pub(crate) fn key_of(arguments: &dyn Arguments, options: &Options) -> Option<Vec
         return None;
     };
     let flags = u32::from_ne_bytes([dependent_launch, batch_invariant, unsplit_k, constant_weights].map(u8::from));
-    let mut key = Vec::with_capacity(96);
-    key.extend([
-        flags.into(),
-        sm_budget.into(),
-        largest_cluster.unwrap_or(0).into(),
-        workspace.address as u64,
-        workspace.bytes,
-    ]);
+    let mut key = Key::new();
+    key.extend([flags.into(), sm_budget.into(), largest_cluster.unwrap_or(0).into(), workspace.bytes]);
+    key.add_address(workspace.address);
     arguments.record(&mut key);
     Some(key)
 }
@@ -102,7 +98,7 @@ macro_rules! operation {
         const _: () = {
             use $crate::abi::{self, Field, Name};
             use $crate::ops::declare::{Arguments, Declaration, Declared, FieldDeclaration, Role};
-            use $crate::types::{Options, Result, Tensor};
+            use $crate::types::{Key, Options, Result, Tensor};
 
             impl $name<'_> {
                 operation!(@new () () $($field: $type $(= $default)?,)*);
@@ -149,10 +145,14 @@ macro_rules! operation {
                     &self.options
                 }
 
-                fn record(&self, key: &mut Vec<u64>) {
+                fn record(&self, key: &mut Key) {
                     static IDENTITY: u8 = 0;
-                    key.push(std::ptr::from_ref(&IDENTITY).addr() as u64);
+                    key.extend([std::ptr::from_ref(&IDENTITY).addr() as u64]);
                     $(self.$field.record(key);)*
+                }
+
+                fn for_each_address(&mut self, visit: &mut dyn FnMut(&mut usize)) {
+                    $(self.$field.for_each_address(visit);)*
                 }
 
                 fn for_each_tensor(&self, visit: &mut dyn FnMut(&'static str, &Tensor, Role)) {

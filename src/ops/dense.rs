@@ -129,8 +129,7 @@ impl Gemm<'_> {
     pub(super) fn product(&self) -> Result<Product> {
         let Self { a, b, d, c, bias, heads, .. } = *self;
         let product = Tensors { a, b, d, c, bias, heads }.product(&self.options, false)?;
-        let epilogue =
-            product.epilogue.with_alpha(self.alpha, self.has_alpha)?.with_rounding(self.stochastic_rounding)?;
+        let epilogue = product.epilogue.with_settings(self.alpha, self.has_alpha, self.stochastic_rounding)?;
         let product = Product { epilogue, ..product };
         if self.sum_batches {
             return self.summed(product);
@@ -181,7 +180,7 @@ impl Operation for Linear<'_> {
                 "b.data is not contiguous along K, as a linear layer's E4M3 weights must be on a GPU"
             ));
         }
-        let Some(cast) = cast.filter(|_| !values.is_empty()) else { return steps.push(Work::Product(product)) };
+        let Some(cast) = cast.filter(|_| !values.is_empty()) else { return steps.in_waves(product) };
         let a = ScaledView { data: values, scales: None, ..product.a };
         let fused = Product { a, fused: Fused::Quantizer { power_of_two_scales }, ..product };
         let is_quicker_apart =
@@ -192,7 +191,7 @@ impl Operation for Linear<'_> {
         steps.scratch = scratch;
         steps.overlap_launches();
         steps.push(Work::Cast(cast))?;
-        steps.push(Work::Product(product))
+        steps.in_waves(product)
     }
 }
 

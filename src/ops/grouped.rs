@@ -133,7 +133,7 @@ impl GroupedGemm<'_> {
         let (count, m) = (check_group_count("b.data", product.b.data.extents[0])?, product.extents[1]);
         let epilogue = Epilogue {
             bias: biases("bias", self.bias, &product.b)?,
-            ..product.epilogue.with_alpha(self.alpha, self.has_alpha)?.with_rounding(self.stochastic_rounding)?
+            ..product.epilogue.with_settings(self.alpha, self.has_alpha, self.stochastic_rounding)?
         };
         let is_one_block = self.layout_kind == GroupLayout::Ids && self.alignment == u32::MAX;
         let groups =
@@ -142,7 +142,8 @@ impl GroupedGemm<'_> {
         let groups = Groups { padding: if self.zero_padding { zeroed } else { Padding::Kept }, ..groups };
         let share = m.div_ceil(count.max(1));
         let guess = share.saturating_sub(groups.alignment / 2).max(share / 2);
-        let grouping = Grouping { groups: count.min(m), expected_rows: expected(self.expected_rows, guess, m) };
+        let grouping =
+            Grouping { groups: count.min(m), expected_rows: expected(self.expected_rows, guess, m), kind: groups.kind };
         Ok(Product { epilogue, rows: Some((groups, grouping)), ..product })
     }
 }
@@ -161,11 +162,12 @@ impl Operation for MaskedGemm<'_> {
         let signal = self.signal.as_ref().map(|signal| signal_view(signal, counters)).transpose()?;
         let groups =
             Groups::new(GroupKind::Counts, integers("counts", &self.counts, count, "a count for each group")?, count);
-        let grouping = Grouping { groups: count, expected_rows: expected(self.expected_rows, m / 2, m) };
+        let grouping =
+            Grouping { groups: count, expected_rows: expected(self.expected_rows, m / 2, m), kind: groups.kind };
         steps.product(Product {
             epilogue: Epilogue {
                 signal,
-                ..product.epilogue.with_alpha(self.alpha, self.has_alpha)?.with_rounding(self.stochastic_rounding)?
+                ..product.epilogue.with_settings(self.alpha, self.has_alpha, self.stochastic_rounding)?
             },
             rows: Some((groups, grouping)),
             ..product
@@ -180,10 +182,7 @@ impl Operation for KGroupedGemm<'_> {
         let product =
             Tensors { c: self.c, ..Tensors::new(a, b, self.d) }.with_ranks([2, 2, 3])?.product(&self.options, true)?;
         let product = Product {
-            epilogue: product
-                .epilogue
-                .with_alpha(self.alpha, self.has_alpha)?
-                .with_rounding(self.stochastic_rounding)?,
+            epilogue: product.epilogue.with_settings(self.alpha, self.has_alpha, self.stochastic_rounding)?,
             ..product
         };
         let [count, m, n, k] = product.extents;

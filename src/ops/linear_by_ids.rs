@@ -47,7 +47,7 @@ impl Linear<'_> {
         let (gather, results) = (Gather::new(route.sources, from, scratch)?, scratch.matrix(DType::F32, rows, n)?);
         let epilogue = Epilogue { bias: biases("bias", self.bias, &weights)?, ..Epilogue::to(results) };
         let (epilogue, experts) =
-            (epilogue.with_alpha(self.alpha, self.has_alpha)?, Experts::new(route.offsets, rows as f64));
+            (epilogue.with_settings(self.alpha, self.has_alpha, false)?, Experts::new(route.offsets, rows as f64));
         let product = Product::dense(gather.to, weights, common_format(&from, &weights)?, epilogue);
         let places = View::matrices("workspace", &reshaped(list, &[rows, 1], &[1, 1]), INDEX_TYPES)?;
         let combine = Combine::new(results, places, View::matrices("d", &d, FLOAT_TYPES)?);

@@ -7,6 +7,7 @@ use crate::steps::view::View;
 use crate::types::{Error, Result, Tensor, Workspace, invalid};
 
 /// Each view, and whether it is written.
+#[derive(Clone)]
 pub(crate) struct Memory(pub Vec<(View, bool)>);
 
 impl Memory {
@@ -56,7 +57,7 @@ impl Memory {
     fn check_apart_from(&self, output: &View) -> Result<()> {
         self.0
             .iter()
-            .filter(|(other, _)| other.name != output.name)
+            .filter(|(other, _)| !std::ptr::eq(other, output))
             .try_for_each(|(other, _)| overlap::check_apart(output, other))
     }
 }

@@ -14,6 +14,7 @@ mod hyper_connection;
 mod indexer;
 mod indexer_fp4;
 mod k_groups;
+mod last_wave;
 mod linear_by_ids;
 mod memory;
 mod mlp;

@@ -22,8 +22,6 @@ const OUTPUTS_AT_ONCE: u64 = 132 * 128 * 128;
 const LEAST_BLOCKS_IN_PART: u32 = 8;
 /// Below this, the partial sums would be a large share of the traffic, so there are half as many, of smaller tiles.
 const FEW_BLOCKS_IN_PART: u32 = 32;
-/// From this on, there are twice as many, of larger tiles, which read less twice.
-const MANY_BLOCKS_IN_PART: u32 = 256;
 
 impl Steps<'_> {
     /// Pushes a product, with any step that it needs before or after.
@@ -36,7 +34,7 @@ impl Steps<'_> {
             return self.push(Work::Product(partial)).and_then(|()| self.push(Work::AddPartials(sum)));
         }
         let Some((restage, scratch)) = restaged(&product, self.scratch) else {
-            return self.push(Work::Product(product));
+            return self.in_waves(product);
         };
         let product = restage.product;
         self.scratch = scratch;
@@ -119,11 +117,6 @@ fn partial_sums(product: &Product) -> u32 {
     let (KLayout::Summed { blocks, .. }, [_, m, n, _]) = (product.k, product.extents) else { return 1 };
     let outputs = (u64::from(m) * u64::from(n)).max(1).next_multiple_of(128 * 128);
     let parts = (OUTPUTS_AT_ONCE / outputs) as u32;
-    match blocks / parts.max(1) {
-        ..FEW_BLOCKS_IN_PART => parts / 2,
-        MANY_BLOCKS_IN_PART.. if m.min(n) > 128 => 2 * parts,
-        _ => parts,
-    }
-    .min(blocks / LEAST_BLOCKS_IN_PART)
-    .max(1)
+    let parts = if blocks / parts.max(1) < FEW_BLOCKS_IN_PART { parts / 2 } else { parts };
+    parts.min(blocks / LEAST_BLOCKS_IN_PART).max(1)
 }

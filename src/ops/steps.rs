@@ -7,7 +7,7 @@ use crate::steps::scratch::Scratch;
 use crate::steps::{Step, Work, cpu_only};
 use crate::types::{Options, Result, Workspace, unsupported};
 
-pub(crate) trait Operation: Arguments {
+pub(crate) trait Operation: Arguments + Copied {
     /// Validates the arguments, and pushes what computes the outputs. It reads no memory, and a null address counts as
     /// aligned. A fusion is a choice that is made here.
     fn lower(&self, steps: &mut Steps) -> Result<()>;
@@ -15,6 +15,16 @@ pub(crate) trait Operation: Arguments {
     /// Whether its fields of the role `Either` are outputs.
     fn writes_either(&self) -> bool {
         false
+    }
+}
+
+pub(crate) trait Copied {
+    fn copied(&self) -> Box<dyn Operation + '_>;
+}
+
+impl<T: Operation + Copy> Copied for T {
+    fn copied(&self) -> Box<dyn Operation + '_> {
+        Box::new(*self)
     }
 }
 

@@ -30,6 +30,10 @@ pub(crate) struct Output {
     pub suits_tma: bool,
     /// The sums are converted as they are.
     pub is_identity: bool,
+    /// It has addends and nothing else, so one share of a split K can take them.
+    pub only_adds: bool,
+    /// It only adds a 16-bit C that TMA could address.
+    pub adds_plain_c: bool,
     pub signals: bool,
     /// Gaps start at multiples of this many columns; 0 if there are none.
     pub gap_step: u32,
@@ -51,18 +55,14 @@ impl Epilogue {
     }
 
     /// A C struct of zeros must keep its meaning, so there an alpha of 0 needs the flag.
-    pub fn with_alpha(self, alpha: f32, has_alpha: bool) -> Result<Self> {
+    pub fn with_settings(self, alpha: f32, has_alpha: bool, rounds_stochastically: bool) -> Result<Self> {
         if !alpha.is_finite() {
             return Err(invalid!("alpha is {alpha}, but must be a finite FP32 number"));
         }
-        Ok(if has_alpha || alpha != 0.0 { Self { alpha, ..self } } else { self })
-    }
-
-    pub fn with_rounding(self, is_stochastic: bool) -> Result<Self> {
-        if is_stochastic && self.d.dtype != DType::BF16 {
+        if rounds_stochastically && self.d.dtype != DType::BF16 {
             return Err(unsupported!("stochastic_rounding is set, but d has type {}, and not BF16", self.d.dtype));
         }
-        Ok(Self { rounds_stochastically: is_stochastic, ..self })
+        Ok(Self { alpha: if has_alpha || alpha != 0.0 { alpha } else { self.alpha }, rounds_stochastically, ..self })
     }
 
     fn has_addends(&self) -> bool {
@@ -79,11 +79,6 @@ impl Epilogue {
         !self.has_addends() && !self.transforms()
     }
 
-    /// Whether it gives the same if only one share of a split K goes through it.
-    pub fn only_adds(&self) -> bool {
-        self.has_addends() && !self.transforms()
-    }
-
     pub fn adds_to_d(&self) -> bool {
         self.c.is_some_and(|c| c.is_same_as(&self.d))
     }
@@ -98,10 +93,14 @@ impl Epilogue {
         let has_whole_rows = i64::from(n) * self.d.dtype.bytes() % 16 == 0;
         let reads_nothing = !self.has_addends() && self.column_scales.is_none();
         let can_add = reads_nothing || (self.has_quads(n) && (self.c.is_none() || self.gaps.is_none()));
+        let only_adds = self.has_addends() && !self.transforms();
+        let is_plain = |c: View| c.dtype.bytes() == 2 && c.tma_misfit().is_none();
         Output {
             dtype: self.d.dtype,
             suits_tma: has_whole_rows && can_add && !self.rounds_stochastically && self.d.tma_misfit().is_none(),
             is_identity: self.is_identity(),
+            only_adds,
+            adds_plain_c: only_adds && self.bias.is_none() && self.gaps.is_none() && self.c.is_some_and(is_plain),
             signals: self.signal.is_some(),
             gap_step: self.gaps.map_or(0, Gaps::step),
         }

@@ -57,5 +57,5 @@ impl Groups {
 
 pub(crate) fn along_k(groups: Option<&Groups>, k: u32, scales: GroupScales) -> params::KGroups {
     let groups = groups.map(Groups::param).unwrap_or_default();
-    params::KGroups { groups, k, scale_columns: scales.columns, scale_layout: scales.layout }
+    params::KGroups { groups, k, scale_columns: scales.columns, scale_layout: scales.layout, _gap: 0 }
 }

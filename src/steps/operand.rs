@@ -205,6 +205,7 @@ impl ScaledView {
             words_have_rows: (self.packing == Packing::Awq).into(),
             has_awq_order: matches!(self.packing, Packing::Awq | Packing::AwqV1).into(),
             zero_point_offset: (self.packing == Packing::Gptq).into(),
+            _gap: 0,
         }
     }
 

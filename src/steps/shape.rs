@@ -5,6 +5,7 @@ use std::fmt;
 use super::epilogue::Output;
 use super::view::Misfit;
 use crate::spec::formats::Format;
+use crate::spec::params::groups::GroupKind;
 use crate::types::DType;
 
 /// Samples of a group's rows over those expected.
@@ -88,6 +89,7 @@ impl fmt::Display for Obstacle {
 pub(crate) struct Grouping {
     pub groups: u32,
     pub expected_rows: u32,
+    pub kind: GroupKind,
 }
 
 impl Grouping {
@@ -95,7 +97,7 @@ impl Grouping {
     pub fn of_random_picks(groups: u32, rows: f64) -> Self {
         let groups = f64::from(groups.max(1));
         let picked = (groups * (1.0 - (-rows / groups).exp())).round().max(1.0);
-        Self { groups: picked as u32, expected_rows: (rows / picked).round().max(1.0) as u32 }
+        Self { groups: picked as u32, expected_rows: (rows / picked).round().max(1.0) as u32, kind: GroupKind::Offsets }
     }
 }
 
@@ -162,7 +164,15 @@ impl Shape {
     /// With operands that the tuned kernels take, and BF16 output.
     #[cfg(any(test, feature = "tuning"))]
     pub fn dense(format: Format, [batches, m, n, k]: [u32; 4]) -> Self {
-        let output = Output { dtype: DType::BF16, suits_tma: true, is_identity: true, signals: false, gap_step: 0 };
+        let output = Output {
+            dtype: DType::BF16,
+            suits_tma: true,
+            is_identity: true,
+            only_adds: false,
+            adds_plain_c: false,
+            signals: false,
+            gap_step: 0,
+        };
         Self {
             batches,
             m,

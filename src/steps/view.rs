@@ -114,8 +114,7 @@ impl View {
                 }
                 view.strides[axis] = stride;
             }
-            let span = view.span();
-            if address != 0 && (span.start <= 0 || span.end > i128::from(u64::MAX)) {
+            if address != 0 && !view.is_addressable() {
                 return Err(overflow());
             }
             if !address.is_multiple_of(dtype.row().alignment as usize) {
@@ -159,17 +158,26 @@ impl View {
         identity(self) == identity(other)
     }
 
+    pub fn is_addressable(&self) -> bool {
+        let span = self.span();
+        span.start > 0 && span.end <= i128::from(u64::MAX)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.extents.contains(&0)
     }
 
     /// From the lowest byte to just past the highest.
+    #[inline]
     pub fn span(&self) -> std::ops::Range<i128> {
-        let reaches = [0, 1, 2].map(|axis| self.strides[axis] * (self.extents[axis] - 1));
-        let below: i64 = reaches.iter().map(|&reach| reach.min(0)).sum();
-        let above: i64 = reaches.iter().map(|&reach| reach.max(0)).sum();
+        // No reach is past MAX_SPAN, and every call works out several spans, so these skip the checks for overflow.
+        let (mut below, mut above) = (0i64, self.dtype.bytes());
+        for (stride, extent) in self.strides.into_iter().zip(self.extents) {
+            let reach = stride.wrapping_mul(extent.wrapping_sub(1));
+            (below, above) = (below.wrapping_add(reach.min(0)), above.wrapping_add(reach.max(0)));
+        }
         let address = self.address as i128;
-        address + i128::from(below)..address + i128::from(above + self.dtype.bytes())
+        address + i128::from(below)..address + i128::from(above)
     }
 
     pub fn address_of(&self, batch: usize, row: usize, column: usize) -> usize {

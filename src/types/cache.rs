@@ -4,6 +4,7 @@ use std::hash::{Hash, Hasher};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 const WAYS: usize = 4;
+const SCATTER: u64 = 0x9E37_79B9_7F4A_7C15;
 
 struct Set<Key, Value> {
     slots: [Option<(Key, Value)>; WAYS],
@@ -23,6 +24,9 @@ impl<Key: Eq + Hash, Value: Clone, const SETS: usize> Cache<Key, Value, SETS> {
 
     pub fn insert(&self, key: Key, value: Value) {
         let set = &mut *self.set_of(&key);
+        if let Some((_, known)) = set.slots.iter_mut().flatten().find(|(known, _)| *known == key) {
+            return *known = value;
+        }
         set.slots[set.oldest] = Some((key, value));
         set.oldest = (set.oldest + 1) % WAYS;
     }
@@ -49,10 +53,10 @@ impl Hasher for Mixer {
     }
 
     fn write_u64(&mut self, word: u64) {
-        self.0 = (self.0.rotate_left(23) ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        self.0 = self.0.rotate_left(23).wrapping_add(word.wrapping_mul(SCATTER));
     }
 
     fn finish(&self) -> u64 {
-        self.0 >> 32
+        self.0.wrapping_mul(SCATTER) >> 32
     }
 }

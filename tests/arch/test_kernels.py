@@ -53,6 +53,15 @@ def test_staged_stores(product, kernel, output):
     in_place.verify()
 
 
+@pytest.mark.parametrize("kernel", [name for name in WIDE if format_of(name) == "16bit"])
+def test_a_16_bit_c_that_is_held_during_the_math(product, kernel):
+    for k, types in [(64, {"c": DType.F16}), (384, {"c": DType.BF16, "d": DType.F16})]:
+        held = product(277, 600, k, batch=(2,), **types)
+        assert "do not overlap" not in held.explain(kernel=f"{kernel},split=1").text
+        held.check(kernel=f"{kernel},split=1", sm_budget=3)
+        held.check(kernel=f"{kernel},share=weights")
+
+
 @functools.cache
 def transposed_product(device, data, sides):
     layouts = dict.fromkeys("ab", padded(8)) | dict.fromkeys(sides, transposed)
@@ -83,6 +92,15 @@ def test_splits(product, kernel):
     product(21, 200, 2432).check(kernel=f"{kernel},split=2,stages=2")
     product(21, 200, 2432, d=DType.F16).check(kernel=f"{kernel},split=4")
     product(133, 131, 1152, mixed=True).check(kernel=f"{kernel},split=3")
+
+
+@pytest.mark.parametrize("kernel", [name for name in WIDE if not name.startswith("wide_128x256")])
+def test_a_split_with_addends(product, kernel):
+    product(133, 200, 1152, bias=DType.F16).check(kernel=f"{kernel},split=3")
+    in_place = product(133, 200, 1152, c=DType.BF16, bias=DType.F32)
+    in_place.d.write(in_place.placed["c"].bits())
+    in_place.launch(replacing={"c": in_place.d.tensor}, kernel=f"{kernel},split=2")
+    in_place.verify()
 
 
 @pytest.mark.parametrize("kernel", WIDE)

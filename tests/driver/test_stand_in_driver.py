@@ -296,6 +296,28 @@ def test_every_operation_is_remembered_with_its_settings_and_its_workspace(launc
     assert len(found) == 2 * (2 + 3 * 4)
 
 
+def test_a_call_with_new_pointers_is_not_prepared_again_but_they_are_checked(launches):
+    found = launches("""
+        from dataclasses import replace
+        a, b, d = arguments(0)
+
+        def is_prepared(address):
+            before = driver.stand_in_maps()
+            ferrogemm.gemm(a, b, replace(d, address=address))
+            return driver.stand_in_maps() > before
+
+        assert [is_prepared(d.address + 512 * step) for step in range(5)] == [True, True, False, False, False]
+        assert is_prepared(d.address + 16)
+        for address, message in [
+            (b.data.address + 512, "d overlaps b.data"), (512, "d is in host memory"), (2**64 - 512, "address space")
+        ]:
+            with pytest.raises(ferrogemm.InvalidArgumentError, match=message):
+                is_prepared(address)
+        assert not is_prepared(d.address)
+    """)
+    assert len(found) == 7
+
+
 def test_an_older_card_says_no_up_front(launches):
     code = """
         assert Context.cuda().info().path == "none"

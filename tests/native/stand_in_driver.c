@@ -186,6 +186,11 @@ int cuTensorMapEncodeTiled(void* map, int type, unsigned rank, void* base, const
     return ++maps, 0;
 }
 
+int cuTensorMapReplaceAddress(void* map, void* base) {
+    MAY_FAIL;
+    return (uintptr_t)map % 64 || (uintptr_t)base % 16 ? INVALID_VALUE : 0;
+}
+
 int cuLaunchKernelEx(const launch_config* config, intptr_t function) {
     MAY_FAIL;
     const unsigned cluster = config->attribute_count > 1 ? config->attributes[1].value[0] : 1;

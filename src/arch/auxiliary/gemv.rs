@@ -1,5 +1,7 @@
 //! Deals the rows of one token's weights out to blocks. kernels/gemv has the terms.
 
+use zerocopy::{Immutable, IntoBytes};
+
 use super::kernels::{GEMVS, GemvFormat};
 use super::moe::other_terms;
 use crate::arch::launch::{Grid, Launch};
@@ -98,6 +100,7 @@ pub(in crate::arch) fn gate_up(step: &Gemv, options: &Options, gpu: &Gpu) -> Lau
         token: param(step.token.data),
         token_scales: param(step.token.scales),
         activation: step.activation.param(),
+        _gap: 0,
     };
     deal.launch(step, 0, options, params)
 }
@@ -110,6 +113,7 @@ pub(in crate::arch) fn down(step: &Gemv, options: &Options, gpu: &Gpu) -> Launch
         output: param(step.output),
         width: step.output.sizes()[2],
         others: other_terms(step.routed.and_then(|routed| routed.identities), step.gate),
+        _gap: 0,
     };
     deal.launch(step, 1, options, params)
 }
@@ -162,6 +166,7 @@ fn halves_of(matrices: [ScaledView; 2], bias: Option<View>, run: u32) -> params:
         half_bias: run,
         row_step: if run == 1 { 2 } else { 1 },
         k: matrices[0].k() as u32,
+        _gap: 0,
     }
 }
 
@@ -235,11 +240,12 @@ impl Deal {
             shares: param(routed.map(|routed| routed.shares)),
             expert_map: param(expert_map),
             weights,
+            _gap: 0,
         }
     }
 
     /// Of the first of the two kernels, or the second.
-    fn launch(&self, step: &Gemv, which: usize, options: &Options, params: impl Send + Sync + 'static) -> Launch {
+    fn launch(&self, step: &Gemv, which: usize, options: &Options, params: impl IntoBytes + Immutable) -> Launch {
         let format = format_of(&first_matrix(step)).expect("the weights suit these kernels");
         let launch = GEMVS[format as usize][which].launch(self.blocks, options, params);
         Launch { grid: Grid { shared_bytes: self.shared_bytes, ..launch.grid }, ..launch }

@@ -67,6 +67,7 @@ pub(in crate::arch) fn logits(step: &Logits, options: &Options, gpu: &Gpu) -> Re
         units_in_request: Divisor::new(units_in_request),
         parts: Divisor::new(parts),
         page_size: Divisor::new(page_size.max(1)),
+        _gap: 0,
     };
     let blocks = (items * parts).min(slots);
     if !is_tuned {
@@ -95,8 +96,18 @@ pub(in crate::arch) fn fold_fp4(step: &FoldFp4, options: &Options, gpu: &Gpu) ->
     let work = count_work([rows, heads, blocks_in_head], [rows, heads, step.head_size])?;
     let [codes, scales, folded, products] = [step.codes, step.scales, step.folded, step.products].map(param);
     let ([blocks_in_head, heads], factors) = ([blocks_in_head, heads].map(Divisor::new), param(step.factors));
-    let params =
-        params::FoldFp4 { codes, scales, factors, folded, products, flags: step.flags, work, blocks_in_head, heads };
+    let params = params::FoldFp4 {
+        codes,
+        scales,
+        factors,
+        folded,
+        products,
+        flags: step.flags,
+        work,
+        blocks_in_head,
+        heads,
+        _gap: 0,
+    };
     Ok(kernels::FOLD_FP4.launch(
         work.div_ceil(AUXILIARY_THREADS).min(FOLD_FLAGS).min(most_blocks(options, gpu)),
         options,
@@ -109,7 +120,7 @@ pub(in crate::arch) fn cut_requests(&CutRequests { lengths, schedule }: &CutRequ
     kernels::CUT_REQUESTS.launch(
         1,
         options,
-        IndexerCuts { lengths: param(lengths), schedule: param(schedule), requests, rows, parts },
+        IndexerCuts { lengths: param(lengths), schedule: param(schedule), requests, rows, parts, _gap: 0 },
     )
 }
 

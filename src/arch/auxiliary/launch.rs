@@ -1,7 +1,9 @@
 //! What the auxiliary kernels' launches have in common.
 
+use zerocopy::{Immutable, IntoBytes};
+
 use super::kernels::Auxiliary;
-use crate::arch::launch::{Grid, Launch};
+use crate::arch::launch::{Grid, Launch, words_of};
 use crate::types::{Gpu, Options, Result, unsupported};
 
 /// Enough to keep every SM busy while blocks come and go.
@@ -16,9 +18,9 @@ pub(super) fn count_work(factors: [u32; 3], extents: [u32; 3]) -> Result<u32> {
 }
 
 impl Auxiliary {
-    pub(super) fn launch(&self, blocks: u32, options: &Options, params: impl Send + Sync + 'static) -> Launch {
+    pub(super) fn launch(&self, blocks: u32, options: &Options, params: impl IntoBytes + Immutable) -> Launch {
         let (threads, shared_bytes, dependent) = (self.threads, self.shared_bytes, options.dependent_launch);
         let grid = Grid { blocks, threads, cluster: 1, shared_bytes, dependent };
-        Launch { program: self.name.to_owned(), grid, params: Box::new(params), maps: Default::default() }
+        Launch { program: self.name.to_owned(), grid, params: words_of(&params), maps: Default::default() }
     }
 }

@@ -77,8 +77,19 @@ pub(in crate::arch) fn gather(Gather { sources, from, to }: &Gather, options: &O
     let scale_columns = from.scales.map_or(0, |_| columns.div_ceil(from.block_k));
     let [sources, data, scales, data_to, scales_to] =
         [Some(*sources), Some(from.data), from.scales, Some(to.data), to.scales].map(param);
-    let params =
-        params::Gather { sources, data, scales, data_to, scales_to, rows, tokens, columns, scale_columns, vector };
+    let params = params::Gather {
+        sources,
+        data,
+        scales,
+        data_to,
+        scales_to,
+        rows,
+        tokens,
+        columns,
+        scale_columns,
+        vector,
+        _gap: 0,
+    };
     kernels::GATHER.launch(rows.div_ceil(AUXILIARY_THREADS / 32).min(most_blocks(options, gpu)), options, params)
 }
 
@@ -118,7 +129,7 @@ pub(in crate::arch) fn activate_backward(step: &ActivateBackward, options: &Opti
     kernels::ACTIVATE_BACKWARD.launch(
         blocks,
         options,
-        params::ActivateBackward { forward, of_hidden, of_sums, of_weights, vector },
+        params::ActivateBackward { forward, of_hidden, of_sums, of_weights, vector, _gap: 0 },
     )
 }
 
@@ -153,6 +164,7 @@ pub(in crate::arch) fn combine(step: &Combine, options: &Options, gpu: &Gpu) -> 
             shared_bias: param(step.shared.and_then(|shared| shared.bias)),
             ..other_terms(step.identities, step.shared.and_then(|shared| shared.gate))
         },
+        _gap: 0,
     };
     let kernel = match (step.rescaling, step.identities.is_some() || step.shared.is_some()) {
         (Some(_), _) => kernels::RESCALE_AND_COMBINE,

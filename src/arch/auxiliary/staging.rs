@@ -52,6 +52,7 @@ pub(in crate::arch) fn restage(
         work: work[side] as u32,
         blocks: (work[side] * u64::from(most_blocks) / all_work).max(1).min(work[side]) as u32,
         row_tiles: Divisor::new(row_tiles[side]),
+        _gap: 0,
     });
     let (runs, scales, group_maps) = match step.product.k {
         KLayout::Groups { groups, scales, maps: address, .. } => {
@@ -60,6 +61,6 @@ pub(in crate::arch) fn restage(
         KLayout::Whole | KLayout::Summed { .. } => (0, None, 0),
     };
     let along_k = along_k(step.groups.as_ref(), step.from[0].data.sizes()[2], scales.unwrap_or_default());
-    let params = params::Restage { a, b, group_maps, runs, along_k, k_blocks: Divisor::new(k_blocks) };
+    let params = params::Restage { a, b, group_maps, runs, along_k, k_blocks: Divisor::new(k_blocks), _gap: 0 };
     Ok(Launch { maps, ..RESTAGE.launch(a.blocks + b.blocks, options, params) })
 }

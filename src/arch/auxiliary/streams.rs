@@ -39,6 +39,7 @@ pub(in crate::arch) fn collapse(step: &CollapseStreams, options: &Options, gpu: 
         width,
         splits: step.products.sizes()[0],
         vector: [step.residual, step.norm_weights, step.y].iter().all(View::has_aligned_quads).into(),
+        _gap: 0,
     };
     COLLAPSE_STREAMS.launch(tokens.min(most_blocks(options, gpu)), options, params)
 }

@@ -4,7 +4,7 @@ use super::cost::{self, Constants};
 use super::kernels::{Kernel, MOST_ROUNDED_ROWS, THREADS};
 use crate::arch::forced::Settings;
 use crate::arch::kernel::{ProductKernel, Refusal};
-use crate::arch::launch::{Grid, Launch};
+use crate::arch::launch::{Grid, Launch, words_of};
 use crate::arch::plan::{Cluster, Plan, SharedLayout, Spread, shared_room};
 use crate::arch::request::Request;
 use crate::spec::formats::BLOCK_BYTES;
@@ -85,7 +85,7 @@ impl ProductKernel for Kernel {
     }
 
     #[cfg(feature = "tuning")]
-    fn cost_model(&self) -> (&'static str, Vec<(&'static str, f64)>) {
+    fn cost_model(&self, _: &Shape) -> (&'static str, Vec<(&'static str, f64)>) {
         ("portable/cost.rs", Constants::FITTED.named_values())
     }
 
@@ -103,9 +103,9 @@ impl ProductKernel for Kernel {
         }
         let (shared_bytes, dependent) = (plan.shared.bytes, request.dependent_launch);
         let grid = Grid { blocks: plan.blocks, threads: THREADS, cluster: 1, shared_bytes, dependent };
-        let params: Box<dyn Send + Sync> = match self.decodes_any() {
-            true => Box::new(WeightOnlyParams { product: params, weights: [b.stored(); 2], ..Default::default() }),
-            false => Box::new(params),
+        let params = match self.decodes_any() {
+            true => words_of(&WeightOnlyParams { product: params, weights: [b.stored(); 2], ..Default::default() }),
+            false => words_of(&params),
         };
         Launch { program: self.compiled_as().to_string(), grid, params, maps: Default::default() }
     }

@@ -1,7 +1,7 @@
 //! A product and its plan as the parameters and the tensor maps of a kernel for sm_120.
 
 use super::kernels::{Kernel, Scales};
-use crate::arch::launch::{Grid, Launch};
+use crate::arch::launch::{Grid, Launch, words_of};
 use crate::arch::plan::Plan;
 use crate::arch::request::Request;
 use crate::arch::sm90::launch::{early_blocks, operand_maps};
@@ -47,7 +47,7 @@ pub(super) fn of(
     Launch {
         program: kernel.program(scales),
         grid: Grid { blocks, threads, cluster, shared_bytes: plan.shared.bytes, dependent: request.dependent_launch },
-        params: Box::new(params),
+        params: words_of(&params),
         maps: [a_full, a_short, b_full, b_short, None],
     }
 }

@@ -1,5 +1,5 @@
 //! Estimates a plan's time in a chain of dependent launches. It is the slowest of what the plan asks of each SM, of L2
-//! and of memory, plus the serial work at both ends.
+//! and of memory, plus the serial work at both ends. group_cost.rs has most products with groups, but not a layer's.
 
 use super::constants::Constants;
 use super::kernels::{Family, Kernel, Variant};
@@ -10,7 +10,7 @@ use crate::arch::plan::{BLOCK_OVERHEAD, Cluster, Plan};
 use crate::arch::request::Request;
 use crate::spec::formats::Format;
 use crate::spec::params::product::StoreKind;
-use crate::steps::shape::Fusion;
+use crate::steps::shape::{Fusion, Runs, Shape};
 use crate::types::Gpu;
 
 pub(super) fn estimate(kernel: &Kernel, plan: &Plan, request: &Request, gpu: &Gpu, mut values: Option<&[f64]>) -> f64 {
@@ -72,12 +72,14 @@ impl<'a> Load<'a> {
         let weights = n * k * if self.rereads_weights() { 1.0 + c.reread } else { 1.0 };
         let memory = batches * (c.memory_read * (m * k + weights) + c.memory_write * output) / self.gpu.bandwidth
             * (1.0 + c.idle_memory * self.idle_share());
+        let memory = memory + self.summed_rereads(c);
         let (change, per_kb) = if is_wide {
             (c.wide_tile_change, c.wide_tile_per_kb)
         } else {
             (c.narrow_tile_change, c.narrow_tile_per_kb)
         };
-        let per_tile = change + 2.0 * self.tile_kilo_outputs() * self.store_effort(c) * per_kb;
+        let per_tile =
+            change + 2.0 * self.tile_kilo_outputs() * store_effort(self.kernel, self.plan, shape, c) * per_kb;
         let busy_with = |per_sm: u32| {
             let sm = (self.k_blocks * self.step(c, per_sm) + self.rounds * per_tile) * self.live_share(c);
             let after_memory = self.ragged_end(c) + self.stragglers(c, per_sm);
@@ -94,29 +96,21 @@ impl<'a> Load<'a> {
                 .map_or(0.0, |mixed| mixed.extras(self.rounds, self.k_blocks, self.may_oversubscribe()))
     }
 
-    /// Against the stores of plain output.
-    fn store_effort(&self, c: &Constants) -> f64 {
-        let (kernel, output) = (self.kernel, &self.request.shape.output);
-        let bytes = output.dtype.bytes() as u32;
-        match kernel.store_kind(self.plan, &self.request.shape) {
-            _ if kernel.family == Family::WideGated => c.gated_store,
-            StoreKind::Overlapped if kernel.format == Format::SixteenBit => c.sixteen_bit_store,
-            StoreKind::Overlapped if kernel.pieces() > 1 => c.second_piece_store,
-            StoreKind::Overlapped => 1.0,
-            StoreKind::Staged => {
-                let unstaged = 1.0 - f64::from(self.plan.shared.slab_bytes) / f64::from(16 * kernel.columns * bytes);
-                f64::from(bytes) * (c.staged_store + c.cramped_store * unstaged.max(0.0))
-            }
-            StoreKind::ByQuads if output.is_plain() => 1.0,
-            StoreKind::ByQuads => 8.0 / f64::from(self.plan.cluster.splits()),
-        }
-    }
-
     /// Blocks finish their groups' tiles at different times, and the last few cannot keep memory busy.
     fn ragged_end(&self, c: &Constants) -> f64 {
         let last_tile = c.ingest_per_kb * self.k_blocks * f64::from(self.kernel.columns) / 8.0;
         let spread = (last_tile + 4.0 * c.load_latency) / f64::from(self.plan.per_sm);
         if streams_groups(&self.request.shape) { spread } else { 0.0 }
+    }
+
+    /// The tiles of a partial sum drift apart, so some of what they share comes from memory again, most of all in pairs.
+    fn summed_rereads(&self, c: &Constants) -> f64 {
+        let loads = self.tiles * self.k_blocks * f64::from(self.plan.cluster.sharing_blocks());
+        if self.is_summed() {
+            c.summed_reread * loads * f64::from(self.kernel.stage_bytes()) / self.gpu.bandwidth
+        } else {
+            0.0
+        }
     }
 
     /// Busy memory serves all SMs alike, so the one with most to load has the rest left when the others end.
@@ -129,7 +123,10 @@ impl<'a> Load<'a> {
 
     /// One K block of all the busiest SM's tiles.
     fn step(&self, c: &Constants, per_sm: u32) -> f64 {
-        let [tensor, serial] = self.mixed.as_ref().map_or_else(|| self.math(c), |mixed| mixed.step());
+        let [tensor, serial] = self.mixed.as_ref().map_or_else(
+            || math(self.kernel, self.live_warpgroups(), self.plan.per_sm, self.gpu, c),
+            |mixed| mixed.step(),
+        );
         let (own, multicast) = self.fetched_kb();
         let ingest = c.ingest_per_kb * (own + c.multicast_ingest * multicast);
         let (stages, steps) = (f64::from(self.plan.stages.max(1)), self.rounds * self.k_blocks);
@@ -139,38 +136,13 @@ impl<'a> Load<'a> {
         slowest([shared * tensor, shared * ingest, own * serial, own * (refills + serial / stages)])
     }
 
-    /// What one K block of a tile takes of the tensor cores, and of a warpgroup's time.
-    fn math(&self, c: &Constants) -> [f64; 2] {
-        let kernel = self.kernel;
-        let parts = f64::from(kernel.format.parts());
-        let pieces = if parts == 0.0 { 1.0 } else { f64::from(kernel.pieces()) };
-        let width = f64::from(kernel.mma_width() * kernel.pieces()) / pieces;
-        // Narrow wgmmas wait for shared memory, not for the tensor cores.
-        let mma = c.tensor_clock * (2.0 * width * self.gpu.tensor_slowdown).max(64.0 + width) / 1e3;
-        let scaling = match kernel.format.weight_rows() {
-            1 if kernel.mma_width() > 128 => parts * (c.late_row_scaling * mma + c.scale_run),
-            1 => parts * (c.row_scaling * mma + c.scale_run),
-            _ => parts * c.scale_run * f64::from(kernel.scale_runs()) / pieces,
-        };
-        let runs = self.live_warpgroups() * pieces;
-        let is_lone = parts > 0.0 && kernel.warpgroups() * self.plan.per_sm == 1;
-        let tensor = runs * (mma + scaling) * if is_lone { c.lone_warpgroup } else { 1.0 };
-        let (latency, promotion) = match kernel.family {
-            _ if parts == 0.0 => (c.sixteen_bit_latency, 0.0),
-            Family::Wide | Family::WideGated => (c.wide_latency, c.wide_promotion),
-            _ => (c.narrow_latency, c.narrow_promotion),
-        };
-        let waits = if kernel.is_wide() { parts.max(1.0) } else { 1.0 };
-        [tensor, pieces * (mma + waits * latency + parts * promotion * width)]
-    }
-
     /// What no other work hides: the launch, the first loads, and the sum of a split.
     fn ends(&self, c: &Constants) -> f64 {
         let (plan, kernel) = (self.plan, self.kernel);
         let (is_wide, cost_if) = (kernel.is_wide(), |applies, cost| if applies { cost } else { 0.0 });
         let launch = if is_wide { c.wide_launch } else { c.narrow_launch }
             + c.launch_per_warp * f64::from(kernel.threads() / 32 * plan.per_sm);
-        let set_up = cost_if(self.blocks_that_fit() <= plan.per_sm, c.exposed_set_up)
+        let set_up = cost_if(self.blocks_that_fit() <= plan.per_sm && !self.is_summed(), c.exposed_set_up)
             + cost_if(self.rounds * self.k_blocks > f64::from(plan.stages), c.first_refill);
         let early = f64::from(plan.early).min(self.k_blocks) * f64::from(plan.blocks * kernel.columns) * 128.0
             / self.gpu.bandwidth;
@@ -253,8 +225,15 @@ impl<'a> Load<'a> {
             _ if size.is_multiple_of(2) => c.cluster_oversubscription,
             _ => c.odd_cluster_factor * c.cluster_oversubscription,
         };
-        let chance = c.oversubscription + of_clusters + if is_crowded { c.crowded_oversubscription } else { 0.0 };
+        let of_rounds = if self.rounds > 1.0 { c.repeated_oversubscription } else { 0.0 };
+        let chance =
+            c.oversubscription + of_clusters + of_rounds + if is_crowded { c.crowded_oversubscription } else { 0.0 };
         chance.min(1.0)
+    }
+
+    /// Then the kernel after it is small, and needs no room to set up.
+    fn is_summed(&self) -> bool {
+        matches!(self.request.shape.runs, Some(Runs::Summed { .. }))
     }
 
     fn idle_share(&self) -> f64 {
@@ -276,4 +255,47 @@ impl<'a> Load<'a> {
     fn tile_kilo_outputs(&self) -> f64 {
         f64::from(self.kernel.rows * self.kernel.columns) / 1024.0
     }
+}
+
+/// Against the stores of plain output.
+pub(super) fn store_effort(kernel: &Kernel, plan: &Plan, shape: &Shape, c: &Constants) -> f64 {
+    let output = &shape.output;
+    let bytes = output.dtype.bytes() as u32;
+    match kernel.store_kind(plan, shape) {
+        _ if kernel.family == Family::WideGated => c.gated_store,
+        StoreKind::Overlapped if kernel.format == Format::SixteenBit => c.sixteen_bit_store,
+        StoreKind::Overlapped if kernel.pieces() > 1 => c.second_piece_store,
+        StoreKind::Overlapped => 1.0,
+        StoreKind::Staged => {
+            let unstaged = 1.0 - f64::from(plan.shared.slab_bytes) / f64::from(16 * kernel.columns * bytes);
+            let alone = if kernel.warpgroups() * plan.per_sm == 1 { c.lone_warpgroup } else { 1.0 };
+            f64::from(bytes) * (c.staged_store + c.cramped_store * unstaged.max(0.0)) * alone
+        }
+        StoreKind::ByQuads if output.is_plain() || kernel.adds_early(plan, shape) => 1.0,
+        StoreKind::ByQuads => 8.0 / f64::from(plan.cluster.splits()),
+    }
+}
+
+/// What one K block of a tile takes of the tensor cores, and of a warpgroup's time.
+pub(super) fn math(kernel: &Kernel, live_warpgroups: f64, per_sm: u32, gpu: &Gpu, c: &Constants) -> [f64; 2] {
+    let parts = f64::from(kernel.format.parts());
+    let pieces = if parts == 0.0 { 1.0 } else { f64::from(kernel.pieces()) };
+    let width = f64::from(kernel.mma_width() * kernel.pieces()) / pieces;
+    // Narrow wgmmas wait for shared memory, not for the tensor cores.
+    let mma = c.tensor_clock * (2.0 * width * gpu.tensor_slowdown).max(64.0 + width) / 1e3;
+    let scaling = match kernel.format.weight_rows() {
+        1 if kernel.mma_width() > 128 => parts * (c.late_row_scaling * mma + c.scale_run),
+        1 => parts * (c.row_scaling * mma + c.scale_run),
+        _ => parts * c.scale_run * f64::from(kernel.scale_runs()) / pieces,
+    };
+    let runs = live_warpgroups * pieces;
+    let is_lone = parts > 0.0 && kernel.warpgroups() * per_sm == 1;
+    let tensor = runs * (mma + scaling) * if is_lone { c.lone_warpgroup } else { 1.0 };
+    let (latency, promotion) = match kernel.family {
+        _ if parts == 0.0 => (c.sixteen_bit_latency, 0.0),
+        Family::Wide | Family::WideGated => (c.wide_latency, c.wide_promotion),
+        _ => (c.narrow_latency, c.narrow_promotion),
+    };
+    let waits = if kernel.is_wide() { parts.max(1.0) } else { 1.0 };
+    [tensor, pieces * (mma + waits * latency + parts * promotion * width)]
 }

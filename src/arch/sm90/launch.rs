@@ -2,7 +2,7 @@
 
 use super::kernels::{Family, Kernel, Variant};
 use super::memory::{L2_SHARE_BYTES, weights_stay_in_l2};
-use crate::arch::launch::{Grid, Launch, MapSpec};
+use crate::arch::launch::{Grid, Launch, MapSpec, words_of};
 use crate::arch::plan::Plan;
 use crate::arch::request::Request;
 use crate::spec::formats::BLOCK_BYTES;
@@ -10,7 +10,6 @@ use crate::spec::params::activation::Activation;
 use crate::spec::params::groups::GroupKind;
 use crate::spec::params::product::{Boxes, Epilogue, Mixed, Params, Pipeline, StoreKind};
 use crate::spec::program::{EVICT_FIRST, EVICT_NORMAL};
-use crate::steps::epilogue::Output;
 use crate::steps::operand::ScaledView;
 use crate::steps::product::{Fused, KLayout, Product};
 use crate::steps::shape::Shape;
@@ -54,7 +53,7 @@ pub(super) fn of(kernel: &Kernel, plan: &Plan, request: &Request, product: &Prod
     Launch {
         program: kernel.program(variant(kernel, plan, shape, product)),
         grid: Grid { blocks, threads, cluster, shared_bytes: plan.shared.bytes, dependent: request.dependent_launch },
-        params: Box::new(params),
+        params: words_of(&params),
         maps: [a_full, a_short, b_full, b_short, d],
     }
 }
@@ -64,7 +63,8 @@ fn variant(kernel: &Kernel, plan: &Plan, shape: &Shape, product: &Product) -> Va
     if matches!(product.fused, Fused::QuantizedOutput(_)) {
         return Variant::Quantizing;
     }
-    let has_usual_output = shape.output.is_plain() && !shape.output.signals && shape.output.dtype == DType::BF16;
+    let stores_plainly = shape.output.is_plain() || kernel.adds_early(plan, shape);
+    let has_usual_output = stores_plainly && !shape.output.signals && shape.output.dtype == DType::BF16;
     let specialized = match (shape.grouping, plan.cluster.splits()) {
         (Some(_), _) => Variant::Grouped,
         (_, 2..) => Variant::SplitDense,
@@ -108,12 +108,9 @@ fn epilogue(kernel: &Kernel, plan: &Plan, request: &Request, product: &Product, 
     // TMA's addition may flush subnormals, which the other stores keep.
     let may_reduce = store == StoreKind::Staged && output.dtype == DType::F32 && !request.batch_invariant;
     let adds_to_d = may_reduce && product.epilogue.adds_to_d();
-    // Read after a split's sum, each fragment's addends would wait for memory in turn.
-    let is_wide_split = kernel.family == Family::Wide && plan.cluster.splits() > 1;
-    let applied_early =
-        is_wide_split && product.epilogue.only_adds() && Output { is_identity: true, ..output }.is_plain();
+    let applied_early = kernel.adds_early(plan, &request.shape).into();
     let c = if adds_to_d { Default::default() } else { common.c };
-    Epilogue { store, c, adds_to_d: adds_to_d.into(), applied_early: applied_early.into(), ..common }
+    Epilogue { store, c, adds_to_d: adds_to_d.into(), applied_early, ..common }
 }
 
 pub(super) fn fusion(product: &Product) -> (Mixed, Activation) {

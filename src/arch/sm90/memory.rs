@@ -2,7 +2,9 @@
 
 use super::kernels::{CONTROL_BYTES, Family, Kernel};
 use crate::arch::plan::{Cluster, Plan, SharedLayout};
+use crate::spec::formats::Format;
 use crate::spec::params::product::{Boxes, StoreKind};
+use crate::steps::epilogue::Output;
 use crate::steps::shape::{Fusion, Shape};
 
 /// The 128-byte swizzle repeats every 1024 bytes.
@@ -103,13 +105,20 @@ impl Kernel {
         )
     }
 
+    /// Read after a split's sum, each fragment's addends would wait for memory in turn.
+    pub(super) fn adds_early(&self, plan: &Plan, Shape { output, .. }: &Shape) -> bool {
+        let is_wide_split = self.family == Family::Wide && plan.cluster.splits() > 1;
+        is_wide_split && output.only_adds && Output { is_identity: true, ..*output }.is_plain()
+    }
+
     pub(super) fn store_kind(&self, plan: &Plan, shape: &Shape) -> StoreKind {
         let output = &shape.output;
         let is_fp32 = output.dtype.bytes() == 4;
         let is_one_tile = self.family == Family::Wide && plan.cluster.splits() == 1;
+        let holds_c = self.format == Format::SixteenBit && output.adds_plain_c;
         if !is_one_tile || !output.suits_tma || !output.gap_step.is_multiple_of(self.store_box_columns(is_fp32)) {
             StoreKind::ByQuads
-        } else if is_fp32 || !output.is_identity || output.signals {
+        } else if is_fp32 || !(output.is_identity || holds_c) || output.signals {
             StoreKind::Staged
         } else {
             StoreKind::Overlapped

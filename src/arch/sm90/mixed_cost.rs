@@ -16,6 +16,7 @@ pub(super) const FOR_MIXED: Constants = Constants {
     oversubscription: 0.01,
     cluster_oversubscription: 0.0,
     crowded_oversubscription: 0.0,
+    repeated_oversubscription: 0.0,
     head_start: 0.342,
     fill_per_kb: 0.0577,
     first_refill: 0.0,

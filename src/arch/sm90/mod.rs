@@ -3,6 +3,7 @@
 mod candidates;
 mod constants;
 mod cost;
+mod group_cost;
 pub(super) mod kernels;
 pub(super) mod launch;
 mod memory;

@@ -1,5 +1,6 @@
 //! Hopper's kernels as the planner sees them.
 
+use super::group_cost::{self, GroupConstants};
 use super::kernels::{Family, Kernel, MOST_QUANTIZED_ROWS, Variant};
 use super::memory::streams_groups;
 use super::{candidates, cost, launch};
@@ -9,10 +10,11 @@ use crate::arch::launch::Launch;
 use crate::arch::plan::Plan;
 use crate::arch::request::Request;
 use crate::spec::formats::Format;
+use crate::spec::params::groups::GroupKind;
 use crate::spec::params::product::StoreKind;
 use crate::spec::program::Tile;
 use crate::steps::product::Product;
-use crate::steps::shape::{Fusion, Shape};
+use crate::steps::shape::{Fusion, Grouping, Shape};
 use crate::types::{Gpu, Path};
 
 impl ProductKernel for Kernel {
@@ -60,8 +62,10 @@ impl ProductKernel for Kernel {
         let is_too_low = self.family == Family::Narrow && self.rows == 8 && shape.m > 8;
         // One group with far more rows than expected would read its weights too often in a very low tile.
         let is_high_enough = shape.grouping.is_none() || self.rows >= shape.m.min(32);
+        let is_too_high = self.family == Family::WideGated && shape.m <= 32;
         (self.is_mixed() || self.is_gated()) == needs_mixed
             && !is_too_low
+            && !is_too_high
             && is_high_enough
             && !(streams_groups(shape) && self.is_wide())
     }
@@ -70,17 +74,26 @@ impl ProductKernel for Kernel {
         candidates::for_each(self, request, gpu, forced, visit);
     }
 
-    fn estimate(&self, plan: &Plan, request: &Request, gpu: &Gpu, constants: Option<&[f64]>) -> f64 {
-        cost::estimate(self, plan, request, gpu, constants)
+    fn estimate(&self, plan: &Plan, request: &Request, gpu: &Gpu, mut constants: Option<&[f64]>) -> f64 {
+        match self.plain_groups(&request.shape) {
+            Some(grouping) => {
+                let constants = GroupConstants::FITTED.or_next(&mut constants);
+                group_cost::estimate(self, plan, &request.shape, grouping, gpu, &constants)
+            }
+            None => cost::estimate(self, plan, request, gpu, constants),
+        }
     }
 
     #[cfg(feature = "tuning")]
-    fn cost_model(&self) -> (&'static str, Vec<(&'static str, f64)>) {
+    fn cost_model(&self, shape: &Shape) -> (&'static str, Vec<(&'static str, f64)>) {
         use super::constants::Constants;
         use super::mixed_cost::{FOR_MIXED, MixedConstants};
-        match self.is_mixed() {
-            false => ("sm90/constants.rs", Constants::FITTED.named_values()),
-            true => ("sm90/mixed_cost.rs", [FOR_MIXED.named_values(), MixedConstants::FITTED.named_values()].concat()),
+        if self.plain_groups(shape).is_some() {
+            ("sm90/group_cost.rs", GroupConstants::FITTED.named_values())
+        } else if self.is_mixed() {
+            ("sm90/mixed_cost.rs", [FOR_MIXED.named_values(), MixedConstants::FITTED.named_values()].concat())
+        } else {
+            ("sm90/constants.rs", Constants::FITTED.named_values())
         }
     }
 
@@ -91,7 +104,16 @@ impl ProductKernel for Kernel {
     fn remark(&self, plan: &Plan, shape: &Shape) -> Option<String> {
         let is_whole = self.family == Family::Wide && plan.cluster.splits() == 1;
         let text = "Stores do not overlap the math: that takes 16-bit output in 16-byte aligned rows, sums that are only \
-                    converted, and no signal.";
+                    converted or with 16-bit operands get such a C, and no signal.";
         (is_whole && self.store_kind(plan, shape) != StoreKind::Overlapped).then(|| text.to_owned())
+    }
+}
+
+impl Kernel {
+    /// Those that have a cost model of their own. A layer's experts, which go by offsets, are less even than it assumes, and
+    /// their second product starts beside the first, which favours small blocks.
+    fn plain_groups(&self, shape: &Shape) -> Option<Grouping> {
+        let is_plain = matches!(self.family, Family::Wide | Family::Narrow);
+        shape.grouping.filter(|grouping| is_plain && grouping.kind != GroupKind::Offsets)
     }
 }

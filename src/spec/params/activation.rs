@@ -1,11 +1,13 @@
 //! What follows the gate and up product of an expert or an MLP.
 
-use super::Int;
+use zerocopy::{Immutable, IntoBytes};
+
 use super::view::{Divisor, View};
+use super::{Gap, Int};
 
 /// A function of a gate value g and an up value u, with the numbers of a `Swiglu`. c(u) is u clamped to ±limit.
 #[repr(i32)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes)]
 #[non_exhaustive]
 pub enum ActivationKind {
     /// m · sigmoid(alpha · m) · (c(u) + beta), where m = min(g, limit).
@@ -24,7 +26,7 @@ pub enum ActivationKind {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Activation {
     pub scales: View,
     pub row_weights: View,
@@ -43,5 +45,6 @@ pub struct Activation {
     pub run: Divisor,
     /// The up rows are a tensor like the gate's. Its map stands in for B's short box, and its scales lie this far on.
     pub has_up_tensor: Int,
+    pub _gap: Gap,
     pub up_scales_offset: i64,
 }

@@ -1,12 +1,14 @@
 //! The parameters of the casts.
 
+use zerocopy::{Immutable, IntoBytes};
+
 use super::groups::KGroups;
 use super::view::{Divisor, View};
-use super::{Address, Int};
+use super::{Address, Gap, Int};
 
 /// Each kernel says what its pieces of work are; they are numbered by batch, row and place in row.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Cast {
     pub values: View,
     pub data: View,
@@ -29,10 +31,11 @@ pub struct Cast {
     pub scale_by_reciprocal: Int,
     /// Neighbouring rows of the values are nearer in memory than neighbouring columns.
     pub rows_are_near: Int,
+    pub _gap: Gap,
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct GroupCast {
     pub cast: Cast,
     pub along_k: KGroups,
@@ -40,7 +43,7 @@ pub struct GroupCast {
 
 /// Of a product's E4M3 output.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct OutputScales {
     pub view: View,
     pub are_tiled: Int,
@@ -48,7 +51,7 @@ pub struct OutputScales {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct OutputCast {
     pub cast: Cast,
     pub scales: OutputScales,

@@ -1,9 +1,11 @@
 //! The parameters of the two kernels that take one token through a feed-forward block.
 
+use zerocopy::{Immutable, IntoBytes};
+
 use super::activation::Activation;
 use super::moe::OtherTerms;
 use super::view::{Divisor, ElementType, View};
-use super::{Address, Int};
+use super::{Address, Gap, Int};
 
 pub const GEMV_WARPS: Int = 16;
 /// A strip is two halves of 8 rows of weights, and a step is one K block of a strip.
@@ -21,7 +23,7 @@ pub const GEMV_EXCHANGE_BYTES: Int = 128;
 
 /// Of the experts, or of the MLP that shared experts are.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct GemvWeights {
     /// For each half of a strip.
     pub data: [View; 2],
@@ -35,11 +37,12 @@ pub struct GemvWeights {
     /// From one row of a half to the next.
     pub row_step: Int,
     pub k: Int,
+    pub _gap: Gap,
 }
 
 /// A piece is a strip of the first product, or a K block of the second. Those of the choices come before the MLP's.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Gemv {
     pub strips: Int,
     pub k_blocks: Divisor,
@@ -64,6 +67,7 @@ pub struct Gemv {
     /// FP32, a row of `hidden_stride` for each choice, and then the MLP's.
     pub hidden: Address,
     pub hidden_stride: Int,
+    pub _gap: Gap,
     pub ids: View,
     pub shares: View,
     pub expert_map: View,
@@ -71,21 +75,23 @@ pub struct Gemv {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct GemvGateUp {
     pub gemv: Gemv,
     /// An MLP's first steps are loaded before the wait for the prior kernel.
     pub loads_early: Int,
+    pub _gap: Gap,
     pub token: View,
     pub token_scales: View,
     pub activation: Activation,
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct GemvDown {
     pub gemv: Gemv,
     pub output: View,
     pub width: Int,
+    pub _gap: Gap,
     pub others: OtherTerms,
 }

@@ -1,7 +1,9 @@
 //! The parameters of the indexer's kernels.
 
+use zerocopy::{Immutable, IntoBytes};
+
 use super::view::{Divisor, View};
-use super::{Address, Int};
+use super::{Address, Gap, Int};
 
 /// Keys are multiplied a slab at a time.
 pub const SLAB_KEYS: Int = 64;
@@ -18,7 +20,7 @@ pub const FOLD_FLAGS: Int = 1024;
 /// A unit is as many queries of one request as a block takes at once. Work is numbered by item and then by part: an item
 /// is a unit, or with a schedule what lies between two of its cuts, and each part takes an equal share of the keys.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Indexer {
     /// Its columns are the heads.
     pub queries: View,
@@ -31,6 +33,7 @@ pub struct Indexer {
     /// Only with MX formats.
     pub query_scales: View,
     pub key_policy: u32,
+    pub _gap: Gap,
     /// From one slab of a warpgroup to its next.
     pub logit_step: i64,
     pub requests: Int,
@@ -58,7 +61,7 @@ pub struct Indexer {
 
 /// For the portable kernel, which has no tensor maps. The keys' batches are the pages.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct PortableIndexer {
     pub indexer: Indexer,
     pub keys: View,
@@ -75,7 +78,7 @@ pub struct PortableIndexer {
 
 /// The views' rows are queries or keys, and their columns heads. `work` counts blocks of 32 codes.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct FoldFp4 {
     pub codes: View,
     pub scales: View,
@@ -88,14 +91,16 @@ pub struct FoldFp4 {
     pub work: u32,
     pub blocks_in_head: Divisor,
     pub heads: Divisor,
+    pub _gap: Gap,
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct IndexerCuts {
     pub lengths: View,
     pub schedule: View,
     pub requests: Int,
     pub rows: Int,
     pub parts: Int,
+    pub _gap: Gap,
 }

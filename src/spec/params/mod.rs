@@ -18,6 +18,8 @@ pub mod weight_only;
 pub type Int = u32;
 /// A kernel's `char*`.
 pub type Address = usize;
+/// Stands where C would pad, so that the parameters can be read as words.
+pub type Gap = u32;
 
 // kernels/variant.cuh says which variants take each of these for a constant.
 type UsuallyZero<T> = T;

@@ -1,13 +1,15 @@
 //! The parameters of the small kernels of a mixture-of-experts layer.
 
+use zerocopy::{Immutable, IntoBytes};
+
 use super::activation::Activation;
 use super::cast::Cast;
 use super::view::{Divisor, View};
-use super::{Address, Int};
+use super::{Address, Gap, Int};
 
 /// Each of the first `blocks` blocks places `chunk` choices. Any others quantise the tokens meanwhile.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Route {
     pub ids: View,
     pub expert_map: View,
@@ -36,7 +38,7 @@ pub struct Route {
 
 /// What a token's sum has besides its experts' rows.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct OtherTerms {
     /// So many ids, from the first, choose the token itself.
     pub identities: u32,
@@ -51,11 +53,12 @@ pub struct OtherTerms {
     pub shared_gate: View,
     /// Four neighbouring values of the tokens and of the gate are one aligned load.
     pub vector: Int,
+    pub _gap: Gap,
 }
 
 /// A piece of work is a quad of columns for each of a block's threads.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Combine {
     pub rows: View,
     pub places: View,
@@ -73,6 +76,7 @@ pub struct Combine {
     pub discards_rows: Int,
     pub work: u32,
     pub per_token: Divisor,
+    pub _gap: Gap,
     /// This and the rest are only for hidden rows that were scaled to fit FP16. The bias comes after that.
     pub row_scales: View,
     pub bias: View,
@@ -82,7 +86,7 @@ pub struct Combine {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Gather {
     pub sources: View,
     pub data: View,
@@ -94,13 +98,14 @@ pub struct Gather {
     pub columns: Int,
     pub scale_columns: Int,
     pub vector: Int,
+    pub _gap: Gap,
 }
 
 pub const ACTIVATED_ROWS: Int = 4;
 
 /// A piece of work is 128 hidden values of each of so many rows.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Activate {
     pub activation: Activation,
     pub sums: View,
@@ -114,7 +119,7 @@ pub struct Activate {
 
 /// The hidden values of `forward` may be absent, and its work is not counted.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct ActivateBackward {
     pub forward: Activate,
     pub of_hidden: View,
@@ -122,4 +127,5 @@ pub struct ActivateBackward {
     pub of_weights: View,
     /// Four neighbouring values are one aligned access, in every matrix.
     pub vector: Int,
+    pub _gap: Gap,
 }

@@ -1,11 +1,13 @@
 //! The parameters of the thin TF32 product.
 
+use zerocopy::{Immutable, IntoBytes};
+
 use super::Int;
 use super::view::{Divisor, View};
 
 /// A cluster's pieces of work are numbered by tile of rows, tile of columns and split. The outputs' batches are the splits.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Prenorm {
     pub a: View,
     pub b: View,

@@ -1,16 +1,18 @@
 //! The parameters of every product's kernel.
 
+use zerocopy::{Immutable, IntoBytes};
+
 use super::activation::Activation;
 use super::cast::OutputScales;
 use super::groups::Groups;
 use super::view::{Divisor, View};
-use super::{Address, Int, OneIfSplit, OneUnlessSplit, UsualStore, UsuallyOne, UsuallyZero};
+use super::{Address, Gap, Int, OneIfSplit, OneUnlessSplit, UsualStore, UsuallyOne, UsuallyZero};
 
 /// How the output is cut up. A cluster takes cluster_rows x cluster_columns tiles, or one tile in `splits` runs of K.
 /// Those pieces of work are walked by batch, by raster group, and down each column of that. Every other raster group
 /// takes its columns backwards, to start on the weights that are still in L2.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Tiling {
     pub m: Int,
     pub n: Int,
@@ -40,7 +42,7 @@ pub struct Tiling {
 
 /// How a wide kernel without a split stores: by any strides; by TMA during the math; or by TMA after it.
 #[repr(i32)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes)]
 pub enum StoreKind {
     #[default]
     ByQuads,
@@ -50,7 +52,7 @@ pub enum StoreKind {
 
 /// Columns of D and C that the product skips: `width` of them, `right` columns before the end of each period.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Gaps {
     pub width: UsuallyZero<Int>,
     pub right: Int,
@@ -58,7 +60,7 @@ pub struct Gaps {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Epilogue {
     /// 16-bit output with aligned rows, no gaps, and sums that stay as they are.
     pub plain: UsuallyOne<Int>,
@@ -68,7 +70,8 @@ pub struct Epilogue {
     pub gaps: Gaps,
     /// Four neighbouring columns are one aligned access in D, C and the bias.
     pub vector: Int,
-    /// In a wide split: the first block adds C and the bias to its share, and the stores are plain.
+    /// In a wide split: the first block adds C and the bias to its share, and the stores are plain. The specialised
+    /// variant starts from them instead.
     pub applied_early: UsuallyZero<Int>,
     /// C is D, and is left to TMA's FP32 reduction.
     pub adds_to_d: Int,
@@ -88,7 +91,7 @@ pub struct Epilogue {
 
 /// Of an operand's tensor maps.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Boxes {
     /// A tile's height, or half of it where two blocks may share the operand.
     pub rows: Int,
@@ -102,7 +105,7 @@ pub struct Boxes {
 
 /// A pipeline's run-time shape. Offsets are into dynamic shared memory, and policies are L2 cache hints.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Pipeline {
     pub token_policy: u32,
     pub weight_policy: u32,
@@ -127,7 +130,7 @@ pub struct Pipeline {
 
 /// Of a mixed-input kernel, whose producers put the tokens into its stages, and quantise any that are not E4M3 yet.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Mixed {
     /// Absent, or each row's token.
     pub sources: View,
@@ -136,11 +139,12 @@ pub struct Mixed {
     pub power_of_two: Int,
     /// This many UE8M0 scales of FP4 weights are one aligned load; 0 if they are read one by one.
     pub scale_unit: Int,
+    pub _gap: Gap,
 }
 
 /// The run-time shape of a portable kernel's stages.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Portable {
     pub stage_bytes: Int,
     /// The scales of one token in a K block.
@@ -150,10 +154,11 @@ pub struct Portable {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Params {
     pub pipeline: Pipeline,
     pub tiling: Tiling,
+    pub _gap: Gap,
     pub groups: Groups,
     pub a_scales: View,
     pub b_scales: View,
@@ -168,5 +173,6 @@ pub struct Params {
     /// Of a gated kernel, whose D gets the hidden values.
     pub activation: Activation,
     pub portable: Portable,
+    pub _gap2: Gap,
     pub output_scales: OutputScales,
 }

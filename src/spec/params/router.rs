@@ -1,11 +1,13 @@
 //! The parameters of a router's choice.
 
+use zerocopy::{Immutable, IntoBytes};
+
 use super::Int;
 use super::view::View;
 
 /// From a token's logits to its scores.
 #[repr(i32)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes)]
 #[non_exhaustive]
 pub enum Scoring {
     /// Over all the experts.
@@ -19,7 +21,7 @@ pub enum Scoring {
 
 /// A warp takes a token. Each group has a power of two of its lanes, and each of those a run of its experts.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Choose {
     pub logits: View,
     pub correction_bias: View,

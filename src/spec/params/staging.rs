@@ -1,13 +1,15 @@
 //! The parameters of the kernels that run before or after a product, on its workspace.
 
+use zerocopy::{Immutable, IntoBytes};
+
 use super::groups::KGroups;
 use super::product::Epilogue;
 use super::view::{Divisor, View};
-use super::{Address, Int};
+use super::{Address, Gap, Int};
 
 /// Its tiles of 128 x 128 are numbered by batch, K block and row, and dealt to `blocks` blocks.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct RestagedOperand {
     pub from: View,
     pub to: View,
@@ -17,10 +19,11 @@ pub struct RestagedOperand {
     pub work: u32,
     pub blocks: u32,
     pub row_tiles: Divisor,
+    pub _gap: Gap,
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Restage {
     pub a: RestagedOperand,
     pub b: RestagedOperand,
@@ -30,10 +33,11 @@ pub struct Restage {
     pub runs: Address,
     pub along_k: KGroups,
     pub k_blocks: Divisor,
+    pub _gap: Gap,
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct PartialSums {
     pub epilogue: Epilogue,
     pub partials: View,

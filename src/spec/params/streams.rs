@@ -1,7 +1,9 @@
 //! The parameters of a hyper-connection's kernels.
 
-use super::Int;
+use zerocopy::{Immutable, IntoBytes};
+
 use super::view::{Divisor, View};
+use super::{Gap, Int};
 
 pub const STREAMS: Int = 4;
 /// Of a token: a share of each stream before the layer and after it, and one for each pair of streams.
@@ -9,7 +11,7 @@ pub const MIXES: Int = 24;
 
 /// Every view has the tokens for batches.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct MixStreams {
     pub x: View,
     pub residual: View,
@@ -25,7 +27,7 @@ pub struct MixStreams {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct MixSettings {
     pub norm_epsilon: f32,
     pub pre_epsilon: f32,
@@ -38,7 +40,7 @@ pub struct MixSettings {
 
 /// The batches of `products` and `squares` are the splits of K, and those of the other views the tokens.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct CollapseStreams {
     pub products: View,
     pub squares: View,
@@ -56,4 +58,5 @@ pub struct CollapseStreams {
     pub width: Int,
     pub splits: Int,
     pub vector: Int,
+    pub _gap: Gap,
 }

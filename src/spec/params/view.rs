@@ -1,12 +1,14 @@
 //! What the parameters of all kernels are made of.
 
+use zerocopy::{Immutable, IntoBytes};
+
 use super::{Address, Int};
 
 /// Of the kernels that use no wgmma and are no product.
 pub const AUXILIARY_THREADS: Int = 256;
 
 #[repr(i32)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Immutable, IntoBytes)]
 pub enum ElementType {
     #[default]
     Fp32,
@@ -23,7 +25,7 @@ pub enum ElementType {
 
 /// A stack of matrices, absent if its base is null. Strides are in bytes, and 0 broadcasts.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct View {
     pub base: Address,
     pub batch_stride: i64,
@@ -38,7 +40,7 @@ pub struct View {
 
 /// Division by multiplication, for dividends below 2^31. A real division costs a short kernel a tenth of a microsecond.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct Divisor {
     pub value: u32,
     pub multiplier: u32,

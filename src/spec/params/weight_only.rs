@@ -1,13 +1,15 @@
 //! The parameters of the kernels that decode weights.
 
-use super::Int;
+use zerocopy::{Immutable, IntoBytes};
+
 use super::cast::Cast;
 use super::product::Params;
 use super::view::{Divisor, View};
+use super::{Gap, Int};
 
 /// Weights in any format. The data of words of codes has the strides of its words.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct StoredWeights {
     pub data: View,
     pub scales: View,
@@ -25,10 +27,11 @@ pub struct StoredWeights {
     pub has_awq_order: Int,
     /// What each zero point lacks.
     pub zero_point_offset: Int,
+    pub _gap: Gap,
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct WeightOnlyParams {
     pub product: Params,
     /// On Hopper, the product's pipeline is of weights, and tokens have a ring of their own before it.
@@ -40,7 +43,7 @@ pub struct WeightOnlyParams {
 
 /// From `weights` to the cast's `values` or `data`.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Immutable, IntoBytes)]
 pub struct WeightCast {
     pub cast: Cast,
     pub weights: StoredWeights,

@@ -1,7 +1,7 @@
 //! A product and its plan as the parameters and the tensor maps of a weight-only kernel.
 
 use super::kernels::Kernel;
-use crate::arch::launch::{Grid, Launch, MapSpec};
+use crate::arch::launch::{Grid, Launch, MapSpec, words_of};
 use crate::arch::plan::{Plan, SharedLayout};
 use crate::arch::request::Request;
 use crate::arch::sm90::launch::{early_blocks, fusion, operand_maps};
@@ -43,7 +43,7 @@ pub(super) fn of(kernel: &Kernel, plan: &Plan, request: &Request, product: &Prod
     Launch {
         program: kernel.to_string(),
         grid: Grid { blocks, threads, cluster, shared_bytes, dependent: request.dependent_launch },
-        params: Box::new(params),
+        params: words_of(&params),
         maps: [full, short, weight_map(kernel, &product.b), weight_map(kernel, &up), None],
     }
 }

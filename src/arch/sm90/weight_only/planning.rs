@@ -70,7 +70,7 @@ impl ProductKernel for Kernel {
     }
 
     #[cfg(feature = "tuning")]
-    fn cost_model(&self) -> (&'static str, Vec<(&'static str, f64)>) {
+    fn cost_model(&self, _: &Shape) -> (&'static str, Vec<(&'static str, f64)>) {
         ("sm90/weight_only/cost.rs", Constants::FITTED.named_values())
     }
 
