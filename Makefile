@@ -69,6 +69,7 @@ report: build $(VENV)/requirements-torch.txt
 
 result-pages: build
 	PYTHONPATH=$(CURDIR)/bindings/python $(PYTHON) tools/publish_results.py
+	PYTHONPATH=$(CURDIR)/bindings/python $(PYTHON) tools/serving_chart.py > results/served.svg
 
 # It builds only if need be, so that `make && sudo make install` does not build as root.
 install: $(if $(and $(filter 0,$(shell id -u)),$(SUDO_USER),$(wildcard $(RELEASE)/ferrogemm)),,build)

@@ -119,18 +119,17 @@ def prenorm(m: int, k: int, splits: int | None) -> Case:
     return Case(lambda library: library.tf32_hc_prenorm_gemm(a, b, d, squares, splits), (d, squares))
 
 
-def logits(form: str, queries: int, keys: int, heads: int, size: int) -> Case:
+def logits(dtype: Any, queries: int, keys: int, heads: int, size: int) -> Case:
     q, weights = randn(queries, heads, size).to(torch.float8_e4m3fn), randn(queries, heads, dtype=torch.float32)
     kv, rows = (
         utils.per_custom_dims_cast_to_fp8(randn(keys, size), (0,), False),
         torch.arange(queries, device="cuda", dtype=torch.int32),
     )
     starts, ends = rows * 0, rows + (keys - queries)
-    rest = (True, 0, torch.float32) if form == "filled" else (False, keys, torch.bfloat16)
     is_live = torch.arange(keys, device="cuda") < ends[:, None]
     return Case(
-        lambda library: library.fp8_fp4_mqa_logits((q, None), kv, weights, starts, ends, *rest),
-        live=lambda out: out.nan_to_num(neginf=-99) if form == "filled" else out[is_live],
+        lambda library: library.fp8_fp4_mqa_logits((q, None), kv, weights, starts, ends, keys, dtype),
+        live=lambda out: out[is_live],
     )
 
 
@@ -193,10 +192,10 @@ _ARGUMENTS: dict[Callable[..., Case], list[tuple[Any, ...]]] = {
     skip_head_mid: [(128, 32768, 512), (4096, 32768, 512)],
     prenorm: list(itertools.product((13, 4096), (7168, 28672), (None, 16))),
     logits: [
-        ("filled", 2048, 8192, 64, 128),
-        ("compressed", 2048, 16384, 32, 128),
-        ("compressed", 2048, 8192, 32, 64),
-        ("filled", 2048, 8192, 64, 32),
+        (torch.float32, 2048, 8192, 64, 128),
+        (torch.bfloat16, 2048, 16384, 32, 128),
+        (torch.bfloat16, 2048, 8192, 32, 64),
+        (torch.float32, 2048, 8192, 64, 32),
     ],
     paged_logits: [(128, 2, 64, 8192), (128, 1, 32, 8192), (8, 2, 32, 16384)],
     paged_schedule: [(64,)],

@@ -177,3 +177,9 @@ def test_a_gguf_file(tmp_path):
 
 def test_the_manuals_table_of_formats_is_what_the_library_plans():
     assert run(sys.executable, ROOT / "tools/support_table.py") in (ROOT / "docs/cards.md").read_text()
+
+
+def test_the_readmes_chart_shows_the_manuals_table_of_served_models():
+    chart = run(sys.executable, ROOT / "tools/serving_chart.py")
+    assert chart == (ROOT / "results/served.svg").read_text()
+    assert chart.count("x</text>") == 5 * 4
