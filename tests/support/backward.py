@@ -22,9 +22,9 @@ def gradient_by_differences(both, upstream, act, step=1e-6):
 def check_activation(device, rows, width, act, dtype=DType.F32, layout=row_major, in_place=False, live=None, **options):
     random = np.random.default_rng([rows, width])
     both = rounded(2 * random.normal(size=(rows, width << (act.kind != Activation.RELU2))), dtype)
-    # A clamp has no slope at its corner.
-    left, right = (gradient_by_differences(both + shift, np.ones((rows, width)), act) for shift in (-1e-5, 1e-5))
-    both[np.abs(left - right) > 1e-3] = 0.25
+    # A clamp has no slope at its corner. A jump that is too small to be seen here is within the tolerance too.
+    left, right = (gradient_by_differences(both + shift, np.ones((rows, width)), act) for shift in (-2e-6, 2e-6))
+    both[np.abs(left - right) > 5e-5] = 0.25
     upstream, shares = rounded(random.normal(size=(rows, width)), dtype), rounded(random.random((rows, 1)), DType.F32)
     inputs = [floats(device, values, dtype, layout) for values in (both, upstream)]
     outputs = [*(inputs if in_place else (blank(device, each.shape, dtype) for each in inputs)), blank(device, rows)]
