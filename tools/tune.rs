@@ -108,7 +108,8 @@ fn list(shapes: &BTreeMap<String, Shape>) {
 /// Each cost model is fitted to the shapes whose plans it estimates.
 fn fit(shapes: &BTreeMap<String, Shape>, named: &[String]) -> Result<()> {
     let mut by_model = BTreeMap::new();
-    for shape in shapes.values() {
+    for (size, shape) in shapes {
+        shape.best().ok_or(format!("{size} has no times"))?;
         let plans: BTreeMap<_, _> = shape.timed.iter().map(|timed| (timed.model, &timed.plan)).collect();
         for (file, plan) in plans {
             by_model.entry(file).or_insert((plan.cost_model(&shape.case).1, Vec::new())).1.push(shape);
