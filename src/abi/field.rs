@@ -21,8 +21,7 @@ pub(crate) trait Field: Copy {
     unsafe fn from_c(c: Self::C, name: &Name) -> Result<Self>;
     /// Appends all by which it could be told from any other value.
     fn record(&self, key: &mut Key);
-    fn for_each_address(&mut self, _visit: &mut dyn FnMut(&mut usize)) {}
-    fn for_each_tensor(&self, _name: &Name, _visit: &mut dyn FnMut(&'static str, &Tensor)) {}
+    fn for_each_tensor(&mut self, _name: &Name, _visit: &mut dyn FnMut(&'static str, &mut Tensor)) {}
 }
 
 macro_rules! scalar_fields {
@@ -84,11 +83,7 @@ impl Field for Tensor {
         key.extend(self.shape().iter().chain(self.strides()).map(|&count| count as u64));
     }
 
-    fn for_each_address(&mut self, visit: &mut dyn FnMut(&mut usize)) {
-        visit(&mut self.address);
-    }
-
-    fn for_each_tensor(&self, name: &Name, visit: &mut dyn FnMut(&'static str, &Tensor)) {
+    fn for_each_tensor(&mut self, name: &Name, visit: &mut dyn FnMut(&'static str, &mut Tensor)) {
         visit(name.0, self);
     }
 }
@@ -110,12 +105,8 @@ macro_rules! optional_fields {
                 }
             }
 
-            fn for_each_address(&mut self, visit: &mut dyn FnMut(&mut usize)) {
-                self.iter_mut().for_each(|present| present.for_each_address(visit));
-            }
-
-            fn for_each_tensor(&self, name: &Name, visit: &mut dyn FnMut(&'static str, &Tensor)) {
-                self.iter().for_each(|present| present.for_each_tensor(name, visit));
+            fn for_each_tensor(&mut self, name: &Name, visit: &mut dyn FnMut(&'static str, &mut Tensor)) {
+                self.iter_mut().for_each(|present| present.for_each_tensor(name, visit));
             }
         }
     )*};
@@ -141,16 +132,11 @@ impl Field for Router {
     fn record(&self, key: &mut Key) {
         let Self { scoring, groups, top_groups, renormalize, scale, .. } = *self;
         key.extend([1 + scoring as u32, groups, top_groups, renormalize.into(), scale.to_bits()].map(u64::from));
-        self.tensors().iter().for_each(|(_, tensor)| tensor.record(key));
+        Self::tensors(&mut { *self }).iter().for_each(|(_, tensor)| tensor.record(key));
     }
 
-    fn for_each_address(&mut self, visit: &mut dyn FnMut(&mut usize)) {
-        let Self { weights, bias, logits, correction_bias, is_padding, .. } = self;
-        [weights, bias, logits, correction_bias, is_padding].into_iter().for_each(|each| each.for_each_address(visit));
-    }
-
-    fn for_each_tensor(&self, _: &Name, visit: &mut dyn FnMut(&'static str, &Tensor)) {
-        self.tensors().iter().for_each(|(name, tensor)| tensor.iter().for_each(|tensor| visit(name, tensor)));
+    fn for_each_tensor(&mut self, _: &Name, visit: &mut dyn FnMut(&'static str, &mut Tensor)) {
+        self.tensors().into_iter().for_each(|(name, tensor)| tensor.iter_mut().for_each(|tensor| visit(name, tensor)));
     }
 }
 
@@ -169,16 +155,9 @@ impl Field for Operand {
         key.extend([block_rows, block_k, packing as u32].map(u64::from));
     }
 
-    fn for_each_address(&mut self, visit: &mut dyn FnMut(&mut usize)) {
+    fn for_each_tensor(&mut self, Name(_, names): &Name, visit: &mut dyn FnMut(&'static str, &mut Tensor)) {
         let Self { data, scales, zero_points, global_scales, .. } = self;
-        data.for_each_address(visit);
-        [scales, zero_points, global_scales].into_iter().for_each(|tensor| tensor.for_each_address(visit));
-    }
-
-    fn for_each_tensor(&self, Name(_, names): &Name, visit: &mut dyn FnMut(&'static str, &Tensor)) {
-        names
-            .iter()
-            .zip(self.tensors())
-            .for_each(|(name, tensor)| tensor.iter().for_each(|tensor| visit(name, tensor)));
+        let tensors = [Some(data), scales.as_mut(), zero_points.as_mut(), global_scales.as_mut()];
+        names.iter().zip(tensors).for_each(|(name, tensor)| tensor.into_iter().for_each(|tensor| visit(name, tensor)));
     }
 }

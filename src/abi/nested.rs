@@ -245,7 +245,7 @@ impl fg_router {
     pub(super) fn convert(&self) -> Result<Option<Router>> {
         check_reserved("router", &self.reserved)?;
         let Self { scoring, groups, top_groups, renormalize, scale, .. } = *self;
-        let router = Router {
+        let mut router = Router {
             weights: self.weights.optional("router.weights")?,
             bias: self.bias.optional("router.bias")?,
             logits: self.logits.optional("router.logits")?,

@@ -31,6 +31,8 @@ pub(super) struct Remembered {
     pub addresses: Vec<usize>,
     /// Worked out once the call has come with other addresses.
     pub relocations: Option<Vec<Relocation>>,
+    /// They were sought, and not found.
+    pub is_immovable: bool,
 }
 
 impl Context {

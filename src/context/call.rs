@@ -67,8 +67,8 @@ impl Call<Launch> {
         let (words, mut found) = (self.words(), Vec::new());
         for (address, &from) in key.addresses.iter().enumerate() {
             let (mut probe, mut options, to) = (operation.copied(), options, from.checked_add(PROBE)?);
-            let shift = &mut |each: &mut usize| *each = if *each == from { to } else { *each };
-            probe.for_each_address(shift);
+            let shift = |each: &mut usize| *each = if *each == from { to } else { *each };
+            probe.for_each_tensor(&mut |_, tensor, _| shift(&mut tensor.address));
             shift(&mut options.workspace.address);
             key_of(&*probe, &options).filter(|moved| moved.words == key.words && moved.addresses[address] == to)?;
             let moved = Self::of(&*probe, options, planner, || Ok(())).ok()?.words();

@@ -55,7 +55,7 @@ impl Card {
         let options = entered.as_ref().map_or(options, |(_, options)| *options);
         let key = entered.as_ref().ok().and_then(|_| key_of(operation, &options));
         let known = key.as_ref().and_then(|key| self.recent.get(&key.words));
-        if let Some((Remembered { call, addresses, relocations }, key)) = known.as_deref().zip(key.as_ref()) {
+        if let Some((Remembered { call, addresses, relocations, .. }, key)) = known.as_deref().zip(key.as_ref()) {
             if *addresses == key.addresses {
                 // SAFETY: the caller's duty.
                 return unsafe { self.start(call, &options, stream) };
@@ -68,13 +68,14 @@ impl Card {
         }
         // The arguments are judged before the stream.
         let call = Call::of(operation, options, &self.planner, || entered.as_ref().map(drop).map_err(Clone::clone))?;
+        let may_move = known.as_ref().is_some_and(|known| !known.is_immovable);
         let relocations =
-            known.and(key.as_ref()).and_then(|key| call.relocations(operation, options, key, &self.planner));
-        let call = call.ready(&self.device)?;
+            key.as_ref().filter(|_| may_move).and_then(|key| call.relocations(operation, options, key, &self.planner));
+        let (call, is_immovable) = (call.ready(&self.device)?, known.is_some() && relocations.is_none());
         // SAFETY: the caller's duty.
         unsafe { self.start(&call, &options, stream)? };
         if let Some(Key { words, addresses }) = key {
-            self.recent.insert(words, Arc::new(Remembered { call, addresses, relocations }));
+            self.recent.insert(words, Arc::new(Remembered { call, addresses, relocations, is_immovable }));
         }
         Ok(())
     }

@@ -39,8 +39,7 @@ pub(crate) trait Arguments {
     fn options(&self) -> &Options<'_>;
     /// All but the options.
     fn record(&self, key: &mut Key);
-    fn for_each_address(&mut self, visit: &mut dyn FnMut(&mut usize));
-    fn for_each_tensor(&self, visit: &mut dyn FnMut(&'static str, &Tensor, Role));
+    fn for_each_tensor(&mut self, visit: &mut dyn FnMut(&'static str, &mut Tensor, Role));
 }
 
 pub(crate) trait Declared: Sized {
@@ -151,11 +150,7 @@ macro_rules! operation {
                     $(self.$field.record(key);)*
                 }
 
-                fn for_each_address(&mut self, visit: &mut dyn FnMut(&mut usize)) {
-                    $(self.$field.for_each_address(visit);)*
-                }
-
-                fn for_each_tensor(&self, visit: &mut dyn FnMut(&'static str, &Tensor, Role)) {
+                fn for_each_tensor(&mut self, visit: &mut dyn FnMut(&'static str, &mut Tensor, Role)) {
                     $(self.$field.for_each_tensor(&operation!(@name $field), &mut |name, tensor| {
                         visit(name, tensor, [$(Role::$role,)? Role::Input][0])
                     });)*

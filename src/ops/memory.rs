@@ -14,7 +14,7 @@ impl Memory {
     /// With the checks that need no addresses.
     pub fn of(operation: &dyn Operation, steps: &Steps) -> Result<Self> {
         let (mut views, mut checked) = (Vec::with_capacity(8), Ok(()));
-        operation.for_each_tensor(&mut |name, tensor, role| match view_of(name, tensor) {
+        operation.copied().for_each_tensor(&mut |name, tensor, role| match view_of(name, tensor) {
             Ok(view) if role == Role::Either && operation.writes_either() => views.push((view, Role::Output)),
             Ok(view) => views.push((view, role)),
             Err(error) => checked = Err(error),

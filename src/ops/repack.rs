@@ -46,7 +46,7 @@ impl Operation for Repack<'_> {
         if !dtype.formats().any(|format| format.decoder().is_some()) {
             return Err(invalid!("input.data has type {dtype}, but only quantised weights are repacked"));
         }
-        if output.tensors()[1..].iter().any(Option::is_some) {
+        if [output.scales, output.zero_points, output.global_scales].iter().any(Option::is_some) {
             return Err(invalid!("output has scales or an extension, but only its data is written"));
         }
         let reorders_fp4 = (input.packing, output.packing) == (Packing::Plain, Packing::Fp4V1);

@@ -4,7 +4,6 @@
 pub(crate) const KEPT_ALIGNMENT: usize = 256;
 
 /// Calls with the same `words` have the same launches, but for the addresses in those.
-#[derive(PartialEq)]
 pub(crate) struct Key {
     pub words: Vec<u64>,
     /// Each that is not null, once.

@@ -33,13 +33,13 @@ impl Router {
         Self { weights: Some(weights), logits: None, ..Self::of_logits(weights) }
     }
 
-    pub(crate) fn tensors(&self) -> [(&'static str, Option<Tensor>); 5] {
+    pub(crate) fn tensors(&mut self) -> [(&'static str, &mut Option<Tensor>); 5] {
         [
-            ("router.weights", self.weights),
-            ("router.bias", self.bias),
-            ("router.logits", self.logits),
-            ("router.correction_bias", self.correction_bias),
-            ("router.is_padding", self.is_padding),
+            ("router.weights", &mut self.weights),
+            ("router.bias", &mut self.bias),
+            ("router.logits", &mut self.logits),
+            ("router.correction_bias", &mut self.correction_bias),
+            ("router.is_padding", &mut self.is_padding),
         ]
     }
 

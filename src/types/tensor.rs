@@ -118,9 +118,4 @@ impl Operand {
         }
         shape
     }
-
-    /// In the order of their fields.
-    pub(crate) fn tensors(&self) -> [Option<Tensor>; 4] {
-        [Some(self.data), self.scales, self.zero_points, self.global_scales]
-    }
 }
