@@ -28,9 +28,11 @@ DEVICE void zero_row(const View& d, int row, int n) {
     }
 }
 
+// More teams take more registers.
+template <int TEAMS = 1>
 DEVICE void zero_padding(const Params& params) {
     const View& d = params.epilogue.d;
-    for_each_padding_row(params.groups, params.tiling.m, blockIdx.x, gridDim.x, [&](int row) {
+    for_each_padding_row<TEAMS>(params.groups, params.tiling.m, blockIdx.x, gridDim.x, [&](int row) {
         if (params.epilogue.plain)
             zero_plain_row(d, row, params.tiling.n);
         else if (d.dtype == FP32)

@@ -23,9 +23,22 @@ DEVICE void visit_padding(const Groups& groups, int m, Segment mine, u32 block, 
     }
 }
 
-// Calls visit(row) for those that leave `block` when divided by `blocks`. A whole warp runs this.
-template <class Visit>
+// Calls visit(row) for this block's share of them. A whole warp runs this.
+//
+// Reading many ids takes longer than a short product. So the blocks form teams, which take turns at windows of ids,
+// unless a window's padding would depend on the next one's ids.
+template <int TEAMS, class Visit>
 DEVICE void for_each_padding_row(const Groups& groups, int m, u32 block, u32 blocks, Visit visit) {
-    for (SegmentReader reader{groups, m}; !reader.done();)
-        visit_padding(groups, m, reader.next(), block, blocks, visit);
+    constexpr int WINDOW = SegmentReader::WINDOW;
+    const bool stands_alone = groups.zero_padding == ALL_ZEROED || align_down(groups, WINDOW) == WINDOW,
+               in_teams = TEAMS > 1 && groups.kind == ROW_IDS && stands_alone && m >= TEAMS * WINDOW && blocks >= TEAMS;
+    int top = 0;
+    if (in_teams) top = block % TEAMS * WINDOW, blocks = (blocks + TEAMS - 1 - block % TEAMS) / TEAMS, block /= TEAMS;
+#pragma unroll 1
+    do {
+        const int end = in_teams ? smaller(top + WINDOW, m) : m;
+        for (SegmentReader reader{groups, end, top, top, top}; !reader.done();)
+            visit_padding(groups, end, reader.next(), block, blocks, visit);
+        top += TEAMS * WINDOW;
+    } while (in_teams && top < m);
 }

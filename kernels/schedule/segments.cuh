@@ -107,7 +107,8 @@ struct SegmentReader {
         u32 bits = 0, later = kind_of(at(smaller(first + 32, m - 1)));
         const auto prepend = [&](int id) { bits = 2 * bits + (kind_of(id) != later), later = kind_of(id); };
         if (groups.stride == sizeof(int) && u64(groups.layout) % sizeof(FourIds) == 0 && m % 4 == 0) {
-#pragma unroll 2
+            // Each round of loads waits behind the SM's other ones, so a kernel that is for groups makes fewer.
+#pragma unroll(VARIANT == GROUPED ? 4 : 2)
             for (int i = 28; i >= 0; i -= 4) {
                 const FourIds four = *(const FourIds*)((const int*)groups.layout + smaller(first + i, m - 4));
                 prepend(four.ids[3]), prepend(four.ids[2]), prepend(four.ids[1]), prepend(four.ids[0]);

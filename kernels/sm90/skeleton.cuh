@@ -116,7 +116,7 @@ DEVICE void run_producer(const Maps& maps, const Params& params, int producer) {
     } else {
         open_block(params);
         warm_parameters(params);
-        if (params.groups.zero_padding) wait_for_prior_kernel(), zero_padding(params);
+        if (params.groups.zero_padding) wait_for_prior_kernel(), zero_padding<4>(params);
     }
     // A warp that arrives and then exits without waiting hangs the barrier.
     if (params.tiling.is_split()) cluster_wait();

@@ -119,7 +119,8 @@ static void check(Tiling t, const Groups& groups, const std::vector<int>& layout
                 };
                 GroupedSchedule<ROWS, SLABS, COLUMNS>{t, groups, {cluster, clusters, rank}}.for_each_tile(visit);
                 const int block = cluster * t.sharing_blocks + rank;
-                if (groups.zero_padding) for_each_padding_row(groups, t.m, block, clusters * t.sharing_blocks, zero);
+                if (groups.zero_padding)
+                    for_each_padding_row<SLABS == 1 ? 1 : 4>(groups, t.m, block, clusters * t.sharing_blocks, zero);
             });
             for (const Tile& tile : tiles[rank]) {
                 REQUIRE(tile.rows > 0 && tile.rows <= ROWS * SLABS && (tile.n0 < t.n || rank == 1));
@@ -135,11 +136,12 @@ static void check(Tiling t, const Groups& groups, const std::vector<int>& layout
 int main() {
     std::mt19937 random(1);
     const auto up_to = [&](int most) { return 1 + int(random() % most); };
+    const int run_lengths[] = {3, 20, 80, 80, 900};
     for (int trial = 0; trial < 600; ++trial) {
         Tiling tiling = {};
-        tiling.m = trial % 7 ? up_to(700) : 4 * up_to(900), tiling.n = up_to(120);
-        tiling.sharing_blocks = up_to(2);
         const GroupKind kind = GroupKind(ROW_IDS + trial % 4);
+        tiling.m = kind == ROW_IDS && up_to(3) == 1 ? 4000 + up_to(6000) : trial % 7 ? up_to(700) : 4 * up_to(900);
+        tiling.n = up_to(120), tiling.sharing_blocks = up_to(2);
         const bool is_aligned = kind == ROW_IDS || kind == ENDS;
         const int count = up_to(kind == COUNTS || trial % 5 ? 6 : 70), hostile[] = {-1, -1, INT_MIN, INT_MAX, count};
         std::vector<int> layout(kind == ROW_IDS ? tiling.m : count + (kind == OFFSETS));
@@ -147,12 +149,14 @@ int main() {
             const int ordinary = kind == ROW_IDS  ? up_to(count) - 1
                                  : kind == COUNTS ? up_to(tiling.m)
                                                   : int(i * tiling.m / count) + up_to(90);
-            layout[i] = kind == ROW_IDS && i > 0 && up_to(trial % 3 ? 80 : 900) > 1 ? layout[i - 1]
-                        : up_to(kind == ROW_IDS ? 2 : 20) == 1                      ? hostile[up_to(5) - 1]
-                                                                                    : ordinary;
+            layout[i] = kind == ROW_IDS && i > 0 && up_to(run_lengths[trial / 4 % 5]) > 1 ? layout[i - 1]
+                        : up_to(kind == ROW_IDS ? 2 : 20) == 1                            ? hostile[up_to(5) - 1]
+                                                                                          : ordinary;
         }
-        const int padding = is_aligned ? up_to(kind == ROW_IDS ? 3 : 2) - 1 : KEPT,
-                  alignment = is_aligned ? up_to(130) : 1;
+        const int padding = is_aligned ? up_to(kind == ROW_IDS ? 3 : 2) - 1 : KEPT, alignment = !is_aligned ? 1
+                                                                                                : up_to(2) == 1
+                                                                                                    ? up_to(130)
+                                                                                                    : 1 << up_to(11);
         const Groups groups = {(char*)layout.data(), 4,        kind, count, Padding(padding),
                                divisor(alignment),   UNLISTED, 0,    0,     0};
         const auto checks = {check<1>, check<2>, check<3>};

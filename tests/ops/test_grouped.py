@@ -51,13 +51,24 @@ def test_other_outputs_scales_and_strides(device, output):
         [DEAD] * 10240,
         [DEAD] * 5003 + [1] * 3 + [DEAD] * 2 + [0] * 2500,
         np.random.default_rng(6).integers(-1, 3, 300),
+        np.arange(9001) // 61 % 4 - 1,
     ],
-    ids=["dead block", "two in a block", "dead tail", "all dead", "dead head", "shuffled"],
+    ids=["dead block", "two in a block", "dead tail", "all dead", "dead head", "shuffled", "many runs"],
 )
 def test_ids_in_any_order(device, ids):
     product = Grouped(device, ids, 3, 72, 128)
     product.check("ids", ids)
     product.check("ids", ids, zero_padding=True)
+
+
+@pytest.mark.parametrize("alignment", [128, 96, 2048])
+def test_padding_among_many_ids(device, alignment):
+    ids = np.append(ids_of([1, 1023, 0, 1025, 2100, 60, 3000, 700], alignment), [DEAD] * 2501)
+    product = Grouped(device, ids, 8, 264, 128)
+    product.check("ids", ids, alignment=alignment, zero_padding=True)
+    product.d.poison()
+    product.launch("ids", integers(device, ids), zero_padding="all")
+    product.verify(len(ids))
 
 
 def test_hostile_layouts(device):
