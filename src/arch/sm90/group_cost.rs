@@ -53,6 +53,8 @@ constants! {
         l2_per_mb = 0.061,
         /// Every block reads all the ids.
         per_thousand_ids = 3.29,
+        /// At the power limit, loads cost clock rate. This is half of what long runs fit, since short ones would lose by more.
+        group_power_per_mb = 0.02,
     }
 }
 
@@ -102,9 +104,14 @@ pub(super) fn estimate(
     let end = if is_wide { c.wide_end_per_kb } else { c.narrow_end_per_kb } * k_blocks * weights_kb / per_sm;
     let memory = groups * (c.memory_read * read + written) * (1.0 + idle) / gpu.bandwidth + end;
 
-    let l2 = c.l2_per_mb * tiles * k_blocks * (tokens_kb + weights_kb - shared_kb / 2.0) / 1e3;
+    let l2_mb = tiles * k_blocks * (tokens_kb + weights_kb - shared_kb / 2.0) / 1e3;
     let scan = ids * c.per_thousand_ids * f64::from(shape.m) / 1e3;
-    slowest([sm, memory, l2, scan]) + c.launch + c.fill_per_kb * (height + columns) / 8.0 * per_sm
+    // Where memory sets the pace, the clock does not matter.
+    let power = c.group_power_per_mb * l2_mb * (sm / memory).powi(2).min(1.0);
+    slowest([sm, memory, c.l2_per_mb * l2_mb, scan])
+        + power
+        + c.launch
+        + c.fill_per_kb * (height + columns) / 8.0 * per_sm
 }
 
 /// In a column of a group that has room for `most` rows.
