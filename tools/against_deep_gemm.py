@@ -40,6 +40,9 @@ def main() -> int:
         for name, make in CASES.items():
             if sys.argv[1:] and not any(part in name for part in sys.argv[1:]):
                 continue
+            if name.startswith("skip_head_mid") and not hasattr(deep_gemm, "fp8_gemm_nt_skip_head_mid"):
+                print(f"{name:44} this DeepGEMM lacks it")
+                continue
             before = torch.cuda.memory_allocated()
             copies = [make()]
             more = min(31, int(ROTATE_BYTES / (torch.cuda.memory_allocated() - before)))
