@@ -153,10 +153,9 @@ int main() {
                         : up_to(kind == ROW_IDS ? 2 : 20) == 1                            ? hostile[up_to(5) - 1]
                                                                                           : ordinary;
         }
-        const int padding = is_aligned ? up_to(kind == ROW_IDS ? 3 : 2) - 1 : KEPT, alignment = !is_aligned ? 1
-                                                                                                : up_to(2) == 1
-                                                                                                    ? up_to(130)
-                                                                                                    : 1 << up_to(11);
+        const int padding = is_aligned ? up_to(kind == ROW_IDS ? 3 : 2) - 1 : KEPT;
+        int alignment = 1;
+        if (is_aligned) alignment = up_to(2) == 1 ? up_to(130) : 1 << up_to(11);
         const Groups groups = {(char*)layout.data(), 4,        kind, count, Padding(padding),
                                divisor(alignment),   UNLISTED, 0,    0,     0};
         const auto checks = {check<1>, check<2>, check<3>};
